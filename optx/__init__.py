@@ -1,0 +1,3 @@
+"""Optimizer transforms for JAX that skip a bad step whole."""
+
+__version__ = "0.1.0"
