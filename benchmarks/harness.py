@@ -1,27 +1,32 @@
 """Time rivals side by side, and print tables that paste into the docs."""
 
+import argparse
+import importlib.util
 import os
 import platform
+import shutil
 import statistics
 import time
 
 import jax
 
 
-def interleave(runs, rounds):
+def interleave(runs, rounds, warmup=2):
     """Call each of `runs` (name -> function) once a round. Returns name -> seconds of each round.
 
-    The order rotates, so that no rival always inherits the same cache. Two rounds warm up.
+    The order rotates, so that no rival always inherits the same cache.
+    A function's `cleanup` attribute, if it has one, is called after it and is not timed.
     """
     names = list(runs)
     seconds = {name: [] for name in names}
-    for turn in range(-2, rounds):
+    for turn in range(-warmup, rounds):
         first = turn % len(names)
         for name in names[first:] + names[:first]:
             start = time.perf_counter()
             jax.block_until_ready(runs[name]())
             if turn >= 0:
                 seconds[name].append(time.perf_counter() - start)
+            getattr(runs[name], "cleanup", lambda: None)()
     return seconds
 
 
@@ -40,3 +45,24 @@ def print_table(title, header, rows):
     print(f"\n{title}\n")
     for row in (header, ["---"] * len(header), *rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
+
+
+def main(description, sections):
+    """Run the sections that the command line names, or all. `sections` is a list of functions."""
+    named = {section.__name__: section for section in sections}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(named)} (default: all)")
+    chosen = parser.parse_args().sections or list(named)
+    if unknown := [name for name in chosen if name not in named]:
+        parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(named)}")
+    print(machine())
+    for name in chosen:
+        named[name]()
+
+
+def can_plan():
+    """Whether `gpu_plan` can compile here. If not, it says what is missing."""
+    if importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("ptxas"):
+        return True
+    print("\nH100 counts skipped: they need jax-cuda13-plugin, jax-cuda13-pjrt and ptxas.")
+    return False

@@ -1,3 +1,49 @@
 """Optimizer transforms for JAX that skip a bad step whole."""
 
+from optx import amp
+from optx._apply import apply_updates
+from optx._chain import chain
+from optx._protocol import GradientTransformation
+from optx._report import Report, explain, report
+from optx._schedules import piecewise_constant, warmup_cosine
+from optx.transforms._accumulate import accumulate
+from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
+from optx.transforms._clip import clip_by_global_norm, clip_by_norm, clip_by_value
+from optx.transforms._decay import add_decayed_weights
+from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
+from optx.transforms._partition import freeze, partition
+from optx.transforms._scale import scale, scale_by_learning_rate
+from optx.transforms._sgd import sgd, trace
+
 __version__ = "0.1.0"
+
+__all__ = [
+    "AdamState",
+    "GradientTransformation",
+    "NAdamState",
+    "Report",
+    "accumulate",
+    "adam",
+    "adamw",
+    "add_decayed_weights",
+    "amp",
+    "apply_updates",
+    "chain",
+    "clip_by_global_norm",
+    "clip_by_norm",
+    "clip_by_value",
+    "explain",
+    "freeze",
+    "nadam",
+    "nadamw",
+    "partition",
+    "piecewise_constant",
+    "report",
+    "scale",
+    "scale_by_adam",
+    "scale_by_learning_rate",
+    "scale_by_nadam",
+    "sgd",
+    "trace",
+    "warmup_cosine",
+]

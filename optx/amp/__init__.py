@@ -1,1 +1,19 @@
-"""Mixed precision."""
+"""Mixed precision: loss scales and master weights."""
+
+from optx.amp._loss_scale import LossScaleState, dynamic_loss_scale, static_loss_scale
+from optx.amp._master import master_params, master_weights
+from optx.amp._scaling import scale_loss, unscale, value_and_grad
+from optx.amp._state_dict import load_state_dict, state_dict
+
+__all__ = [
+    "LossScaleState",
+    "dynamic_loss_scale",
+    "load_state_dict",
+    "master_params",
+    "master_weights",
+    "scale_loss",
+    "state_dict",
+    "static_loss_scale",
+    "unscale",
+    "value_and_grad",
+]

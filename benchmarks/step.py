@@ -1,0 +1,104 @@
+"""The guarded step against optax and torch: time, scratch memory, compile time and kernels."""
+
+import statistics
+
+import jax
+import jax.numpy as jnp
+
+import optx
+from benchmarks import trees
+from benchmarks.gpu_plan import plan
+from benchmarks.harness import can_plan, interleave, main, print_table, ratio
+from benchmarks.steps import Contender, bare_optax, guarded, guarded_optax, torch_runner
+
+TREES = {
+    "transformer": trees.transformer(),
+    "convnet": trees.convnet(),
+    "embedding": trees.embedding(),
+}
+
+
+def contenders():
+    half = optx.amp.master_weights(guarded(optx.adam(1e-3)))
+    return {
+        "optx Adam": Contender(guarded(optx.adam(1e-3))),
+        "optx NAdam": Contender(guarded(optx.nadam(1e-3))),
+        "optx Adam, float16 + masters": Contender(half, dtype=jnp.float16),
+        "guarded optax": guarded_optax(),
+        "bare optax.adam": bare_optax(),
+    }
+
+
+def describe(name, shapes):
+    return f"{name}: {trees.size(shapes) / 1e6:.1f}M parameters in {len(shapes)} leaves"
+
+
+def speed():
+    for name, shapes in TREES.items():
+        runs = {who: contender.runner(shapes) for who, contender in contenders().items()}
+        if torch := torch_runner(shapes):
+            runs["torch fused Adam"] = torch
+        else:
+            print("\ntorch skipped: it is not installed for this device.")
+        seconds = interleave(runs, 30)
+        rows = [
+            (
+                who,
+                f"{1e3 * statistics.median(own):.1f}",
+                f"{ratio(seconds['guarded optax'], own):.2f}×",
+                f"{ratio(own, seconds['bare optax.adam']):.2f}",
+                "" if runs[who] is torch else f"{runs[who].scratch / trees.size(shapes):.2f}",
+            )
+            for who, own in seconds.items()
+        ]
+        header = "Step", "ms", "Speed against guarded optax", "Time over bare", "Scratch B/param"
+        print_table(describe(name, shapes), header, rows)
+
+
+def compiling():
+    def fresh(contender, shapes):
+        def run():
+            contender.compile(shapes)
+
+        run.cleanup = jax.clear_caches
+        return run
+
+    rows = []
+    for layers, rounds in [(6, 5), (62, 3)]:
+        shapes = trees.transformer(layers)
+        shapes += [(512,)] * (1 if layers == 6 else 4)  # 75 and 750 leaves.
+        names = "optx Adam", "optx NAdam", "guarded optax"
+        seconds = interleave({who: fresh(contenders()[who], shapes) for who in names}, rounds, 1)
+        rival = seconds["guarded optax"]
+        ratios = [f"{ratio(seconds[who], rival):.2f}" for who in names[:2]]
+        rows.append((len(shapes), f"{statistics.median(rival):.1f}", *ratios))
+    header = "Leaves", "Guarded optax, s", "Adam over optax", "NAdam over optax"
+    print_table("Trace and compile, with empty caches", header, rows)
+
+
+def scaling():
+    sizes = [trees.transformer(), trees.transformer(width=1728, vocabulary=9216)]
+    adam = contenders()["optx Adam"]
+    seconds = interleave({i: adam.runner(shapes) for i, shapes in enumerate(sizes)}, 15)
+    rows = [
+        (f"{n / 1e6:.0f}M", f"{1e3 * t:.0f}", f"{1e9 * t / n:.2f}")
+        for n, t in zip(map(trees.size, sizes), map(statistics.median, seconds.values()), strict=True)
+    ]
+    print_table("optx Adam at ten times the size", ("Parameters", "ms", "ns a parameter"), rows)
+
+
+def h100():
+    if not can_plan():
+        return
+    for name, shapes in TREES.items():
+        rows, n = [], trees.size(shapes)
+        for who, c in contenders().items():
+            p = plan(c.step, *c.abstract_arguments(shapes), donate_argnums=(0, 1))
+            sizes = f"{p.bytes_moved / n:.2f}", f"{p.temp_bytes / n:.2f}"
+            rows.append((who, p.kernels, p.conditionals, *sizes))
+        header = "Step", "Kernels", "Conditionals", "Bytes moved a parameter", "Scratch B/param"
+        print_table(f"Counts from the program compiled for an H100, {describe(name, shapes)}", header, rows)
+
+
+if __name__ == "__main__":
+    main(__doc__, [speed, compiling, scaling, h100])

@@ -1,0 +1,43 @@
+"""Parameter shapes to benchmark on, and random trees of them."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def transformer(layers=6, width=512, vocabulary=8192):
+    """By default 23M parameters in 74 leaves."""
+    w = width
+    matrices = [(w, 3 * w), (w, w), (w, 4 * w), (4 * w, w)]
+    layer = [*matrices, *[(n,) for _, n in matrices], *[(w,)] * 4]
+    return [(vocabulary, w), (256, w), *layer * layers]
+
+
+def convnet():
+    """The stages of a ResNet-50: 25M parameters in 149 leaves."""
+    shapes, before = [(7, 7, 3, 64), (64,), (64,)], 64
+    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
+        for _ in range(blocks):
+            for kernel in [(1, 1, before, width), (3, 3, width, width), (1, 1, width, 4 * width)]:
+                shapes += [kernel, kernel[-1:], kernel[-1:]]
+            before = 4 * width
+    return [*shapes, (2048, 1000), (1000,)]
+
+
+def embedding():
+    """One large table with an odd number of rows, and a small head: 21M parameters."""
+    return [(50257, 384), (384, 1536), (1536,), (1536, 384), (384,)]
+
+
+def size(shapes):
+    return sum(int(np.prod(shape)) for shape in shapes)
+
+
+def random_tree(shapes, dtype=jnp.float32, scale=1.0, seed=0):
+    rng = np.random.default_rng(seed)
+    draw = lambda shape: scale * rng.standard_normal(shape, np.float32)
+    return [jnp.asarray(draw(shape).astype(dtype)) for shape in shapes]
+
+
+def abstract_tree(shapes, dtype=jnp.float32):
+    return [jax.ShapeDtypeStruct(shape, dtype) for shape in shapes]

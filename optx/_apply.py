@@ -1,0 +1,47 @@
+"""Add updates to parameters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx._numerics import wide_dtype
+from optx._trees import Tree, check_pairs, is_none, is_trainable
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """Add each update at the wider dtype, and round once to the parameter's.
+
+    Where an update is zero the parameter keeps its bits, even a -0.0 or a subnormal that an
+    addition would flush, and the derivative is still that of the sum. A leaf whose update is None
+    or float0 is returned as it is.
+
+    Example:
+        >>> params = jnp.ones(2, jnp.float16)
+        >>> optx.apply_updates(params, jnp.array([0.5, -0.0]))
+        Array([1.5, 1. ], dtype=float16)
+    """
+    check_pairs("apply_updates", "updates", updates, params)
+    apply = lambda p, u: _add_leaf(p, u) if is_trainable(u) else p
+    return jax.tree.map(apply, params, updates, is_leaf=is_none)
+
+
+def _sum(param: jax.Array, update: jax.Array) -> jax.Array:
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(wide_dtype(param), wide_dtype(update))
+    return (param.astype(dtype) + update.astype(dtype)).astype(param.dtype)
+
+
+@jax.custom_jvp
+def _add(param: jax.Array, update: jax.Array) -> jax.Array:
+    return jnp.where(update == 0, param, _sum(param, update))
+
+
+@_add.defjvp
+def _add_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return _add(*primals), _sum(*tangents)
+
+
+@jax.jit
+def _add_leaf(param: jax.Array, update: jax.Array) -> jax.Array:
+    return _add(param, update)

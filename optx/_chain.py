@@ -1,0 +1,72 @@
+"""Stages in a row."""
+
+import itertools
+from typing import Any
+
+from optx._entry import as_stage, transformation
+from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
+from optx._settings import Check
+from optx._trees import Tree
+
+
+def chain(*stages: Transform, check_updates: bool = False) -> GradientTransformation:
+    """Run the stages in order, or skip the step whole.
+
+    A step is bad when the squared norm of its gradients, as received or once unscaled, is not
+    finite. Every stage's state then keeps its bits and the updates are -0.0. Only the loss scale
+    and the record behind `report` and `explain` move. However chains nest, there is one verdict
+    and one record, at the outermost level.
+
+    Args:
+        *stages: Transforms of optx, of optax, or your own. A loss scale must be the first.
+        check_updates: Also skip when a stage produces a non-finite update, or turns a finite
+            value of its state non-finite. This costs time and a second copy of the state. If any
+            nested chain asks for it, the whole transform is checked.
+
+    Example:
+        >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))
+        >>> state = tx.init(jnp.zeros(2))
+        >>> updates, state = tx.update(jnp.array([jnp.inf, 4.0]), state)
+        >>> updates.tolist(), int(optx.report(state).skipped)
+        ([-0.0, -0.0], 1)
+    """
+    children = tuple(as_stage("chain", f"stage {i}", tx) for i, tx in enumerate(stages))
+    return transformation(_Chain(children, Check("chain").flag("check_updates", check_updates)))
+
+
+class _Chain(Stage):
+    name = "chain"
+    state_type = tuple
+    guards = True
+
+    def __init__(self, children: tuple[Stage, ...], check_updates: bool) -> None:
+        self.children, self.checks_updates = children, check_updates
+        for before, after in itertools.pairwise(self.flatten()):
+            if after.scaler:
+                remedy = "Keep one." if before.scaler else "Earlier ones would see scaled values."
+                raise ValueError(
+                    f"chain: the loss scale must be the first stage and the only one, but "
+                    f"{after.name} comes after {before.name}. {remedy}"
+                )
+        for before, after in itertools.pairwise(children):
+            for held in before.walk():
+                if held.final:
+                    raise ValueError(f"chain: {after.name} cannot follow {held.name}: {held.final}")
+
+    def flatten(self) -> tuple[Stage, ...]:
+        return tuple(stage for child in self.children for stage in child.flatten())
+
+    def init(self, params: Tree) -> tuple[Any, ...]:
+        return tuple(child.init(params) for child in self.children)
+
+    def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
+        if len(state) != len(self.children):
+            raise ValueError(
+                f"chain: the state is for {len(state)} stages, but there are "
+                f"{len(self.children)}. Use the state that this chain's init(params) returned."
+            )
+        states = []
+        for child, old in zip(self.children, state, strict=True):
+            flow, new = child.run(flow, old, ctx)
+            states.append(new)
+        return flow, tuple(states)

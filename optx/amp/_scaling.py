@@ -1,0 +1,119 @@
+"""Scale a loss and unscale gradients, by the scale in an optimizer's state."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx._numerics import cast, widen
+from optx._protocol import Flow
+from optx._settings import Check
+from optx._trees import Tree, find, is_trainable, overlay, trainable, unboxed
+from optx.amp._loss_scale import LossScaleState, inverse
+
+
+def scale_loss(loss: Any, state: Any) -> jax.Array:
+    """`loss` times the scale, in float32 or wider. Without a scale, the loss itself.
+
+    Example:
+        >>> state = optx.chain(optx.amp.static_loss_scale(2**16)).init(0.0)
+        >>> optx.amp.scale_loss(jnp.float16(2), state)
+        Array(131072., dtype=float32)
+    """
+    if not is_trainable(loss):
+        raise TypeError(
+            f"scale_loss: loss must be a floating array, got {_describe(loss)}. "
+            "The order is scale_loss(loss, state)."
+        )
+    return _scaled(loss, find_scale("scale_loss", state))
+
+
+def value_and_grad(
+    fn: Callable[..., Any], state: Any, *, has_aux: bool = False
+) -> Callable[..., tuple[Any, Tree]]:
+    """As `jax.value_and_grad`, with the true loss and the scaled gradients that `update` takes.
+
+    Args:
+        fn: Returns the loss, or `(loss, aux)` with `has_aux`. The gradient is by its first
+            argument, and is float0 for integer leaves.
+        state: The state that the gradients will be passed to `update` with.
+        has_aux: Whether `fn` returns a pair.
+
+    Example:
+        >>> state = optx.chain(optx.amp.static_loss_scale(8)).init(0.0)
+        >>> [float(x) for x in optx.amp.value_and_grad(jnp.square, state)(3.0)]
+        [9.0, 48.0]
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"value_and_grad: fn must be a function, got {_describe(fn)}. "
+            "The order is value_and_grad(fn, state)."
+        )
+    has_aux = Check("value_and_grad").flag("has_aux", has_aux)
+    scale = find_scale("value_and_grad", state)
+
+    def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+        out = fn(*args, **kwargs)
+        pair = isinstance(out, tuple | list) and len(out) == 2
+        loss = out[0] if has_aux and pair else out
+        if has_aux != pair or not is_trainable(loss):
+            raise TypeError(
+                f"value_and_grad: with has_aux={has_aux}, fn returned {_describe(out)}. It must "
+                "return a floating loss, or a pair (loss, aux) with has_aux=True."
+            )
+        return _scaled(loss, scale), out
+
+    @functools.wraps(fn, updated=())
+    def both(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+        grads, out = jax.grad(scaled, has_aux=True, allow_int=True)(*args, **kwargs)
+        return out, grads
+
+    return both
+
+
+def unscale(grads: Tree, state: Any) -> Tree:
+    """The true gradients in float32 or wider, to look at. `update` still takes the scaled ones.
+
+    Pass the state that scaled the loss, not the one that `update` returned.
+
+    Example:
+        >>> state = optx.chain(optx.amp.static_loss_scale(8)).init(0.0)
+        >>> float(optx.amp.unscale(jnp.float16(48), state))
+        6.0
+    """
+    if find(grads, LossScaleState):
+        raise TypeError(
+            "unscale: got a state as the gradients. The order is unscale(grads, state)."
+        )
+    scale, floats = find_scale("unscale", state), trainable(grads)
+    return overlay(grads, Flow(floats, scale and inverse(scale, floats)).values())
+
+
+def find_scale(call: str, state: Any) -> LossScaleState | None:
+    """The loss scale in `state`. Refuses what is no state, where no scale would be a silent lie."""
+    found = find(state, LossScaleState)
+    if len(found) > 1:
+        raise ValueError(f"{call}: found {len(found)} loss scales. Pass the state of one chain.")
+    if found:
+        return unboxed(found[0])
+    # Every state of ours or of optax has a NamedTuple in it. Parameters seldom do.
+    is_record = lambda node: hasattr(node, "_fields")
+    if hasattr(state, "init") or not any(map(is_record, jax.tree.leaves(state, is_record))):
+        raise TypeError(
+            f"{call}: state must be the optimizer's state, from tx.init(params) or tx.update, "
+            f"got {_describe(state)}."
+        )
+    return None
+
+
+def _scaled(loss: Any, scale: LossScaleState | None) -> jax.Array:
+    if scale is None:
+        return loss
+    loss = widen(loss)
+    return loss * cast(scale.scale, loss.dtype)
+
+
+def _describe(x: Any) -> str:
+    return f"{x.dtype}{list(jnp.shape(x))}" if hasattr(x, "dtype") else f"a {type(x).__name__}"

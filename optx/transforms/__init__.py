@@ -1,0 +1,1 @@
+"""Optimizers, clipping and grouping. Their public names are exported from `optx`."""

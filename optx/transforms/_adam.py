@@ -1,0 +1,132 @@
+"""Adam and AdamW."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from optx._entry import transformation
+from optx._numerics import increment, keep, scalar_dtype, zero_count
+from optx._protocol import Context, Flow, GradientTransformation, Stage
+from optx._settings import Check, Rate, Scalar
+from optx._trees import Tree
+from optx.transforms._moments import Moments, bias_correction
+from optx.transforms._optimizer import optimizer
+
+
+class AdamState(NamedTuple):
+    """The state of `adam`, `adamw` and `scale_by_adam`.
+
+    Attributes:
+        count: Updates so far, an int32 scalar.
+        mu: The first moment, shaped like the parameters.
+        nu: The second moment.
+        nu_max: The largest `nu` so far with `amsgrad`, and otherwise None.
+    """
+
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    mu: Tree
+    nu: Tree
+    nu_max: Tree | None = None
+
+
+def adam(
+    learning_rate: Rate = 1e-3,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Rate = 0.0,
+    amsgrad: bool = False,
+) -> GradientTransformation:
+    r"""Adam, with optional coupled L2 decay.
+
+    $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad v \leftarrow \beta_2 v + (1 - \beta_2) g^2,
+    \qquad u = -\eta \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon}$$
+
+    Args:
+        learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
+        b1: $\beta_1$, in [0, 1).
+        b2: $\beta_2$, in [0, 1).
+        eps: $\epsilon \ge 0$.
+        weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `adamw`.
+        amsgrad: Divide by the running maximum of the raw $v$, as Paddle and torch do. optax takes
+            the maximum after bias correction.
+
+    Example:
+        >>> tx, grads = optx.adam(0.5), jnp.array([300.0, 0.0, -0.1])
+        >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
+        [-0.5, -0.0, 0.5]
+
+    Reference:
+        Kingma and Ba (2015), https://arxiv.org/abs/1412.6980.
+    """
+    return optimizer(_Adam(Moments("adam", b1, b2, eps), amsgrad), learning_rate, weight_decay)
+
+
+def adamw(
+    learning_rate: Rate = 1e-3,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    weight_decay: Rate = 0.01,
+    amsgrad: bool = False,
+    mask: Any = None,
+) -> GradientTransformation:
+    r"""`adam` with decoupled decay: $-\eta \lambda p$ joins the update, and not the moments.
+
+    The default $\lambda$ is Paddle's and torch's; optax's is 1e-4. `mask` picks the leaves that
+    decay, as for `add_decayed_weights`.
+
+    Example:
+        >>> tx, params = optx.adamw(0.5, weight_decay=0.25), jnp.array([8.0])
+        >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
+        [-1.0]
+
+    Reference:
+        Loshchilov and Hutter (2019), https://arxiv.org/abs/1711.05101.
+    """
+    direction = _Adam(Moments("adamw", b1, b2, eps), amsgrad)
+    return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
+
+
+def scale_by_adam(
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    amsgrad: bool = False,
+) -> GradientTransformation:
+    """The direction of `adam`, without its rate, sign or decay.
+
+    Example:
+        >>> tx, grads = optx.scale_by_adam(), jnp.array([300.0])
+        >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
+        [1.0]
+    """
+    return transformation(_Adam(Moments("scale_by_adam", b1, b2, eps), amsgrad))
+
+
+class _Adam(Stage):
+    state_type = AdamState
+
+    def __init__(self, moments: Moments, amsgrad: bool) -> None:
+        self.name, self.moments = moments.call, moments
+        self.amsgrad = Check(self.name).flag("amsgrad", amsgrad)
+
+    def init(self, params: Tree) -> AdamState:
+        mu, nu = self.moments.first(params), self.moments.second(params)
+        return AdamState(
+            zero_count(), mu, nu, self.moments.second(params) if self.amsgrad else None
+        )
+
+    def step(self, flow: Flow, state: AdamState, ctx: Context) -> tuple[Flow, AdamState]:
+        if state.mu is not None and self.amsgrad != (state.nu_max is not None):
+            raise ValueError(
+                f"{self.name}: the transform has amsgrad={self.amsgrad}, but the state was made "
+                f"with amsgrad={not self.amsgrad}. Use the same setting, or call init again."
+            )
+        count = increment(state.count)
+        weight = 1 / bias_correction(self.moments.b1, count, scalar_dtype(state.mu))
+        updates, *moments = self.moments.step(flow, state[1:], count, (weight, None), ctx.ok)
+        return Flow(updates), AdamState(keep(ctx.ok, count, state.count), *moments)

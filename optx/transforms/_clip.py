@@ -1,0 +1,98 @@
+"""Gradient clipping."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx._entry import transformation
+from optx._norms import global_norm, sum_squares
+from optx._numerics import cast, rescaled, safe_sqrt
+from optx._protocol import Context, Flow, GradientTransformation, Stage
+from optx._settings import POSITIVE, Check, Range, Scalar
+from optx._trees import drop, refuse_complex
+
+_NUMBER = Range("a number or an infinity", lambda x: not math.isnan(x))
+
+
+def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
+    """Clamp every element to [`low`, `high`]. Complex leaves are refused.
+
+    Example:
+        >>> tx, grads = optx.clip_by_value(-1, 2), jnp.array([-3.0, 0.5, 4.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [-1.0, 0.5, 2.0]
+    """
+    check = Check("clip_by_value")
+    low, high = check.scalar("low", low, _NUMBER, -1.0), check.scalar("high", high, _NUMBER, 1.0)
+    if isinstance(low, float) and isinstance(high, float) and low >= high:
+        raise ValueError(check.fault("low", f"below high={high}", low, "clip_by_value(-1, 1)"))
+
+    def clip(flow: Flow, ctx: Context) -> Flow:
+        refuse_complex(check.call, flow.tree)
+        clamp = lambda g: jnp.clip(g, cast(low, g.dtype), cast(high, g.dtype))
+        return Flow(jax.tree.map(clamp, flow.values()))
+
+    return transformation(_Clip(check.call, clip))
+
+
+def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
+    """Shrink each leaf, on its own, to a Euclidean norm of `max_norm` at most.
+
+    Example:
+        >>> tx, grads = optx.clip_by_norm(2.5), [jnp.array([3.0, 4.0]), jnp.array([1.0])]
+        >>> [u.tolist() for u in tx.update(grads, tx.init(grads))[0]]
+        [[1.5, 2.0], [1.0]]
+    """
+    check = Check("clip_by_norm")
+    max_norm = check.scalar("max_norm", max_norm, POSITIVE, 1.0)
+
+    def clip(flow: Flow, ctx: Context) -> Flow:
+        return Flow(jax.tree.map(lambda g: _clipped_leaf(g, flow.factor, max_norm), flow.tree))
+
+    return transformation(_Clip(check.call, clip))
+
+
+def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
+    """Shrink all leaves by one factor, to a joint Euclidean norm of `max_norm` at most.
+
+    At the head of a chain, or right after its loss scale, it reuses the guard's norm and is free.
+
+    Example:
+        >>> tx, grads = optx.clip_by_global_norm(2.5), [jnp.array(3.0), jnp.array(4.0)]
+        >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]
+        [1.5, 2.0]
+    """
+    check = Check("clip_by_global_norm")
+    max_norm = check.scalar("max_norm", max_norm, POSITIVE, 1.0)
+
+    def clip(flow: Flow, ctx: Context) -> Flow:
+        norm = flow.norm
+        if norm is None:
+            norm = rescaled(global_norm(drop(flow.tree, ctx.frozen)), flow.factor, None)
+        return flow.times(_shrink(norm, max_norm))
+
+    return transformation(_Clip(check.call, clip))
+
+
+class _Clip(Stage):
+    def __init__(self, name: str, clip: Callable[[Flow, Context], Flow]) -> None:
+        self.name, self.clip = name, clip
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return self.clip(flow, ctx), state
+
+
+def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
+    """min(1, max_norm / norm), with a finite value and derivative at 0 and for max_norm = inf."""
+    limit = cast(max_norm, norm.dtype)
+    within = norm <= limit
+    return jnp.where(within, 1, limit) / jnp.where(within, 1, norm)
+
+
+@jax.jit
+def _clipped_leaf(grad: jax.Array, factor: jax.Array | None, max_norm: Scalar) -> jax.Array:
+    norm = rescaled(safe_sqrt(sum_squares(grad)), factor, None)
+    return Flow(grad, factor).times(_shrink(norm, max_norm)).values()

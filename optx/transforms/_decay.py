@@ -1,0 +1,63 @@
+"""Weight decay."""
+
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+
+from optx._entry import transformation
+from optx._numerics import cast
+from optx._protocol import Context, Flow, GradientTransformation
+from optx._settings import Check, Rate, is_plain_zero
+from optx._trees import drop, overlay, refuse_complex
+from optx.transforms._labels import masked_out
+from optx.transforms._scale import Rated
+
+
+def add_decayed_weights(
+    rate: Rate, *, penalty: Literal["l2", "l1"] = "l2", mask: Any = None
+) -> GradientTransformation:
+    r"""Add the gradient of a penalty on the weights: $\lambda p$, or $\lambda\,\mathrm{sign}(p)$.
+
+    Before an optimizer this is coupled decay. Between `scale_by_adam` and
+    `scale_by_learning_rate` it is decoupled decay.
+
+    Args:
+        rate: $\lambda \ge 0$.
+        penalty: "l2" or "l1". The sign of 0 is 0, and "l1" refuses complex leaves.
+        mask: True for the leaves that decay: a tree of bools, a prefix of one, or a function
+            from the parameters to either. By default all decay.
+
+    Example:
+        >>> tx, params = optx.add_decayed_weights(0.5, penalty="l1"), jnp.array([-3.0, 0.0, 2.0])
+        >>> tx.update(jnp.zeros(3), tx.init(params), params)[0].tolist()
+        [-0.5, 0.0, 0.5]
+    """
+    check = Check("add_decayed_weights")
+    if penalty not in ("l2", "l1"):
+        raise ValueError(check.fault("penalty", "'l2' or 'l1'", penalty, "'l2'"))
+    return transformation(Decay(check.call, check.rate("rate", rate, 0.01), mask, penalty == "l1"))
+
+
+class Decay(Rated):
+    def __init__(self, name: str, rate: Rate, mask: Any = None, l1: bool = False) -> None:
+        super().__init__(name, rate)
+        self.mask, self.l1 = mask, l1
+
+    def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
+        spared = masked_out(self.name, self.mask, ctx.given) | ctx.frozen
+        if is_plain_zero(self.rate):
+            return flow
+        updates, params = flow.values(), drop(ctx.require_params(self.name), spared)
+        if self.l1:
+            refuse_complex(f"{self.name} with penalty='l1'", params)
+        decayed = jax.tree.map(
+            lambda p, u: _decayed(u, p, rate, self.l1), params, drop(updates, spared)
+        )
+        return Flow(overlay(updates, decayed))
+
+
+@jax.jit(static_argnums=3)
+def _decayed(update: jax.Array, param: jax.Array, rate: jax.Array, l1: bool) -> jax.Array:
+    param = cast(param, update.dtype)
+    return update + rate.astype(update.dtype) * (jnp.sign(param) if l1 else param)

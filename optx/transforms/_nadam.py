@@ -1,0 +1,131 @@
+"""NAdam and NAdamW."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optx._entry import transformation
+from optx._numerics import cast, increment, keep, scalar_dtype, zero_count
+from optx._protocol import Context, Flow, GradientTransformation, Stage
+from optx._settings import NON_NEGATIVE, Check, Rate, Scalar
+from optx._trees import Tree
+from optx.transforms._moments import Moments
+from optx.transforms._optimizer import optimizer
+
+
+class NAdamState(NamedTuple):
+    """The state of `nadam`, `nadamw` and `scale_by_nadam`.
+
+    Attributes:
+        count: Updates so far, an int32 scalar.
+        mu_product: The product of the momentum coefficients so far, a scalar that starts at 1.
+        mu: The first moment, shaped like the parameters.
+        nu: The second moment.
+    """
+
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    mu_product: jax.Array
+    mu: Tree
+    nu: Tree
+
+
+def nadam(
+    learning_rate: Rate = 2e-3,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    momentum_decay: Scalar = 0.004,
+    weight_decay: Rate = 0.0,
+) -> GradientTransformation:
+    r"""Adam with Nesterov momentum that warms up, as in Paddle and torch.
+
+    With $m$ and $v$ as in `adam`, $\mu_t = \beta_1 (1 - 0.96^{\psi t} / 2)$ and
+    $\Pi_t = \mu_1 \cdots \mu_t$:
+
+    $$u = -\eta \frac{\mu_{t+1} m / (1 - \Pi_{t+1}) + (1 - \mu_t) g / (1 - \Pi_t)}
+    {\sqrt{v / (1 - \beta_2^t)} + \epsilon}$$
+
+    `optax.nadam` is another algorithm, with a constant $\mu$. Here $\mu_t$ is computed from the
+    count, so it does not freeze after about 2500 steps as Paddle's does.
+
+    Args:
+        learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
+        b1: $\beta_1$, in [0, 1).
+        b2: $\beta_2$, in [0, 1).
+        eps: $\epsilon \ge 0$.
+        momentum_decay: $\psi \ge 0$: how fast $\mu_t$ rises from $\beta_1 / 2$ to $\beta_1$.
+        weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `nadamw`.
+
+    Example:
+        >>> tx, grad = optx.nadam(1.0), jnp.array(1.0)
+        >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
+        -1.0565
+
+    Reference:
+        Dozat (2016), Incorporating Nesterov Momentum into Adam.
+    """
+    direction = _NAdam(Moments("nadam", b1, b2, eps), momentum_decay)
+    return optimizer(direction, learning_rate, weight_decay)
+
+
+def nadamw(
+    learning_rate: Rate = 2e-3,
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    momentum_decay: Scalar = 0.004,
+    weight_decay: Rate = 0.01,
+    mask: Any = None,
+) -> GradientTransformation:
+    """`nadam` with the decoupled decay and the `mask` of `adamw`.
+
+    Example:
+        >>> tx, params = optx.nadamw(0.5, weight_decay=0.25), jnp.array([8.0])
+        >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
+        [-1.0]
+    """
+    direction = _NAdam(Moments("nadamw", b1, b2, eps), momentum_decay)
+    return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
+
+
+def scale_by_nadam(
+    *,
+    b1: Scalar = 0.9,
+    b2: Scalar = 0.999,
+    eps: Scalar = 1e-8,
+    momentum_decay: Scalar = 0.004,
+) -> GradientTransformation:
+    """The direction of `nadam`, without its rate, sign or decay.
+
+    Example:
+        >>> tx, grad = optx.scale_by_nadam(), jnp.array(1.0)
+        >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
+        1.0565
+    """
+    return transformation(_NAdam(Moments("scale_by_nadam", b1, b2, eps), momentum_decay))
+
+
+class _NAdam(Stage):
+    state_type = NAdamState
+
+    def __init__(self, moments: Moments, momentum_decay: Scalar) -> None:
+        self.name, self.moments = moments.call, moments
+        self.psi = Check(self.name).precise("momentum_decay", momentum_decay, NON_NEGATIVE, 0.004)
+
+    def init(self, params: Tree) -> NAdamState:
+        mu, nu = self.moments.first(params), self.moments.second(params)
+        return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
+
+    def step(self, flow: Flow, state: NAdamState, ctx: Context) -> tuple[Flow, NAdamState]:
+        count = increment(state.count)
+        t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.moments.b1, self.psi))
+        now, then = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
+        product = state.mu_product * now
+        weights = then / (1 - product * then), (1 - now) / (1 - product)
+        moments = state.mu, state.nu, None
+        updates, mu, nu, _ = self.moments.step(flow, moments, count, weights, ctx.ok)
+        count, product = keep(ctx.ok, (count, product), (state.count, state.mu_product))
+        return Flow(updates), NAdamState(count, product, mu, nu)

@@ -1,0 +1,48 @@
+"""What every optimizer shares: decay, a direction, and a rate."""
+
+from typing import Any
+
+from optx._entry import transformation
+from optx._numerics import scalar_dtype
+from optx._protocol import Context, Flow, GradientTransformation, Stage
+from optx._settings import Check, Rate, rate_at
+from optx._trees import Tree
+from optx.transforms._decay import Decay
+
+
+def optimizer(
+    direction: Stage,
+    learning_rate: Rate,
+    weight_decay: Rate,
+    *,
+    decoupled: bool = False,
+    mask: Any = None,
+) -> GradientTransformation:
+    """Descend along `direction`, whose state is the optimizer's and has the schedules' `count`.
+
+    So a checkpoint stays valid when the rate or the decay changes, or becomes a schedule.
+    """
+    check = Check(direction.name)
+    rate = check.rate("learning_rate", learning_rate, 1e-3)
+    decay = Decay(direction.name, check.rate("weight_decay", weight_decay, 0.01), mask)
+    return transformation(_Optimizer(direction, rate, decay, decoupled))
+
+
+class _Optimizer(Stage):
+    def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
+        self.name, self.state_type = direction.name, direction.state_type
+        self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
+
+    def init(self, params: Tree) -> Any:
+        return self.direction.init(params)
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        dtype = scalar_dtype(flow.tree)
+        rate = rate_at(self.name, self.rate, state.count, dtype)
+        decay = rate_at(self.name, self.decay.rate, state.count, dtype)
+        if not self.decoupled:
+            flow = self.decay.apply(flow, decay, ctx)
+        flow, state = self.direction.step(flow, state, ctx)
+        if self.decoupled:
+            flow = self.decay.apply(flow, decay, ctx)
+        return Flow(flow.values(), -rate), state

@@ -1,0 +1,125 @@
+"""Parameter groups, and leaves that do not train."""
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from optx._entry import as_stage, transformation
+from optx._protocol import (
+    Context,
+    Flow,
+    GradientTransformation,
+    Stage,
+    Transform,
+    refuse_loss_scale,
+)
+from optx._trees import Path, Tree, drop, leaf_name, overlay, paths
+from optx.transforms._labels import is_function, resolve
+
+
+class PartitionState(NamedTuple):
+    groups: dict[str, Any]  # By `str(label)`. A group's trees have None for the others' leaves.
+
+
+def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTransformation:
+    """Send each leaf to the transform that its label names.
+
+    If any group holds a chain, all groups skip together. A global clip inside a group sees only
+    that group.
+
+    Args:
+        transforms: A transform for each label.
+        labels: A tree of labels like the parameters, a prefix of one, or a function from the
+            parameters to either.
+
+    Example:
+        >>> tx = optx.partition({"on": optx.sgd(0.5), "off": optx.freeze()}, ["on", "off"])
+        >>> grads = [jnp.array(1.0), jnp.array(1.0)]
+        >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]
+        [-0.5, -0.0]
+    """
+    if not isinstance(transforms, Mapping) or not transforms:
+        raise TypeError(
+            f"partition: transforms must be a dict from labels to transforms, got {transforms!r}. "
+            "Try partition({'head': optx.adam(), 'body': optx.freeze()}, labels)."
+        )
+    if len(set(map(str, transforms))) < len(transforms):
+        raise ValueError(f"partition: labels must differ as strings too, got {list(transforms)}.")
+    groups = {k: as_stage("partition", f"transforms[{k!r}]", tx) for k, tx in transforms.items()}
+    return transformation(_Partition(groups, labels))
+
+
+def freeze() -> GradientTransformation:
+    """A group for `partition` whose leaves have no gradient, and never move.
+
+    The guard and every stage, before the partition too, see zeros for these leaves. So their infs
+    skip nothing, they add nothing to a global norm, and XLA drops their backward pass.
+
+    Example:
+        >>> tx = optx.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
+        >>> grads = [jnp.array(jnp.inf), jnp.array(2.0)]
+        >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]
+        [-0.0, -2.0]
+    """
+    return transformation(_Freeze())
+
+
+class _Freeze(Stage):
+    name = "freeze"
+
+    def frozen(self, params: Tree) -> frozenset[Path]:
+        return frozenset(paths(params))
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return Flow(flow.tree), state  # Its leaves were zeroed on the way in.
+
+
+class _Partition(Stage):
+    name = "partition"
+    state_type = PartitionState
+
+    def __init__(self, groups: dict[Any, Stage], labels: Any) -> None:
+        self.groups, self.labels, self.children = groups, labels, tuple(groups.values())
+        refuse_loss_scale(self.name, self)
+        if not is_function(labels):
+            self._check_known(dict(jax.tree.leaves_with_path(labels)))
+
+    def _check_known(self, labels: dict[Path, Any]) -> None:
+        for path, label in labels.items():
+            if not isinstance(label, Hashable) or label not in self.groups:
+                raise ValueError(
+                    f"partition: {leaf_name(path)} has the unknown label {label!r}. "
+                    f"Use one of {list(self.groups)}, or add a transform for it."
+                )
+
+    def _split(self, params: Tree) -> list[tuple[str, Stage, set[Path]]]:
+        """Each group's key in the state, its stage, and the leaves that are not its own."""
+        labels = resolve(self.name, "labels", self.labels, params)
+        self._check_known(labels)
+        return [
+            (str(own), stage, {path for path, label in labels.items() if label != own})
+            for own, stage in self.groups.items()
+        ]
+
+    def frozen(self, params: Tree) -> frozenset[Path]:
+        groups = self._split(params)
+        return frozenset().union(*(s.frozen(drop(params, others)) for _, s, others in groups))
+
+    def init(self, params: Tree) -> PartitionState:
+        groups = self._split(params)
+        return PartitionState({key: s.init(drop(params, others)) for key, s, others in groups})
+
+    def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
+        if set(state.groups) != set(map(str, self.groups)):
+            raise ValueError(
+                f"partition: the state has the groups {list(state.groups)}, but the transform has "
+                f"{list(self.groups)}. Use the state that this transform's init(params) returned."
+            )
+        updates, states = flow.tree, {}
+        for key, stage, others in self._split(ctx.given):
+            own = ctx._replace(params=drop(ctx.params, others), given=drop(ctx.given, others))
+            part = Flow(drop(flow.tree, others), flow.factor)
+            part, states[key] = stage.run(part, state.groups[key], own)
+            updates = overlay(updates, part.settle())
+        return Flow(updates), PartitionState(states)

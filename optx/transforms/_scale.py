@@ -1,0 +1,67 @@
+"""Multiply the updates by a rate."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from optx._entry import transformation
+from optx._numerics import increment, keep, scalar_dtype, zero_count
+from optx._protocol import Context, EmptyState, Flow, GradientTransformation, Stage
+from optx._settings import FINITE, Check, Rate, rate_at
+from optx._trees import Tree
+
+
+class ScheduleState(NamedTuple):
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+
+
+def scale(factor: Rate) -> GradientTransformation:
+    """Multiply the updates by `factor`: a number of either sign, a JAX scalar or a schedule.
+
+    Example:
+        >>> tx, grads = optx.scale(-2), jnp.array([1.0, 2.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [-2.0, -4.0]
+    """
+    return transformation(_Scale("scale", Check("scale").rate("factor", factor, 1.0, FINITE), 1))
+
+
+def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
+    """Multiply the updates by minus `learning_rate`, which turns a direction into a descent.
+
+    Example:
+        >>> tx, grads = optx.scale_by_learning_rate(0.5), jnp.array([1.0, 2.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [-0.5, -1.0]
+    """
+    check = Check("scale_by_learning_rate")
+    return transformation(_Scale(check.call, check.rate("learning_rate", learning_rate, 1e-3), -1))
+
+
+class Rated(Stage):
+    """A stage whose only state is the count that its rate needs, if that is a schedule."""
+
+    def __init__(self, name: str, rate: Rate) -> None:
+        self.name, self.rate = name, rate
+        self.state_type = ScheduleState if callable(rate) else EmptyState
+
+    def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
+        raise NotImplementedError
+
+    def init(self, params: Tree) -> ScheduleState | EmptyState:
+        return ScheduleState(zero_count()) if callable(self.rate) else EmptyState()
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        count = state.count if callable(self.rate) else None
+        flow = self.apply(flow, rate_at(self.name, self.rate, count, scalar_dtype(flow.tree)), ctx)
+        return flow, keep(ctx.ok, jax.tree.map(increment, state), state)
+
+
+class _Scale(Rated):
+    def __init__(self, name: str, rate: Rate, sign: int) -> None:
+        super().__init__(name, rate)
+        self.sign = sign
+
+    def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
+        # Not folded into the pending factor: a small rate over a large loss scale could underflow.
+        return Flow(flow.values(), self.sign * rate)

@@ -1,0 +1,94 @@
+"""Gradient descent and momentum."""
+
+from typing import NamedTuple
+
+import jax
+
+from optx._entry import transformation
+from optx._numerics import cast, increment, keep, wide_zeros, zero_count
+from optx._protocol import Context, Flow, GradientTransformation, Stage
+from optx._settings import FRACTION, Check, Rate, Scalar, is_plain_zero
+from optx._trees import Tree, check_alike, unzip
+from optx.transforms._optimizer import optimizer
+
+
+class TraceState(NamedTuple):
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    trace: Tree | None  # None without momentum.
+
+
+def sgd(
+    learning_rate: Rate,
+    *,
+    momentum: Scalar = 0.0,
+    nesterov: bool = False,
+    weight_decay: Rate = 0.0,
+) -> GradientTransformation:
+    r"""Gradient descent, with optional momentum.
+
+    $$g \leftarrow g + \lambda p, \qquad b \leftarrow \mu b + g, \qquad u = -\eta\,b$$
+
+    Args:
+        learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
+        momentum: $\mu$, in [0, 1). A plain 0 keeps no buffer.
+        nesterov: Step by $-\eta\,(g + \mu b)$ instead. It needs momentum.
+        weight_decay: $\lambda \ge 0$: coupled L2 decay.
+
+    Example:
+        >>> tx, grads = optx.sgd(0.5, momentum=0.5), jnp.array([1.0])
+        >>> _, state = tx.update(grads, tx.init(grads))
+        >>> tx.update(grads, state)[0].tolist()
+        [-0.75]
+    """
+    return optimizer(_Trace("sgd", "momentum", momentum, nesterov), learning_rate, weight_decay)
+
+
+def trace(decay: Scalar, *, nesterov: bool = False) -> GradientTransformation:
+    """The direction of `sgd` with `momentum=decay`, without its rate or sign.
+
+    Example:
+        >>> tx, grads = optx.trace(0.5, nesterov=True), jnp.array([1.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [1.5]
+    """
+    return transformation(_Trace("trace", "decay", decay, nesterov))
+
+
+class _Trace(Stage):
+    state_type = TraceState
+
+    def __init__(self, name: str, argument: str, momentum: Scalar, nesterov: bool) -> None:
+        check = Check(name)
+        self.name = name
+        self.momentum = check.precise(argument, momentum, FRACTION, 0.9)
+        self.nesterov = check.flag("nesterov", nesterov)
+        if self.nesterov and is_plain_zero(self.momentum):
+            raise ValueError(check.fault(argument, "> 0 for nesterov=True", momentum, 0.9))
+
+    def init(self, params: Tree) -> TraceState:
+        buffers = None if is_plain_zero(self.momentum) else wide_zeros(params)
+        return TraceState(zero_count(), buffers)
+
+    def step(self, flow: Flow, state: TraceState, ctx: Context) -> tuple[Flow, TraceState]:
+        count = keep(ctx.ok, increment(state.count), state.count)
+        if is_plain_zero(self.momentum):
+            if state.trace is not None:
+                raise ValueError(
+                    f"{self.name}: the state holds momentum, but the transform has none. "
+                    "Set the momentum that the state was made with, or call init again."
+                )
+            return flow, TraceState(count, None)
+        grads = flow.values()
+        check_alike(self.name, ("gradients", "momentum state"), grads, state.trace)
+        leaf = lambda g, b: _momentum_step(g, b, self.momentum, ctx.ok, self.nesterov)
+        updates, buffers = unzip(grads, jax.tree.map(leaf, grads, state.trace), 2)
+        return Flow(updates), TraceState(count, buffers)
+
+
+@jax.jit(static_argnums=4)
+def _momentum_step(
+    grad: jax.Array, buffer: jax.Array, momentum: Scalar, ok: jax.Array | None, nesterov: bool
+) -> tuple[jax.Array, jax.Array]:
+    grad, momentum = cast(grad, buffer.dtype), cast(momentum, buffer.dtype)
+    buffer = keep(ok, momentum * buffer + grad, buffer)
+    return grad + momentum * buffer if nesterov else buffer, buffer
