@@ -4,6 +4,7 @@ import argparse
 import importlib.util
 import os
 import platform
+import random
 import shutil
 import statistics
 import time
@@ -14,14 +15,13 @@ import jax
 def interleave(runs, rounds, warmup=2):
     """Call each of `runs` (name -> function) once a round. Returns name -> seconds of each round.
 
-    The order rotates, so that no rival always inherits the same cache.
+    The order is shuffled, so that no rival always follows the same one.
     A function's `cleanup` attribute, if it has one, is called after it and is not timed.
     """
-    names = list(runs)
+    names, shuffler = list(runs), random.Random(0)
     seconds = {name: [] for name in names}
     for turn in range(-warmup, rounds):
-        first = turn % len(names)
-        for name in names[first:] + names[:first]:
+        for name in shuffler.sample(names, len(names)):
             start = time.perf_counter()
             jax.block_until_ready(runs[name]())
             if turn >= 0:

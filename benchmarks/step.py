@@ -82,7 +82,9 @@ def scaling():
     seconds = interleave({i: adam.runner(shapes) for i, shapes in enumerate(sizes)}, 15)
     rows = [
         (f"{n / 1e6:.0f}M", f"{1e3 * t:.0f}", f"{1e9 * t / n:.2f}")
-        for n, t in zip(map(trees.size, sizes), map(statistics.median, seconds.values()), strict=True)
+        for n, t in zip(
+            map(trees.size, sizes), map(statistics.median, seconds.values()), strict=True
+        )
     ]
     print_table("optx Adam at ten times the size", ("Parameters", "ms", "ns a parameter"), rows)
 
@@ -97,7 +99,9 @@ def h100():
             sizes = f"{p.bytes_moved / n:.2f}", f"{p.temp_bytes / n:.2f}"
             rows.append((who, p.kernels, p.conditionals, *sizes))
         header = "Step", "Kernels", "Conditionals", "Bytes moved a parameter", "Scratch B/param"
-        print_table(f"Counts from the program compiled for an H100, {describe(name, shapes)}", header, rows)
+        print_table(
+            f"Counts from the program compiled for an H100, {describe(name, shapes)}", header, rows
+        )
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """The whole optimizer step, as optx and its rivals take it."""
 
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -92,6 +93,7 @@ def torch_runner(shapes):
         for param, grad in zip(params, grads, strict=True):
             param.grad.copy_(grad)
         wait()
+        time.sleep(0.02)  # Its threads spin for a while, which would be charged to the next rival.
 
     run.cleanup = refill
     return run

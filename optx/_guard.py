@@ -151,4 +151,7 @@ def _recorded(
         fault=fault,
         leaf_faults=leaf_faults,
     )
+    # The old norm is read, to no effect, because jit drops an unread input. Its donated buffer
+    # would be missing, each later scalar would be paired with another's, and all would be copied.
+    norm = jnp.where(old.steps < 0, old.grad_norm, norm)
     return keep(fault == 0, taken, skipped)._replace(grad_norm=norm)

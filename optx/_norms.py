@@ -43,7 +43,7 @@ def _batch_squares(batch: list[jax.Array], dtype: np.dtype) -> jax.Array:
 
 
 def sum_squares(x: jax.Array) -> jax.Array:
-    if x.dtype == jnp.float16 and x.size > _SMALL and not _may_be_sharded(x):
+    if x.dtype.itemsize == 2 and x.size > _SMALL and not _may_be_sharded(x):
         return lax.platform_dependent(x, cpu=_folded, default=_plain)
     return _plain(x)
 
@@ -53,9 +53,9 @@ def _plain(x: jax.Array) -> jax.Array:
 
 
 def _folded(x: jax.Array) -> jax.Array:
-    """`_plain` for float16 on a CPU, without a float32 copy of `x` in memory.
+    """`_plain` for half precision on a CPU, without a float32 copy of `x` in memory.
 
-    XLA hands sums to a library that cannot read float16. It does not take `|a| + b` for a sum,
+    XLA hands sums to a library, and the cast before one goes through memory. It does not take `|a| + b` for a sum,
     though on squares it is one, so it fuses that with the cast and leaves 1/32 of the work over.
     """
     lanes = 256

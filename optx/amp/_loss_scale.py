@@ -134,7 +134,8 @@ class _Scaler:
             jnp.where(grow, 0, good),
             jnp.where(shrink, 0, bad),
         )
-        return LossScaleState(*keep(state.dynamic, moved, state[:3]), *state[3:])
+        scale, good, bad = keep(state.dynamic, moved, state[:3])
+        return state._replace(scale=scale, good_steps=good, bad_steps=bad)
 
 
 class _LossScale(Stage):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._numerics import abs_square, cast, keep, real_dtype, safe_sqrt, scalar_dtype, wide_zeros
+from optx._numerics import cast, keep, real_dtype, safe_sqrt, scalar_dtype, wide_zeros
 from optx._protocol import Flow
 from optx._settings import FRACTION, NON_NEGATIVE, Check, Scalar
 from optx._trees import Tree, check_alike, unzip
@@ -53,10 +53,14 @@ class Moments:
         check_alike(self.call, ("gradients", "state"), grads, mu)
         dtype = scalar_dtype(mu)
         coefficients = _Coefficients(
-            *(cast(x, dtype) for x in (self.b1, self.b2, 1 - self.b1, 1 - self.b2)),
-            jnp.maximum(cast(self.eps, dtype), np.finfo(np.float32).tiny.item()),  # Never 0 / 0.
-            *weights,
-            1 / bias_correction(self.b2, count, dtype),
+            b1=cast(self.b1, dtype),
+            b2=cast(self.b2, dtype),
+            rest1=cast(1 - self.b1, dtype),
+            rest2=cast(1 - self.b2, dtype),
+            eps=jnp.maximum(cast(self.eps, dtype), np.finfo(dtype).tiny),  # Never 0 / 0.
+            mu_weight=weights[0],
+            grad_weight=weights[1],
+            nu_weight=1 / bias_correction(self.b2, count, dtype),
         )
         peaks = jax.tree.map(lambda _: None, grads) if nu_max is None else nu_max
         stepped = jax.tree.map(lambda *xs: _step(*xs, coefficients, ok), grads, mu, nu, peaks)
@@ -85,7 +89,8 @@ def _step(
     grad = cast(grad, mu.dtype)
     c, real = (jax.tree.map(lambda x, m=m: cast(x, m.dtype), coefficients) for m in (mu, nu))
     mu = keep(ok, c.b1 * mu + c.rest1 * grad, mu)
-    nu = keep(ok, real.b2 * nu + real.rest2 * abs_square(grad), nu)
+    # Not `grad * grad`: XLA would share that with the guard's norm, through memory.
+    nu = keep(ok, real.b2 * nu + (c.rest2 * grad * grad.conj()).real, nu)
     if nu_max is not None:
         nu_max = keep(ok, jnp.maximum(nu_max, nu), nu_max)
     top = c.mu_weight * mu
