@@ -55,8 +55,9 @@ def _plain(x: jax.Array) -> jax.Array:
 def _folded(x: jax.Array) -> jax.Array:
     """`_plain` for half precision on a CPU, without a float32 copy of `x` in memory.
 
-    XLA hands sums to a library, and the cast before one goes through memory. It does not take `|a| + b` for a sum,
-    though on squares it is one, so it fuses that with the cast and leaves 1/32 of the work over.
+    XLA hands sums to a library, and the cast before one goes through memory. It does not take
+    `|a| + b` for a sum, though on squares it is one, so it fuses that with the cast and leaves the
+    library 1/32 of the work.
     """
     lanes = 256
     whole = x.size - x.size % (_FOLD * lanes)

@@ -1,5 +1,7 @@
 """Check settings at construction, and read rates during a step."""
 
+import contextlib
+import inspect
 import math
 import numbers
 from collections.abc import Callable
@@ -63,7 +65,14 @@ class Check(NamedTuple):
         return self.scalar(name, value, allowed, good)
 
     def rate(self, name: str, value: Any, good: Any, allowed: Range = NON_NEGATIVE) -> Rate:
-        return value if callable(value) else self.scalar(name, value, allowed, good)
+        if not callable(value):
+            return self.scalar(name, value, allowed, good)
+        try:
+            with contextlib.suppress(ValueError):  # A built-in may have no signature.
+                inspect.signature(value).bind("count")
+        except TypeError as error:
+            raise TypeError(_not_a_schedule(self.call, f"{name}(count) fails: {error}")) from None
+        return value
 
     def integer(self, name: str, value: Any, low: int, good: Any) -> int:
         whole = lambda x: low <= x <= INT32_MAX and x == int(x)
@@ -83,11 +92,15 @@ def rate_at(call: str, rate: Rate, count: Any, dtype: Any) -> jax.Array:
     """The rate of update number `count`, counted from 0."""
     value = rate(count) if callable(rate) else rate
     if not _is_real_scalar(value):
-        raise TypeError(
-            f"{call}: a schedule must map the count to one number, but {rate!r} returned "
-            f"{value!r}. If it is a factory, call it first."
-        )
+        raise TypeError(_not_a_schedule(call, f"{rate!r} returned {value!r}"))
     return cast(value, dtype)
+
+
+def _not_a_schedule(call: str, fault: str) -> str:
+    return (
+        f"{call}: a schedule must map the count to one number, but {fault}. "
+        "If it is a factory, call it first."
+    )
 
 
 def _is_real_scalar(value: Any) -> bool:

@@ -1,0 +1,145 @@
+import json
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optx
+from optx import amp
+from tests.helpers import assert_close, assert_same_bits, poisoned, random_tree, run, scaled
+
+
+def scaled_sgd(*args, **settings):
+    return optx.chain(amp.dynamic_loss_scale(*args, **settings), optx.sgd(1))
+
+
+def test_300_bad_steps_in_a_row():
+    params, state = run(scaled_sgd(min_scale=3), random_tree(), [poisoned(random_tree())] * 300)
+    assert_same_bits(params, random_tree())
+    assert optx.report(state)[:3] == (0, 300, 300)
+    assert optx.report(state).loss_scale == 3
+
+
+@pytest.mark.parametrize(("max_scale", "grad"), [(2.0**24, 0.5), (2.0**126, 2.0**-70)])
+def test_300_good_steps_each_divide_by_the_scale_that_multiplied(max_scale, grad):
+    tx = scaled_sgd(growth_interval=1, max_scale=max_scale)
+
+    def body(state, x):
+        return tx.update(amp.value_and_grad(lambda w: x * w, state)(1.0)[1], state)[::-1]
+
+    state, updates = jax.lax.scan(body, tx.init(1.0), jnp.full(300, grad))
+    assert optx.report(state).loss_scale == max_scale
+    assert updates.tolist() == [-grad] * 300
+
+
+def test_a_float16_initial_scale_grows_past_float16():
+    _, state = run(scaled_sgd(jnp.float16(2**15), growth_interval=1), 0.0, [0.0])
+    assert_same_bits(optx.report(state).loss_scale, np.float32(65536))
+
+
+def test_a_static_scale_skips_but_never_moves():
+    tx = optx.chain(amp.static_loss_scale(4), optx.sgd(1))
+    params, state = run(tx, 0.0, [np.inf] * 3 + [4.0] * 2001)
+    assert (params, optx.report(state).skipped, optx.report(state).loss_scale) == (-2001, 3, 4)
+
+
+def test_float64_is_unscaled_in_float64(x64):
+    params, _ = run(scaled_sgd(1000), 0.0, [1000 / 3])
+    assert_close(params, -1 / 3, rtol=1e-15, atol=0)
+
+
+def test_scaling_rescues_a_gradient_that_float16_would_flush():
+    loss = lambda w: 2.0**-30 * w.astype(jnp.float32)
+    w = jnp.float16(1)
+    state = scaled_sgd().init(w)
+    value, grad = amp.value_and_grad(loss, state)(w)
+    assert jax.grad(loss)(w) == 0
+    assert value == amp.unscale(grad, state) == 2.0**-30
+    assert jax.grad(lambda w: amp.scale_loss(loss(w), state))(w) == grad
+
+
+def test_value_and_grad_with_aux_keywords_and_integer_leaves():
+    params = {"w": jnp.float32(3), "ids": jnp.arange(2)}
+    state = scaled_sgd(4).init(params)
+    loss = lambda p, *, k: (k * p["w"] ** 2, {"w": p["w"]})
+    (value, aux), grads = amp.value_and_grad(loss, state, has_aux=True)(params, k=2)
+    assert (value, aux["w"], grads["w"], amp.unscale(grads, state)["w"]) == (18, 3, 48, 12)
+    assert amp.unscale(grads, state)["ids"].dtype == jax.dtypes.float0
+
+
+@pytest.mark.parametrize("tx", [optx.adam(), optx.chain(), optx.clip_by_norm(1)])
+def test_without_a_scale_nothing_is_scaled(tx):
+    state, loss = tx.init(0.0), jnp.float16(2)
+    assert amp.scale_loss(loss, state) is loss
+    assert amp.value_and_grad(jnp.square, state)(3.0) == (9, 6)
+    assert_same_bits(amp.unscale(loss, state), np.float32(2))
+
+
+def test_mistaken_arguments():
+    tx, params = scaled_sgd(), random_tree()
+    state = tx.init(params)
+    for call, message in [
+        (lambda: amp.scale_loss(state, 1.0), r"order is scale_loss\(loss, state\)"),
+        (lambda: amp.scale_loss(1.0, tx), "state must be the optimizer's state"),
+        (lambda: amp.value_and_grad(jnp.sum, params), "state must be the optimizer's state"),
+        (lambda: amp.value_and_grad(state, jnp.sum), r"order is value_and_grad\(fn, state\)"),
+        (lambda: amp.value_and_grad(lambda x: (x, x), state)(1.0), "has_aux=False, fn returned"),
+        (lambda: amp.value_and_grad(jnp.sum, state, has_aux=True)(1.0), "has_aux=True, fn"),
+        (lambda: amp.unscale(state, params), r"order is unscale\(grads, state\)"),
+        (lambda: amp.load_state_dict(amp.state_dict(state), state), "The order is"),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()
+
+
+class TestStateDict:
+    @pytest.fixture
+    def state(self):
+        tx = scaled_sgd(
+            1000, growth_factor=1.1, backoff_factor=0.7, growth_interval=3, backoff_interval=2
+        )
+        return run(tx, 0.0, [np.inf, np.inf, 1.0])[1]
+
+    @pytest.mark.parametrize("codec", [json, pickle])
+    def test_round_trip_replaces_settings_and_counters(self, state, codec):
+        fresh = optx.chain(amp.static_loss_scale(2), optx.sgd(1)).init(0.0)
+        loaded = amp.load_state_dict(fresh, codec.loads(codec.dumps(amp.state_dict(state))))
+        assert_same_bits(loaded, fresh._replace(loss_scale=state.loss_scale))
+
+    def test_a_loaded_state_steps_by_the_loaded_settings(self, state):
+        tx = scaled_sgd()
+        saved = amp.state_dict(state) | {"scale": np.array([700], np.float32)}
+        loaded = amp.load_state_dict(tx.init(0.0), saved)
+        params, loaded = run(tx, 0.0, [scaled(jnp.ones(()), loaded)] * 2, loaded)
+        assert_close((params, optx.report(loaded).loss_scale), (-2, 770))
+
+    @pytest.mark.parametrize(
+        ("change", "message"),
+        [
+            ({"scale": np.nan}, "scale must be in"),
+            ({"scale": [1.0, 2.0]}, "scale must be a plain number"),
+            ({"scale": "1024"}, "scale must be a plain number"),
+            ({"scale": 2.0**30}, "scale must be between min_scale=1.0 and max_scale"),
+            ({"incr_ratio": 0.5}, "incr_ratio must be finite and > 1"),
+            ({"decr_ratio": 2}, r"decr_ratio must be in \(0, 1\)"),
+            ({"incr_count": -1}, "incr_count must be an integer"),
+            ({"incr_every_n_steps": 0}, "incr_every_n_steps must be an integer"),
+            ({"use_dynamic_loss_scaling": "false"}, "must be a bool"),
+            ({"hysteresis": 2}, r"has unknown \['hysteresis'\]"),
+        ],
+    )
+    def test_a_broken_value(self, state, change, message):
+        with pytest.raises(ValueError, match=message):
+            amp.load_state_dict(state, amp.state_dict(state) | change)
+
+    def test_missing_parts(self, state):
+        saved = amp.state_dict(state)
+        with pytest.raises(ValueError, match="the state has no loss scale"):
+            amp.load_state_dict(optx.chain().init(0.0), saved)
+        del saved["decr_count"]
+        with pytest.raises(ValueError, match=r"lacks \['decr_count'\]"):
+            amp.load_state_dict(state, saved)
+        with pytest.raises(ValueError, match=r"empty.*disabled GradScaler"):
+            amp.load_state_dict(state, {})

@@ -1,0 +1,76 @@
+"""Small tools that many tests share."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import optx
+
+HALF = [jnp.float16, jnp.bfloat16]
+
+
+def random_tree(seed=0, dtype=jnp.float32):
+    rng = np.random.default_rng(seed)
+    return {
+        "b": jnp.asarray(rng.normal(size=3), dtype),
+        "w": jnp.asarray(rng.normal(size=(2, 3)), dtype),
+    }
+
+
+def poisoned(tree, value=np.nan):
+    """The tree with one element of its leaf "w" replaced."""
+    return {**tree, "w": tree["w"].at[0, 1].set(value)}
+
+
+def step_fn(tx):
+    def step(params, state, grads, **extra):
+        updates, state = tx.update(grads, state, params, **extra)
+        return optx.apply_updates(params, updates), state
+
+    return step
+
+
+def run(tx, params, gradients, state=None):
+    """The parameters and state after one jitted step for each of `gradients`."""
+    state, step = tx.init(params) if state is None else state, jax.jit(step_fn(tx))
+    for grads in gradients:
+        params, state = step(params, state, grads)
+    return params, state
+
+
+def scaled(grads, state):
+    """What differentiating a scaled loss would give, for these true gradients."""
+    scale = optx.report(state).loss_scale
+    return jax.tree.map(lambda g: (g.astype(jnp.float32) * scale).astype(g.dtype), grads)
+
+
+def first_update(tx, grads, params=None):
+    params = grads if params is None else params
+    return tx.update(grads, tx.init(params), params)[0]
+
+
+def find(state, kind):
+    """The one node of this type."""
+    is_kind = lambda node: isinstance(node, kind)
+    (node,) = filter(is_kind, jax.tree.leaves(state, is_kind))
+    return node
+
+
+def bits(tree):
+    return jax.tree.map(lambda x: (str(x.dtype), x.shape, np.asarray(x).tobytes()), tree)
+
+
+def assert_same_bits(actual, expected):
+    """Stricter than equality, which confuses the two zeros."""
+    assert bits(actual) == bits(expected)
+
+
+def assert_no_update(updates):
+    assert_same_bits(updates, jax.tree.map(lambda u: np.full(u.shape, -0.0, u.dtype), updates))
+
+
+def assert_close(actual, expected, rtol=1e-5, atol=1e-7):
+    """Compares in float64 on the host. `expected` may hold Python numbers and lists."""
+    wide = lambda x: np.asarray(x).astype(complex if np.iscomplexobj(x) else float)
+    check = lambda a, e: np.testing.assert_allclose(wide(a), wide(e), rtol, atol, equal_nan=False)
+    jax.tree.map(check, actual, expected)

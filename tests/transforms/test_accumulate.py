@@ -1,0 +1,80 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import optx
+from optx import amp
+from tests import reference
+from tests.helpers import assert_close, assert_no_update, assert_same_bits, random_tree, run, scaled
+
+
+def updates_for(tx, grads, weights):
+    state, updates = tx.init(0.0), []
+    for grad, weight in zip(grads, weights, strict=True):
+        update, state = tx.update(grad, state, 0.0, batch_weight=jnp.asarray(weight))
+        updates.append(float(update))
+    return updates, state
+
+
+def test_inner_steps_on_means_and_its_schedule_counts_updates():
+    rates, gradients = [0.1, 0.01], [random_tree(seed) for seed in range(1, 8)]
+    tx = optx.chain(optx.accumulate(optx.adam(optx.piecewise_constant([1], rates)), 3))
+    params, state = run(tx, random_tree(), gradients)
+    means = np.array([g["w"] for g in gradients[:6]], float).reshape(2, 3, 2, 3).mean(1)
+    assert_close(
+        params["w"], reference.adaptive(np.array(random_tree()["w"]), means, rates.__getitem__)
+    )
+    assert optx.report(state).steps == 7
+
+
+def test_a_skipped_micro_batch_does_not_count():
+    tx = optx.chain(amp.dynamic_loss_scale(8, growth_interval=1), optx.accumulate(optx.sgd(1), 2))
+    state, updates, scales = tx.init(0.0), [], []
+    for grad in jnp.array([np.nan, 1, 3]):
+        scales.append(optx.report(state).loss_scale)
+        update, state = tx.update(scaled(grad, state), state)
+        updates.append(update)
+    assert scales == [8, 4, 8]
+    assert_no_update(updates[:2])
+    assert updates[2] == -2
+
+
+@pytest.mark.parametrize("wrap", [optx.chain, amp.master_weights, lambda tx: tx])
+def test_nothing_moves_between_updates(wrap):
+    tx, params = wrap(optx.accumulate(optx.adamw(1e-4), 2)), random_tree(dtype=jnp.bfloat16)
+    params, state = run(tx, params, [params] * 2)
+    assert_no_update(tx.update(params, state, params)[0])
+
+
+def test_batch_weight():
+    tx = optx.accumulate(optx.sgd(1.0), 2)
+    assert updates_for(tx, [1.0, 3.0, 9.0, 5.0], [1, 3, 0, 2])[0] == [0, -2.5, 0, -5]
+    assert updates_for(tx, [1.0, 3.0, 7.0, 7.0], [1, 3, 0, 0])[0] == [0, -2.5, 0, 0]
+
+
+def test_nested_accumulation_keeps_the_weights():
+    tx = optx.accumulate(optx.accumulate(optx.sgd(1.0), 2), 2)
+    grads, weights = [1.0, 2.0, 3.0, 4.0], [1, 2, 3, 10]
+    assert_close(updates_for(tx, grads, weights)[0], [0, 0, 0, -np.average(grads, weights=weights)])
+
+
+@pytest.mark.parametrize("weight", [np.nan, np.inf, -1.0])
+def test_a_bad_weight_skips_the_micro_batch(weight):
+    tx = optx.chain(optx.accumulate(optx.sgd(1.0), 2))
+    updates, state = updates_for(tx, [1.0, 100.0, 3.0], [1, weight, 1])
+    assert updates == [0, 0, -2]
+    assert "batch_weight" in optx.explain(state, 0.0)
+
+
+def test_a_chain_inside_guards_each_micro_batch():
+    tx = optx.accumulate(optx.chain(optx.clip_by_global_norm(1), optx.sgd(1)), 2)
+    updates, state = updates_for(tx, [-8.0, np.inf, 9.0], [1, 1, 1])
+    assert updates == [0, 0, -0.5]  # The clip saw the mean, not the norm that the guard saw.
+    assert optx.report(state).skipped == 1
+
+
+def test_groups_accumulate_apart():
+    groups = {n: optx.accumulate(optx.sgd(1), n) for n in (1, 2)}
+    params, _ = run(optx.chain(optx.partition(groups, [1, 2])), [0.0, 0.0], [[1.0, 1.0]] * 3)
+    assert_same_bits(params, jax.tree.map(jnp.float32, [-3, -1]))
