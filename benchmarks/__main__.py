@@ -1,0 +1,10 @@
+"""Run one benchmark: `python -m benchmarks NAME [SECTION ...]`."""
+
+import runpy
+import sys
+
+NAMES = ["step"]
+
+if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
+    sys.exit(f"Name a benchmark, and any of its sections: {', '.join(NAMES)}.")
+runpy.run_module(f"benchmarks.{sys.argv.pop(1)}", run_name="__main__", alter_sys=True)

@@ -1,0 +1,111 @@
+"""Train a small network on handwritten digits in float16, through overflows and a corrupt batch."""
+
+import argparse
+import functools
+import itertools
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from matplotlib.figure import Figure
+from sklearn.datasets import load_digits
+from sklearn.model_selection import train_test_split
+from tqdm import trange
+
+import optx
+
+STEPS, BATCH, CORRUPT_STEP = 2000, 64, 700
+
+
+def init_params(key, sizes=(64, 256, 256, 10)):
+    layers = []
+    for a, b in itertools.pairwise(sizes):
+        key, own = jax.random.split(key)
+        layers.append({"w": jax.random.normal(own, (a, b)) * (2 / a) ** 0.5, "b": jnp.zeros(b)})
+    return layers
+
+
+def logits(params, x):
+    x = x.astype(jnp.float16)
+    for layer in params[:-1]:
+        x = jax.nn.relu(x @ layer["w"] + layer["b"])
+    return (x @ params[-1]["w"] + params[-1]["b"]).astype(jnp.float32)
+
+
+def loss_fn(params, x, y):
+    targets = 0.9 * jax.nn.one_hot(y, 10) + 0.01
+    return -jnp.mean(jnp.sum(targets * jax.nn.log_softmax(logits(params, x)), axis=1))
+
+
+def train(x, y):
+    """Returns the parameters, the optimizer's state, and each step's loss and report."""
+    tx = optx.chain(
+        # A high start and quick growth, so that a short run meets real overflows.
+        optx.amp.dynamic_loss_scale(2.0**22, growth_interval=150),
+        optx.clip_by_global_norm(1.0),
+        optx.nadam(optx.warmup_cosine(3e-3, 50, STEPS)),
+    )
+    params = jax.tree.map(jnp.float16, init_params(jax.random.key(0)))
+    tx = optx.amp.master_weights(tx)
+    state = tx.init(params)
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def step(params, state, x, y):
+        loss, grads = optx.amp.value_and_grad(loss_fn, state)(params, x, y)
+        updates, state = tx.update(grads, state, params)
+        return optx.apply_updates(params, updates), state, (loss, optx.report(state))
+
+    rng, history = np.random.default_rng(0), []
+    progress = trange(STEPS, desc="training", unit="step")
+    for i in progress:
+        rows = rng.integers(len(x), size=BATCH)
+        batch = x[rows]
+        if i == CORRUPT_STEP:
+            batch[0, 0] = np.nan
+        params, state, (loss, report) = step(params, state, batch, y[rows])
+        history.append((loss, report))
+        if i % 100 == 99:  # Reading a value waits for the device, so do it seldom.
+            scale, skipped = int(report.loss_scale), int(report.skipped)
+            progress.set_postfix_str(f"loss {loss:.3f}, scale {scale}, skipped {skipped}")
+    return params, state, jax.tree.map(lambda *xs: np.array(xs), *history)
+
+
+def plot(losses, reports, path):
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    top, bottom = figure.subplots(2, sharex=True)
+    top.plot(losses, linewidth=0.8)
+    top.set(ylabel="loss", title="Training in float16")
+    bottom.plot(reports.loss_scale, drawstyle="steps-post")
+    corrupt = np.isnan(losses)
+    for skips, style, label in [
+        (~reports.finite & ~corrupt, "x", "skipped: overflow"),
+        (~reports.finite & corrupt, "o", "skipped: corrupt batch"),
+    ]:
+        bottom.plot(np.flatnonzero(skips), reports.loss_scale[skips], style, label=label)
+    bottom.set_yscale("log", base=2)
+    bottom.set(xlabel="step", ylabel="loss scale")
+    bottom.legend()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path, dpi=120)
+
+
+def main(argv=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", type=Path, default=Path("out/digits.png"), help="file to write")
+    path = parser.parse_args(argv).plot
+
+    x, y = load_digits(return_X_y=True)
+    x, x_test, y, y_test = train_test_split(np.float32(x / 16), y, stratify=y, random_state=0)
+    print(f"Training on {jax.devices()[0].device_kind}.", flush=True)
+    params, state, (losses, reports) = train(x, y)
+    accuracy = np.mean(np.argmax(jax.jit(logits)(params, x_test), axis=1) == y_test)
+    print(optx.explain(state, params))
+    print(f"Accuracy on {len(y_test)} held-out digits: {accuracy:.1%}")
+    plot(losses, reports, path)
+    print(f"Saved the loss, the scale and the skips to {path.resolve()}")
+    return accuracy, losses, reports
+
+
+if __name__ == "__main__":
+    main()
