@@ -47,6 +47,7 @@ class Guard:
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
         self.scaler = next((held.scaler for held in stage.walk() if held.scaler), None)
+        self.by_blocks = any(held.reads_blocks for held in stage.walk())
         self.checks_updates = any(held.checks_updates for held in stage.walk())
 
     def init(self, params: Tree) -> GuardState:
@@ -84,7 +85,7 @@ class Guard:
     def _judge(self, flow: Flow, ctx: Context, dtype: Any) -> tuple[jax.Array, ...]:
         """The norm of the true gradients, the step's fault, and each leaf's."""
         leaves = [None if p in ctx.frozen else g for p, g in jax.tree.leaves_with_path(flow.tree)]
-        squares = leaf_squares(leaves or [None]).astype(dtype)
+        squares = leaf_squares(leaves or [None], self.by_blocks).astype(dtype)
         total = jnp.sum(squares)
         norm = safe_sqrt(total) * (1 if flow.factor is None else flow.factor.astype(dtype))
         fault = jnp.maximum(_fault_of(total), _fault_of(norm * norm))

@@ -95,3 +95,11 @@ def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tup
     (x,), (dx,) = primals, tangents
     root = safe_sqrt(x)
     return root, dx * jnp.where(x > 0, 0.5 / jnp.where(x > 0, root, 1), 0)
+
+
+def in_memory_on_cpu(x: jax.Array) -> jax.Array:
+    """Ask a CPU to compute `x` once. Its kernels have one output, and would each repeat the work.
+
+    jax 0.10 drops the request before it fuses, to no harm.
+    """
+    return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)

@@ -122,6 +122,7 @@ class Stage:
     children: tuple["Stage", ...] = ()
     guards: bool = False  # Whether holding this stage makes a transform skip bad steps.
     checks_updates: bool = False
+    reads_blocks: bool = False  # Whether it reduces each gradient over its `Blocks`.
     scaler: Scaler | None = None
     final: str | None = None  # Why no stage may follow this one, and what to do instead.
 

@@ -35,6 +35,8 @@ TRANSFORMS = {
     "adamw": optx.adamw(mask=matrices),
     "nadam": optx.nadam(),
     "nadamw": optx.nadamw(SCHEDULE),
+    "adam_bfloat16": optx.adam(state_dtype="bfloat16", amsgrad=True),
+    "nadamw_int8": optx.nadamw(state_dtype="int8"),
     "scale_by_adam": optx.scale_by_adam(),
     "scale_by_nadam": optx.scale_by_nadam(),
     "trace": optx.trace(0.5),
@@ -49,6 +51,8 @@ TRANSFORMS = {
     "freeze": optx.partition({"matrix": optx.nadam(), "other": optx.freeze()}, by_rank),
     "accumulate": optx.accumulate(optx.adam(SCHEDULE), 2),
     "master_weights": amp.master_weights(optx.adamw()),
+    "master_weights_16": amp.master_weights(optx.sgd(0.1), extra_bits=16),
+    "master_weights_8": amp.master_weights(optx.sgd(0.1), extra_bits=8),
     "chain": optx.chain(running_sum(), optx.scale(0.1)),
     "chain_checked": optx.chain(running_sum(), optx.adam(), check_updates=True),
     "static_loss_scale": optx.chain(amp.static_loss_scale(4), optx.sgd(0.1)),
@@ -58,4 +62,4 @@ TRANSFORMS = {
 }
 
 # These have no meaning for complex leaves, and say so.
-REAL_ONLY = {"add_decayed_weights_l1", "clip_by_value"}
+REAL_ONLY = {"add_decayed_weights_l1", "clip_by_value", "adam_bfloat16", "nadamw_int8"}

@@ -43,7 +43,7 @@ def test_the_catalog_has_every_transform():
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, *HALF, jnp.float64])
-def test_state_is_a_scan_carry_and_updates_are_wide(tx, dtype):
+def test_state_is_a_scan_carry_and_updates_are_wide(name, tx, dtype):
     with jax.enable_x64(dtype == jnp.float64):
         params = random_tree(dtype=dtype)
         state = jax.eval_shape(tx.init, params)
@@ -52,7 +52,8 @@ def test_state_is_a_scan_carry_and_updates_are_wide(tx, dtype):
     assert jax.tree.map(describe, new) == jax.tree.map(describe, state)
     wide = jnp.float64 if dtype == jnp.float64 else jnp.float32
     assert {u.dtype for u in jax.tree.leaves(updates)} == {jnp.dtype(wide)}
-    assert not [x for x in jax.tree.leaves(state) if x.dtype in HALF or x.weak_type or not x.size]
+    assert not [x for x in jax.tree.leaves(state) if x.weak_type or not x.size]
+    assert any(x.dtype in HALF for x in jax.tree.leaves(state)) == name.endswith("bfloat16")
 
 
 def test_float32_stays_float32_under_x64(tx, x64):
@@ -107,7 +108,7 @@ def test_a_bad_step_did_not_happen(tx, dtype):
 
 
 def test_none_integer_and_empty_leaves_pass_through(tx):
-    inert = {"none": None, "ids": jnp.arange(3), "empty": jnp.zeros((0, 2))}
+    inert = {"none": None, "ids": jnp.arange(3), "zero": jnp.zeros((0, 2))}
     no_gradient = {**inert, "ids": np.zeros(3, jax.dtypes.float0)}
     gradients = [random_tree(1), random_tree(2)]
     tx = optx.chain(tx)

@@ -1,4 +1,4 @@
-"""Float32 master weights behind half-precision parameters."""
+"""Master weights behind half-precision parameters."""
 
 from typing import Any, NamedTuple
 
@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from optx._entry import as_stage, transformation
-from optx._numerics import all_of, cast, keep, wide_dtype, widen
+from optx._noise import seeds
+from optx._numerics import all_of, increment, keep, wide_dtype, widen, zero_count
 from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
+from optx._settings import Check
 from optx._trees import (
     Path,
     Tree,
@@ -21,19 +23,29 @@ from optx._trees import (
     unboxed_path,
     unzip,
 )
+from optx.amp._master_formats import DTYPES, current, move, stored_for
 
 
 class MasterState(NamedTuple):
-    master: Tree  # None for leaves that are float32 or wider already, or that `inner` freezes.
+    moves: jax.Array  # Updates so far, which seed the rounding of 8 extra bits.
+    # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,
+    # or that `inner` freezes.
+    master: Tree
     inner: Any
 
 
-def master_weights(inner: Transform) -> GradientTransformation:
+def master_weights(inner: Transform, *, extra_bits: int | None = None) -> GradientTransformation:
     """Run `inner` on float32 copies of the half-precision parameters, so small updates add up.
 
     After `apply_updates` each parameter is its master, rounded. If you change a parameter between
     steps, your value wins and the master restarts from it. Leaves that are float32 or wider get
     no copy. Wrap the whole chain in it, or make it the last stage; `update` needs `params`.
+
+    Args:
+        inner: The transform to run. It sees the masters as its parameters.
+        extra_bits: 16 or 8 keeps only what the parameter lacks, as an integer remainder of that
+            many bits, instead of a 32-bit copy. A change that you make to a parameter then keeps
+            the old remainder, which is half a unit in the new value's last place at most.
 
     Example:
         >>> tx, w = optx.amp.master_weights(optx.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
@@ -42,7 +54,11 @@ def master_weights(inner: Transform) -> GradientTransformation:
         >>> float(w), round(float(optx.amp.master_params(state, w)), 6)
         (1.0, 0.999)
     """
-    return transformation(_Master(as_stage("master_weights", "inner", inner)))
+    if extra_bits not in tuple(DTYPES):
+        raise ValueError(
+            Check("master_weights").fault("extra_bits", "None, 16 or 8", extra_bits, 16)
+        )
+    return transformation(Master(as_stage("master_weights", "inner", inner), DTYPES[extra_bits]))
 
 
 def master_params(state: Any, params: Tree) -> Tree:
@@ -72,7 +88,7 @@ def master_params(state: Any, params: Tree) -> Tree:
         if master is None:
             return jnp.copy(widen(param)) if is_trainable(param) else param
         check_alike(f"master_params at {leaf_name(path)}", ("params", "state"), param, master)
-        return _current(param, master)
+        return current(param, master)
 
     result = jax.tree.map_with_path(full, params)
     if masters:
@@ -83,7 +99,7 @@ def master_params(state: Any, params: Tree) -> Tree:
     return result
 
 
-class _Master(Stage):
+class Master(Stage):
     name = "master_weights"
     state_type = MasterState
     final = (
@@ -91,9 +107,9 @@ class _Master(Stage):
         "Move the later stages inside: master_weights(chain(...))."
     )
 
-    def __init__(self, inner: Stage) -> None:
-        self.inner, self.children = inner, (inner,)
-        if any(stage.name == self.name for stage in inner.walk()):
+    def __init__(self, inner: Stage, dtype: Any) -> None:
+        self.inner, self.dtype, self.children = inner, dtype, (inner,)
+        if any(isinstance(stage, Master) for stage in inner.walk()):
             raise ValueError("master_weights: inner has master weights already. Keep only one.")
 
     def flatten(self) -> tuple[Stage, ...]:
@@ -105,37 +121,31 @@ class _Master(Stage):
         return jax.tree.map(half, drop(params, self.frozen(params)))
 
     def init(self, params: Tree) -> MasterState:
-        return MasterState(jax.tree.map(widen, self._half(params)), self.inner.init(params))
+        masters = jax.tree.map(lambda p: stored_for(p, p, self.dtype), self._half(params))
+        return MasterState(zero_count(), masters, self.inner.init(params))
 
     def step(self, flow: Flow, state: MasterState, ctx: Context) -> tuple[Flow, MasterState]:
         params = ctx.require_params(self.name)
         half = self._half(params)
-        check_alike(self.name, ("half-precision parameters", "masters"), half, state.master)
-        masters = jax.tree.map(_current, half, state.master)
-        flow, inner = self.inner.run(
-            flow, state.inner, ctx._replace(params=overlay(params, masters))
-        )
+        self._check(half, state.master)
+        full = overlay(params, jax.tree.map(current, half, state.master))
+        flow, inner = self.inner.run(flow, state.inner, ctx._replace(params=full))
 
         updates, ok = flow.values(), all_of(ctx.ok, flow.live)
         own = drop(updates, set(paths(updates)) - set(paths(half)))
-        moved = jax.tree.map(lambda *xs: _move(*xs, ok), half, masters, state.master, own)
+        noise = seeds(half, state.moves, stream=1)
+        moved = jax.tree.map(lambda *xs: move(*xs, ok), half, state.master, own, noise)
         steps, masters = unzip(half, moved, 2)
-        return Flow(overlay(updates, steps), live=flow.live), MasterState(masters, inner)
+        moves = keep(ok, increment(state.moves), state.moves)
+        return Flow(overlay(updates, steps), live=flow.live), MasterState(moves, masters, inner)
 
-
-@jax.jit
-def _current(param: jax.Array, master: jax.Array) -> jax.Array:
-    """The master, or the parameter if someone changed it."""
-    # Compared in the half dtype: the GPU compiler deletes a cast down that is cast back up.
-    return jnp.where(master.astype(param.dtype) == param, master, widen(param))
-
-
-@jax.jit
-def _move(
-    param: jax.Array, current: jax.Array, stored: jax.Array, update: jax.Array, ok: jax.Array | None
-) -> tuple[jax.Array, jax.Array]:
-    """The update that takes `param` to the new master, and that master."""
-    base = widen(param)
-    # The master is the very sum that `apply_updates` will round, so the two cannot part.
-    master = keep(ok, base + (current - base + cast(update, base.dtype)), stored)
-    return master - base, master
+    def _check(self, half: Tree, masters: Tree) -> None:
+        check_alike(self.name, ("half-precision parameters", "masters"), half, masters)
+        bits = {dtype: f"extra_bits={bits}" for bits, dtype in DTYPES.items()}
+        for path, master in jax.tree.leaves_with_path(masters):
+            if master.dtype != self.dtype:
+                raise ValueError(
+                    f"master_weights: the state of {leaf_name(path)} was made with "
+                    f"{bits.get(master.dtype, master.dtype)}, but the transform has "
+                    f"{bits[self.dtype]}. Use the same setting, or call init again."
+                )

@@ -37,6 +37,7 @@ def adam(
     eps: Scalar = 1e-8,
     weight_decay: Rate = 0.0,
     amsgrad: bool = False,
+    state_dtype: Any = None,
 ) -> GradientTransformation:
     r"""Adam, with optional coupled L2 decay.
 
@@ -51,6 +52,8 @@ def adam(
         weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `adamw`.
         amsgrad: Divide by the running maximum of the raw $v$, as Paddle and torch do. optax takes
             the maximum after bias correction.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about
+            2 bytes a parameter instead of 8, rounded stochastically. Arithmetic stays float32.
 
     Example:
         >>> tx, grads = optx.adam(0.5), jnp.array([300.0, 0.0, -0.1])
@@ -60,7 +63,9 @@ def adam(
     Reference:
         Kingma and Ba (2015), https://arxiv.org/abs/1412.6980.
     """
-    return optimizer(_Adam(Moments("adam", b1, b2, eps), amsgrad), learning_rate, weight_decay)
+    return optimizer(
+        _Adam(Moments("adam", b1, b2, eps, state_dtype), amsgrad), learning_rate, weight_decay
+    )
 
 
 def adamw(
@@ -71,6 +76,7 @@ def adamw(
     eps: Scalar = 1e-8,
     weight_decay: Rate = 0.01,
     amsgrad: bool = False,
+    state_dtype: Any = None,
     mask: Any = None,
 ) -> GradientTransformation:
     r"""`adam` with decoupled decay: $-\eta \lambda p$ joins the update, and not the moments.
@@ -86,7 +92,7 @@ def adamw(
     Reference:
         Loshchilov and Hutter (2019), https://arxiv.org/abs/1711.05101.
     """
-    direction = _Adam(Moments("adamw", b1, b2, eps), amsgrad)
+    direction = _Adam(Moments("adamw", b1, b2, eps, state_dtype), amsgrad)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
@@ -96,6 +102,7 @@ def scale_by_adam(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     amsgrad: bool = False,
+    state_dtype: Any = None,
 ) -> GradientTransformation:
     """The direction of `adam`, without its rate, sign or decay.
 
@@ -104,7 +111,7 @@ def scale_by_adam(
         >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
         [1.0]
     """
-    return transformation(_Adam(Moments("scale_by_adam", b1, b2, eps), amsgrad))
+    return transformation(_Adam(Moments("scale_by_adam", b1, b2, eps, state_dtype), amsgrad))
 
 
 class _Adam(Stage):
@@ -112,6 +119,7 @@ class _Adam(Stage):
 
     def __init__(self, moments: Moments, amsgrad: bool) -> None:
         self.name, self.moments = moments.call, moments
+        self.reads_blocks = moments.format == "int8"
         self.amsgrad = Check(self.name).flag("amsgrad", amsgrad)
 
     def init(self, params: Tree) -> AdamState:

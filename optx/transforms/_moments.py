@@ -7,10 +7,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._numerics import cast, keep, real_dtype, safe_sqrt, scalar_dtype, wide_zeros
+from optx._noise import noise, seeds
+from optx._numerics import cast, keep, rescaled, safe_sqrt, scalar_dtype, wide_dtype
 from optx._protocol import Flow
 from optx._settings import FRACTION, NON_NEGATIVE, Check, Scalar
-from optx._trees import Tree, check_alike, unzip
+from optx._trees import Tree, check_alike, leaf_name, refuse_complex, unzip
+from optx.transforms._formats import (
+    BlockMoment,
+    Stored,
+    format_for,
+    format_name,
+    format_of,
+    load,
+    peaks,
+    to_bfloat16,
+    to_blocks,
+    zeros,
+)
 
 
 class _Coefficients(NamedTuple):
@@ -27,18 +40,20 @@ class _Coefficients(NamedTuple):
 class Moments:
     """Tracks m and v, and turns them into `(a m + b g) / (sqrt(v / (1 - b2^t)) + eps)`."""
 
-    def __init__(self, call: str, b1: Scalar, b2: Scalar, eps: Scalar) -> None:
+    def __init__(self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any) -> None:
         check = Check(call)
-        self.call = call
+        self.call, self.format = call, format_name(call, state_dtype)
         self.b1 = check.precise("b1", b1, FRACTION, 0.9)
         self.b2 = check.precise("b2", b2, FRACTION, 0.999)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
 
     def first(self, params: Tree) -> Tree:
-        return wide_zeros(params)
+        if self.format != "float32":
+            refuse_complex(f"{self.call} with state_dtype={self.format}", params)
+        return jax.tree.map(lambda p: zeros(self.format, p, signed=True), params)
 
     def second(self, params: Tree) -> Tree:
-        return jax.tree.map(lambda p: jnp.zeros_like(p, real_dtype(p)), params)
+        return jax.tree.map(lambda p: zeros(self.format, p, signed=False), params)
 
     def step(
         self,
@@ -49,8 +64,8 @@ class Moments:
         ok: jax.Array | None,
     ) -> list[Tree]:
         """The direction and the new `(mu, nu, nu_max)` of update `count`, given `(a, b)`."""
-        grads, (mu, nu, nu_max) = flow.values(), moments
-        check_alike(self.call, ("gradients", "state"), grads, mu)
+        grads, (mu, nu, nu_max) = flow.tree, moments
+        self._check(grads, mu)
         dtype = scalar_dtype(mu)
         coefficients = _Coefficients(
             b1=cast(self.b1, dtype),
@@ -62,10 +77,30 @@ class Moments:
             grad_weight=weights[1],
             nu_weight=1 / bias_correction(self.b2, count, dtype),
         )
-        peaks = jax.tree.map(lambda _: None, grads) if nu_max is None else nu_max
-        stepped = jax.tree.map(lambda *xs: _step(*xs, coefficients, ok), grads, mu, nu, peaks)
-        updates, mu, nu, peaks = unzip(grads, stepped, 4)
-        return [updates, mu, nu, None if nu_max is None else peaks]
+        nones = jax.tree.map(lambda _: None, grads)
+        stepped = jax.tree.map(
+            lambda *xs: _step(*xs, flow.factor, coefficients, ok),
+            grads,
+            mu,
+            nu,
+            nones if nu_max is None else nu_max,
+            nones if self.format == "float32" else seeds(grads, count, stream=0),
+        )
+        updates, mu, nu, largest = unzip(grads, stepped, 4)
+        return [updates, mu, nu, None if nu_max is None else largest]
+
+    def _check(self, grads: Tree, mu: Tree) -> None:
+        is_blocked = lambda node: isinstance(node, BlockMoment)
+        shaped = jax.tree.map(lambda m: m.codes if is_blocked(m) else m, mu, is_leaf=is_blocked)
+        check_alike(self.call, ("gradients", "state"), grads, shaped)
+        stored = map(format_of, jax.tree.leaves(mu, is_blocked))
+        for (path, grad), found in zip(jax.tree.leaves_with_path(grads), stored, strict=True):
+            if found != format_for(self.format, grad):
+                raise ValueError(
+                    f"{self.call}: the state holds {found} moments for {leaf_name(path)}, but the "
+                    f"transform has state_dtype={self.format}. Use the state_dtype that the state "
+                    "was made with, or call init again."
+                )
 
 
 def bias_correction(decay: Scalar, count: jax.Array, dtype: Any) -> jax.Array:
@@ -79,22 +114,52 @@ def bias_correction(decay: Scalar, count: jax.Array, dtype: Any) -> jax.Array:
 
 @jax.jit
 def _step(
-    grad: jax.Array,
-    mu: jax.Array,
-    nu: jax.Array,
-    nu_max: jax.Array | None,
+    raw: jax.Array,
+    mu: Stored,
+    nu: Stored,
+    nu_max: Stored | None,
+    seed: Any,
+    factor: jax.Array | None,
     coefficients: _Coefficients,
     ok: jax.Array | None,
-) -> tuple[jax.Array, jax.Array, jax.Array, jax.Array | None]:
-    grad = cast(grad, mu.dtype)
-    c, real = (jax.tree.map(lambda x, m=m: cast(x, m.dtype), coefficients) for m in (mu, nu))
-    mu = keep(ok, c.b1 * mu + c.rest1 * grad, mu)
-    # Not `grad * grad`: XLA would share that with the guard's norm, through memory.
-    nu = keep(ok, real.b2 * nu + (c.rest2 * grad * grad.conj()).real, nu)
+) -> tuple[jax.Array, Stored, Stored, Stored | None]:
+    m, v, compact = load(mu), load(nu), format_of(mu) != "float32"
+    dtype = wide_dtype(raw) if compact else m.dtype
+    if (
+        dtype != m.dtype
+    ):  # The guard passes float64 values whose square a compact state cannot hold.
+        raw, factor = jnp.clip(rescaled(raw, factor, None), -1e19, 1e19).astype(m.dtype), None
+    grad = cast(rescaled(raw, factor, None), m.dtype)
+    c, real = (jax.tree.map(lambda x, y=y: cast(x, y.dtype), coefficients) for y in (m, v))
+    first = lambda m, g: c.b1 * m + c.rest1 * g
+    # Not `g * g`: XLA would share that with the guard's norm, through memory.
+    second = lambda v, g: real.b2 * v + (c.rest2 * g * g.conj()).real
+
+    bits = noise(raw.shape, seed) if compact else (None, None)
+    peak = None
+    if isinstance(mu, BlockMoment):
+        peak = jnp.abs(rescaled(peaks(raw), factor, None))
+    mu = _advance(first, mu, grad, peak, bits[0], ok)
+    nu = _advance(second, nu, grad, peak, bits[1], ok)
     if nu_max is not None:
-        nu_max = keep(ok, jnp.maximum(nu_max, nu), nu_max)
-    top = c.mu_weight * mu
+        bound = nu.scale if isinstance(nu, BlockMoment) else None
+        nu_max = _advance(jnp.maximum, nu_max, load(nu), bound, bits[0], ok)
+
+    top = c.mu_weight * load(mu)
     if c.grad_weight is not None:
         top += c.grad_weight * grad
-    bottom = safe_sqrt(real.nu_weight * (nu if nu_max is None else nu_max)) + real.eps
-    return top / cast(bottom, top.dtype), mu, nu, nu_max
+    bottom = safe_sqrt(real.nu_weight * load(nu if nu_max is None else nu_max)) + real.eps
+    return cast(top / cast(bottom, top.dtype), dtype), mu, nu, nu_max
+
+
+def _advance(
+    rule: Any, stored: Stored, x: jax.Array, bound: Any, bits: Any, ok: jax.Array | None
+) -> Stored:
+    """`rule(moment, x)` in the moment's format. `bound` is the largest `|x|` of each block."""
+    value = rule(load(stored), x)
+    if isinstance(stored, BlockMoment):
+        # The rule applied to the bounds gives a bound, so no pass over the new moment is needed.
+        value = to_blocks(value, rule(stored.scale, bound), stored.codes.dtype, bits)
+    elif stored.dtype == jnp.bfloat16:
+        return to_bfloat16(value, bits, ok, stored)
+    return keep(ok, value, stored)

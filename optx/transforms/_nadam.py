@@ -38,6 +38,7 @@ def nadam(
     eps: Scalar = 1e-8,
     momentum_decay: Scalar = 0.004,
     weight_decay: Rate = 0.0,
+    state_dtype: Any = None,
 ) -> GradientTransformation:
     r"""Adam with Nesterov momentum that warms up, as in Paddle and torch.
 
@@ -57,6 +58,7 @@ def nadam(
         eps: $\epsilon \ge 0$.
         momentum_decay: $\psi \ge 0$: how fast $\mu_t$ rises from $\beta_1 / 2$ to $\beta_1$.
         weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `nadamw`.
+        state_dtype: "bfloat16" or "int8", for compact moments as in `adam`.
 
     Example:
         >>> tx, grad = optx.nadam(1.0), jnp.array(1.0)
@@ -66,7 +68,7 @@ def nadam(
     Reference:
         Dozat (2016), Incorporating Nesterov Momentum into Adam.
     """
-    direction = _NAdam(Moments("nadam", b1, b2, eps), momentum_decay)
+    direction = _NAdam(Moments("nadam", b1, b2, eps, state_dtype), momentum_decay)
     return optimizer(direction, learning_rate, weight_decay)
 
 
@@ -78,6 +80,7 @@ def nadamw(
     eps: Scalar = 1e-8,
     momentum_decay: Scalar = 0.004,
     weight_decay: Rate = 0.01,
+    state_dtype: Any = None,
     mask: Any = None,
 ) -> GradientTransformation:
     """`nadam` with the decoupled decay and the `mask` of `adamw`.
@@ -87,7 +90,7 @@ def nadamw(
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
         [-1.0]
     """
-    direction = _NAdam(Moments("nadamw", b1, b2, eps), momentum_decay)
+    direction = _NAdam(Moments("nadamw", b1, b2, eps, state_dtype), momentum_decay)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
@@ -97,6 +100,7 @@ def scale_by_nadam(
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
     momentum_decay: Scalar = 0.004,
+    state_dtype: Any = None,
 ) -> GradientTransformation:
     """The direction of `nadam`, without its rate, sign or decay.
 
@@ -105,7 +109,9 @@ def scale_by_nadam(
         >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
         1.0565
     """
-    return transformation(_NAdam(Moments("scale_by_nadam", b1, b2, eps), momentum_decay))
+    return transformation(
+        _NAdam(Moments("scale_by_nadam", b1, b2, eps, state_dtype), momentum_decay)
+    )
 
 
 class _NAdam(Stage):
@@ -113,6 +119,7 @@ class _NAdam(Stage):
 
     def __init__(self, moments: Moments, momentum_decay: Scalar) -> None:
         self.name, self.moments = moments.call, moments
+        self.reads_blocks = moments.format == "int8"
         self.psi = Check(self.name).precise("momentum_decay", momentum_decay, NON_NEGATIVE, 0.004)
 
     def init(self, params: Tree) -> NAdamState:

@@ -31,6 +31,7 @@ def optimizer(
 class _Optimizer(Stage):
     def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
         self.name, self.state_type = direction.name, direction.state_type
+        self.reads_blocks = direction.reads_blocks
         self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
 
     def init(self, params: Tree) -> Any:

@@ -1,0 +1,71 @@
+"""Cut a leaf into small blocks along one axis, without cutting across its shards."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import PartitionSpec
+
+MIN_SIZE = 4096  # Smaller leaves are not worth blocks.
+_SHORTEST, _LONGEST = 64, 128
+
+
+class Blocks(NamedTuple):
+    """An axis halved into `parts`, and each part cut into `cuts` blocks of `length` at most.
+
+    The parts are a power of two in number, so with 2, 4, 8... shards either a shard holds whole
+    parts or a part holds whole shards. This layout is stored in checkpoints.
+    """
+
+    shape: tuple[int, ...]
+    axis: int
+    parts: int
+    cuts: int
+    length: int
+
+    @classmethod
+    def of(cls, shape: tuple[int, ...]) -> "Blocks":
+        axis = len(shape) - 1 if shape[-1] >= _SHORTEST else shape.index(max(shape))
+        parts, part = 1, shape[axis]
+        while part % 2 == 0 and part >= 2 * _SHORTEST:
+            parts, part = 2 * parts, part // 2
+        cuts = -(-part // _LONGEST)
+        return cls(shape, axis, parts, cuts, -(-part // cuts))
+
+    def reduce(self, fn: Callable[[jax.Array, int], jax.Array], x: jax.Array) -> jax.Array:
+        """`fn(blocks, axis)`, which gives one value a block. A short block is filled with zeros."""
+
+        def reduced(x: jax.Array) -> jax.Array:
+            x = x.reshape(self._with(self.parts, -1))
+            padding = [(0, 0)] * x.ndim
+            padding[self.axis + 1] = (0, self.cuts * self.length - x.shape[self.axis + 1])
+            x = jnp.pad(x, padding) if any(padding[self.axis + 1]) else x
+            return fn(x.reshape(self._with(-1, self.length)), self.axis + 1)
+
+        return self._sharded_like(x, reduced, self.parts)(x)
+
+    def spread(self, values: jax.Array, like: jax.Array) -> jax.Array:
+        """Each block's value at each of its elements."""
+
+        def repeated(x: jax.Array) -> jax.Array:
+            x = jnp.broadcast_to(jnp.expand_dims(x, self.axis + 1), self._with(blocks, self.length))
+            x = x.reshape(self._with(self.parts, -1))
+            return jax.lax.slice_in_dim(x, 0, part, axis=self.axis + 1).reshape(self.shape)
+
+        blocks, part = self.parts * self.cuts, self.shape[self.axis] // self.parts
+        return self._sharded_like(like, repeated, self.shape[self.axis])(values)
+
+    def _with(self, *sizes: int) -> tuple[int, ...]:
+        return (*self.shape[: self.axis], *sizes, *self.shape[self.axis + 1 :])
+
+    def _sharded_like(self, x: jax.Array, fn: Any, size: int) -> Callable[[jax.Array], jax.Array]:
+        """On an explicit mesh, let XLA shard the reshapes, and name only the result's sharding."""
+        sharding = jax.typeof(x).sharding
+        if not sharding.mesh.explicit_axes:
+            return fn
+        spec = list(sharding.spec)
+        if size % (self.shape[self.axis] // sharding.shard_shape(self.shape)[self.axis]):
+            spec[self.axis] = None
+        out = sharding.update(spec=PartitionSpec(*spec))
+        return jax.sharding.auto_axes(fn, axes=sharding.mesh.explicit_axes, out_sharding=out)

@@ -1,0 +1,125 @@
+"""How a moment is stored: as it is, in bfloat16, or in 8 bits with a scale for each block."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._blocks import MIN_SIZE, Blocks
+from optx._noise import uniform
+from optx._norms import may_be_sharded
+from optx._numerics import in_memory_on_cpu, keep, real_dtype, wide_dtype
+from optx._settings import Check
+
+_NAMES = ("float32", "bfloat16", "int8")
+_BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
+# The smallest code of a second moment that is not zero. Lower levels lie so far apart that rounding
+# down to one would blow the update up. At the floor it is too small instead, which is safe.
+_FLOOR = 4
+
+
+class BlockMoment(NamedTuple):
+    """One leaf of a moment in 8 bits, which stand for `scale * sign(code) * (code / top)^4`.
+
+    `top` is 127 for the first moment's int8, and 255 for the second moment's uint8.
+    """
+
+    codes: jax.Array
+    scale: jax.Array  # float32, one for each block: a bound on the magnitudes in it.
+
+
+Stored = jax.Array | BlockMoment
+
+
+def format_name(call: str, state_dtype: Any) -> str:
+    try:
+        name = "float32" if state_dtype is None else jnp.dtype(state_dtype).name
+    except TypeError:
+        name = None
+    if name not in _NAMES:
+        wanted = "None, 'float32', 'bfloat16' or 'int8'"
+        raise ValueError(Check(call).fault("state_dtype", wanted, state_dtype, "'bfloat16'"))
+    return name
+
+
+def format_for(name: str, leaf: Any) -> str:
+    """The format of this leaf's moments, when the transform's is `name`."""
+    return "float32" if name == "int8" and np.size(leaf) < MIN_SIZE else name
+
+
+def format_of(stored: Stored) -> str:
+    if isinstance(stored, BlockMoment):
+        return "int8"
+    return "float32" if stored.dtype.itemsize >= 4 else stored.dtype.name
+
+
+def zeros(name: str, param: Any, signed: bool) -> Stored:
+    match format_for(name, param):
+        case "float32":
+            return jnp.zeros_like(param, wide_dtype(param) if signed else real_dtype(param))
+        case "bfloat16":
+            return jnp.zeros_like(param, jnp.bfloat16)
+    codes = jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8)
+    return BlockMoment(codes, peaks(codes))
+
+
+@jax.jit
+def peaks(x: jax.Array) -> jax.Array:
+    """The largest magnitude in each block, in float32."""
+    blocks = Blocks.of(x.shape)
+    plain, folded = (functools.partial(blocks.reduce, fn) for fn in (_largest, _largest_folded))
+    if x.dtype.itemsize != 2 or blocks.length % 8 or may_be_sharded(x):
+        return plain(x)
+    return lax.platform_dependent(x, cpu=folded, default=plain)
+
+
+def _largest(x: jax.Array, axis: int) -> jax.Array:
+    return jnp.abs(x.astype(jnp.float32)).max(axis)
+
+
+def _largest_folded(x: jax.Array, axis: int) -> jax.Array:
+    """`_largest` with no float32 copy in memory on a CPU, by the means of `_norms._folded`."""
+    x = x.reshape(*x.shape[:axis], -1, 8, *x.shape[axis + 1 :]).astype(jnp.float32)
+    larger = lambda a, b: jnp.maximum(jnp.abs(a), jnp.abs(b))
+    return _largest(lax.reduce(x, np.float32(0), larger, (axis,)), axis)
+
+
+def load(stored: Stored) -> jax.Array:
+    if not isinstance(stored, BlockMoment):
+        return stored.astype(wide_dtype(stored))
+    codes, scale = stored
+    level = codes.astype(jnp.float32) * (1 / jnp.iinfo(codes.dtype).max)
+    return Blocks.of(codes.shape).spread(scale, codes) * _expand(level)
+
+
+def to_bfloat16(x: jax.Array, noise: jax.Array, ok: jax.Array | None, old: jax.Array) -> jax.Array:
+    """Round up or down with the odds that leave no bias, by adding noise to the bits cut off."""
+    bits = lax.bitcast_convert_type(jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), jnp.uint32)
+    bits = jnp.where(jnp.isnan(x), 0x7FC0, (bits + noise) >> 16)
+    # Selected as integers. A CPU selects bfloat16 in float32, which need not keep every bit.
+    bits = keep(ok, bits.astype(jnp.uint16), lax.bitcast_convert_type(old, jnp.uint16))
+    return in_memory_on_cpu(lax.bitcast_convert_type(bits, jnp.bfloat16))
+
+
+def to_blocks(x: jax.Array, scale: jax.Array, dtype: Any, noise: jax.Array) -> BlockMoment:
+    """Round `x`, which `scale` bounds, to one of the two nearest levels, without bias."""
+    signed, top = dtype == jnp.int8, jnp.iinfo(dtype).max
+    inverse = 1 / jnp.maximum(scale, np.finfo(np.float32).tiny)
+    share = jnp.abs(x) * Blocks.of(x.shape).spread(inverse, x)
+    low = jnp.floor(top * jnp.sqrt(jnp.sqrt(share)))
+    below, above = (_expand(code * (1 / top)) for code in (low, low + 1))
+    code = jnp.minimum(
+        jnp.where(uniform(noise) * (above - below) < share - below, low + 1, low), top
+    )
+    if signed:
+        code = jnp.where(x < 0, -code, code)
+    else:
+        code = jnp.where(x > 0, jnp.maximum(code, _FLOOR), 0)
+    return BlockMoment(code.astype(dtype), scale)
+
+
+def _expand(level: jax.Array) -> jax.Array:
+    return level * jnp.abs(level) * jnp.square(level)
