@@ -1,0 +1,164 @@
+"""Small float32 models in plain JAX, and data for them that needs no download.
+
+Each model is `init(key, ...) -> params` and `loss(params, batch) -> scalar`, where a batch is
+`(inputs, labels)`. None of them mentions a dtype.
+"""
+
+import math
+from itertools import pairwise
+from pydoc_data.topics import topics
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+VOCABULARY = 128  # ASCII.
+
+
+def digits():
+    """scikit-learn's 1797 handwritten digits: images of shape (8, 8, 1) in [0, 1], and labels."""
+    from sklearn.datasets import load_digits
+
+    data = load_digits()
+    return (data.images[..., None] / 16).astype(np.float32), data.target.astype(np.int32)
+
+
+def text():
+    """The Python language reference that ships with the interpreter, as one string."""
+    return "\n".join(topics[name] for name in sorted(topics))
+
+
+def characters(length):
+    """`text` cut into rows of `length` ASCII codes, and the code that follows each."""
+    codes = np.frombuffer(" ".join(text().split()).encode("ascii", "ignore"), np.uint8)
+    rows = codes[: len(codes) // (length + 1) * (length + 1)].reshape(-1, length + 1)
+    return rows[:, :-1].astype(np.int32), rows[:, 1:].astype(np.int32)
+
+
+def batches(data, *, size, steps, seed):
+    """`steps` random batches of `data`, stacked on a first axis."""
+    picks = np.random.default_rng(seed).integers(len(data[0]), size=(steps, size))
+    return tuple(array[picks] for array in data)
+
+
+def cross_entropy(logits, labels):
+    return -jnp.take_along_axis(jax.nn.log_softmax(logits), labels[..., None], axis=-1).mean()
+
+
+def init_dense(key, inputs, outputs):
+    weight = jax.random.normal(key, (inputs, outputs)) / math.sqrt(inputs)
+    return {"w": weight, "b": jnp.zeros(outputs)}
+
+
+def dense(params, x):
+    return x @ params["w"] + _along_last_axis(params["b"], x)
+
+
+def init_norm(width):
+    return {"scale": jnp.ones(width), "shift": jnp.zeros(width)}
+
+
+def normalize(params, x, axes=-1):
+    centred = x - x.mean(axes, keepdims=True)
+    unit = centred * jax.lax.rsqrt(jnp.square(centred).mean(axes, keepdims=True) + 1e-5)
+    return unit * _along_last_axis(params["scale"], x) + _along_last_axis(params["shift"], x)
+
+
+def _along_last_axis(vector, x):
+    return jnp.expand_dims(vector, range(x.ndim - 1))
+
+
+def init_mlp(key, sizes=(64, 128, 128, 10)):
+    keys = jax.random.split(key, len(sizes) - 1)
+    return [init_dense(k, *pair) for k, pair in zip(keys, pairwise(sizes), strict=True)]
+
+
+def mlp_loss(params, batch):
+    images, labels = batch
+    x = images.reshape(len(images), -1)
+    for layer in params[:-1]:
+        x = jax.nn.relu(dense(layer, x))
+    return cross_entropy(dense(params[-1], x), labels)
+
+
+def init_convnet(key, channels=(1, 16, 32), classes=10):
+    head, *keys = jax.random.split(key, len(channels))
+    layers = [
+        {"kernel": jax.random.normal(k, (3, 3, m, n)) / math.sqrt(9 * m), "norm": init_norm(n)}
+        for k, (m, n) in zip(keys, pairwise(channels), strict=True)
+    ]
+    return {"layers": layers, "head": init_dense(head, channels[-1], classes)}
+
+
+def convnet_loss(params, batch):
+    """Strided convolutions, each with BatchNorm on the statistics of the batch."""
+    x, labels = batch
+    for layer in params["layers"]:
+        x = jax.lax.conv_general_dilated(
+            x, layer["kernel"], (2, 2), "SAME", dimension_numbers=("NHWC", "HWIO", "NHWC")
+        )
+        x = jax.nn.relu(normalize(layer["norm"], x, axes=(0, 1, 2)))
+    return cross_entropy(dense(params["head"], x.mean((1, 2))), labels)
+
+
+def init_lstm(key, width=64, vocabulary=VOCABULARY):
+    embed, gates, head = jax.random.split(key, 3)
+    return {
+        "embed": jax.random.normal(embed, (vocabulary, width)),
+        "gates": init_dense(gates, 2 * width, 4 * width),
+        "head": init_dense(head, width, vocabulary),
+    }
+
+
+def lstm_loss(params, batch):
+    tokens, labels = batch
+
+    def step(carry, x):
+        hidden, cell = carry
+        gates = dense(params["gates"], jnp.concatenate([x, hidden], axis=-1))
+        write, forget, read, new = jnp.split(gates, 4, axis=-1)
+        cell = jax.nn.sigmoid(forget + 1) * cell + jax.nn.sigmoid(write) * jnp.tanh(new)
+        hidden = jax.nn.sigmoid(read) * jnp.tanh(cell)
+        return (hidden, cell), hidden
+
+    inputs = params["embed"][tokens.T]
+    _, hidden = jax.lax.scan(step, (jnp.zeros(inputs.shape[1:]),) * 2, inputs)
+    return cross_entropy(dense(params["head"], hidden), labels.T)
+
+
+def init_transformer(key, *, layers=2, width=64, length=32, vocabulary=VOCABULARY):
+    """A pre-norm decoder with GPT-2's shape, and an output layer tied to the embedding."""
+
+    def block(key):
+        keys = jax.random.split(key, 4)
+        return {
+            "norm1": init_norm(width),
+            "qkv": init_dense(keys[0], width, 3 * width),
+            "out": init_dense(keys[1], width, width),
+            "norm2": init_norm(width),
+            "up": init_dense(keys[2], width, 4 * width),
+            "down": init_dense(keys[3], 4 * width, width),
+        }
+
+    embed, position, *keys = jax.random.split(key, layers + 2)
+    return {
+        "embed": 0.1 * jax.random.normal(embed, (vocabulary, width)),
+        "position": 0.1 * jax.random.normal(position, (length, width)),
+        "blocks": [block(k) for k in keys],
+        "norm": init_norm(width),
+    }
+
+
+def transformer_loss(params, batch, *, heads=4):
+    tokens, labels = batch
+    rows, length = tokens.shape
+    causal = jnp.tril(jnp.ones((length, length), bool))[None, None]
+    x = params["embed"][tokens] + params["position"][None, :length]
+    for block in params["blocks"]:
+        qkv = dense(block["qkv"], normalize(block["norm1"], x))
+        q, k, v = (part.reshape(rows, length, heads, -1) for part in jnp.split(qkv, 3, axis=-1))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        weights = jax.nn.softmax(jnp.where(causal, scores, -1e9))
+        x = x + dense(block["out"], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
+        x = x + dense(block["down"], jax.nn.gelu(dense(block["up"], normalize(block["norm2"], x))))
+    return cross_entropy(normalize(params["norm"], x) @ params["embed"].T, labels)

@@ -1,0 +1,105 @@
+"""Mixed precision for any JAX function."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+from optx.amp._interpreter import Interpreter
+from optx.amp._op_names import OpList, resolve
+from optx.amp._plan import argument, plan
+from optx.amp._policy import FLOAT32, HALVES, Policy
+from optx.amp._program import Value, castable
+from optx.amp._scopes import mark
+from optx.amp._tracing import Call, trace_as_float32
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+
+def auto_cast(
+    fn: Callable[P, R],
+    *,
+    dtype: DTypeLike = jnp.float16,
+    level: str = "O1",
+    enable: bool = True,
+    custom_white_list: OpList = (),
+    custom_black_list: OpList = (),
+) -> Callable[P, R]:
+    """Run `fn` in mixed precision, with a dtype chosen for each of its ops.
+
+    Matmuls and convolutions run in `dtype`, forward and backward. Exponentials, logarithms, powers,
+    sums and the arithmetic on their results run in float32. float64, integers and ops that are not
+    in the table run as traced. Outputs are never narrower than `fn`'s own, and each gradient has
+    the dtype of its argument. `describe` shows every choice.
+
+    Args:
+        fn: A function that `jax.jit` could trace. Its arguments and results may be any pytrees,
+            with leaves that are not arrays. It sees half arguments as float32, where it can.
+        dtype: The low dtype: float16, which needs a loss scale to train, or bfloat16.
+        level: What other arithmetic does. At "O1" it follows its widest input. At "O2" it runs low.
+        enable: If false, `fn` runs as written, even inside another `auto_cast`.
+        custom_white_list: More ops to run low: JAX primitives, their names, or Paddle's or torch's.
+        custom_black_list: More ops to run in float32, named in the same ways.
+
+    Returns:
+        A function with the signature of `fn`.
+
+    Example:
+        >>> x, w = jnp.full((1, 2), 1 / 3), jnp.ones((2, 1))
+        >>> y = optx.amp.auto_cast(jnp.matmul)(x, w)
+        >>> y.dtype.name, y.item()  # Computed in float16.
+        ('float32', 0.66650390625)
+
+    Reference:
+        Micikevicius et al. (2018), https://arxiv.org/abs/1710.03740. The levels and lists follow
+        `paddle.amp.auto_cast`, except that the black list holds at O2 as well.
+    """
+    if not callable(fn):
+        raise TypeError(
+            f"auto_cast: fn must be a function, got {fn!r}. It is not a context manager: write "
+            "auto_cast(loss_fn)(params, batch)."
+        )
+    if level not in ("O1", "O2"):
+        raise ValueError(
+            f"auto_cast: level must be 'O1' or 'O2', got {level!r}. For 'O0', use enable=False."
+        )
+    if not isinstance(enable, bool | np.bool_):
+        raise ValueError(f"auto_cast: enable must be True or False, got {enable!r}.")
+    policy = Policy(_half(dtype), level, *resolve(custom_white_list, custom_black_list))
+
+    @functools.wraps(fn, updated=())
+    def cast_fn(*args: P.args, **kwargs: P.kwargs) -> R:
+        if not enable:
+            with jax.named_scope(mark("disabled")):
+                return fn(*args, **kwargs)
+        jaxpr, inputs, finish = trace_as_float32(Call(fn, args, kwargs))
+        avals = map(jax.typeof, inputs)
+        program = plan(jaxpr, [argument(aval, castable(aval)) for aval in avals], policy)
+        with jax.named_scope(mark("body")):
+            dtypes = [_output_dtype(value) for value in program.outputs]
+            outputs = Interpreter(policy, recompute=True).run(program, inputs, dtypes)
+        return finish(outputs)
+
+    return cast_fn
+
+
+def _half(dtype: Any) -> np.dtype:
+    try:
+        if (found := jnp.dtype(dtype)) in HALVES:
+            return found
+    except TypeError:
+        pass
+    raise ValueError(
+        f"auto_cast: dtype must be float16 or bfloat16, got {dtype!r}. For float32, use "
+        "enable=False."
+    )
+
+
+def _output_dtype(value: Value) -> np.dtype | None:
+    """A result that was computed in float32 is not rounded just to match a half trace."""
+    return FLOAT32 if value.kind.wide else castable(value.aval)

@@ -1,0 +1,192 @@
+"""A table of the dtypes in a traced program."""
+
+import html
+import math
+import os
+import sysconfig
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+
+from optx.amp._choice import contracted_size
+from optx.amp._plan import BODIES
+from optx.amp._policy import EXACT, REASONS, WHITE, names
+from optx.amp._program import is_jax_function
+from optx.amp._scopes import marked_reason
+from optx.amp._tracing import Call, trace
+
+_CALLS = {*BODIES, "closed_call", "eval_jaxpr"}
+_HIDDEN = EXACT | names("convert_element_type reduce_precision iota optimization_barrier")
+_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "equinox", "haiku"))
+_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
+_HEADER = ("source", "dtype", "why", "FLOPs", "ops")
+_OUTSIDE = "outside auto_cast"
+
+
+class Row(NamedTuple):
+    """The ops of one source line that share a dtype and a reason."""
+
+    source: str
+    dtype: str
+    why: str
+    flops: int  # Of its matmuls and convolutions.
+    ops: dict[str, int]  # How often each primitive appears.
+
+
+class Description:
+    """What `describe` returns. It shows as a table, in a terminal or a notebook.
+
+    Attributes:
+        rows: One `Row(source, dtype, why, flops, ops)` for each line of the table.
+        low_share: The share of matmul and convolution FLOPs on half inputs; 0 if there are none.
+    """
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+        self._flops = sum(row.flops for row in rows)
+        low = sum(row.flops for row in rows if row.dtype in ("float16", "bfloat16"))
+        self.low_share = low / self._flops if self._flops else 0.0
+
+    def __repr__(self) -> str:
+        table = [_HEADER, *self._cells()]
+        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
+        return "\n".join([*lines, "", self._summary()])
+
+    def _repr_html_(self) -> str:
+        def line(tag: str, cells: tuple[str, ...]) -> str:
+            start = f'<{tag} style="text-align: left">'
+            return "<tr>" + "".join(f"{start}{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
+
+        body = "".join(line("td", cells) for cells in self._cells())
+        table = f"<table><thead>{line('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
+        return f"{table}<p>{html.escape(self._summary())}</p>"
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
+        previous = None
+        for source, dtype, why, flops, ops in self.rows:
+            share = f"{flops / self._flops:.1%}" if flops else ""
+            counts = ", ".join(op if n == 1 else f"{op} x{n}" for op, n in ops.items())
+            yield "" if source == previous else source, dtype, why, share, counts
+            previous = source
+
+    def _summary(self) -> str:
+        text = "No matmuls or convolutions."
+        if self._flops:
+            # Rounded down, so that 100% means all of them.
+            share = math.floor(self.low_share * 1000) / 1000
+            text = f"{share:.1%} of {self._flops:,} matmul FLOPs run in half precision."
+        if self.rows and all(row.why == _OUTSIDE for row in self.rows):
+            text += " Nothing here is under auto_cast: try describe(auto_cast(fn), ...)."
+        return text
+
+
+def describe(fn: Callable[..., Any], *args: Any) -> Description:
+    """Show which ops of `fn(*args)` run in which dtype, why, and from which source line.
+
+    It reads the traced program and runs nothing. `fn` is a function from `auto_cast`, or anything
+    that calls one, so `describe(jax.grad(auto_cast(f)), ...)` includes the backward pass. Ops from
+    the same line share a row, so repeated layers add no rows. Casts, and ops that only move or
+    compare values, are left out.
+
+    Args:
+        fn: The function to trace.
+        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
+
+    Returns:
+        A table to print, with the attributes `rows` and `low_share`. FLOPs count every step of a
+        `scan`, every branch of a `cond`, and one step of a `while_loop`.
+
+    Example:
+        >>> loss = lambda w, x: jnp.exp(x @ w).sum()
+        >>> table = optx.amp.describe(optx.amp.auto_cast(loss), jnp.ones((4, 2)), jnp.ones((8, 4)))
+        >>> for row in table.rows:
+        ...     print(row.dtype, row.why, row.ops)
+        float16 white list {'dot_general': 1}
+        float32 black list {'exp': 1, 'reduce_sum': 1}
+        >>> table.low_share
+        1.0
+    """
+    if not callable(fn):
+        raise TypeError(f"describe: fn must be a function, got {fn!r}. Try describe(fn, *args).")
+    lines: dict[str, dict[tuple[str, str], tuple[Counter[str], list[int]]]] = {}
+    for eqn, reason, traceback, repeats in _walk(trace(Call(fn, args, {})).jaxpr.jaxpr):
+        name, dtype = eqn.primitive.name, _dtype(eqn)
+        if dtype is None or reason == "constant":
+            continue
+        if name in _HIDDEN and reason not in ("custom_white", "custom_black"):
+            continue
+        if name == "convert_element_type":
+            continue
+        key = dtype, _OUTSIDE if reason is None else REASONS[reason]
+        ops, flops = lines.setdefault(_source(traceback), {}).setdefault(key, (Counter(), []))
+        ops[name] += 1
+        flops.append(repeats * _flops(eqn))
+    return Description(
+        [
+            Row(source, dtype, why, sum(flops), dict(ops))
+            for source, groups in lines.items()
+            for (dtype, why), (ops, flops) in groups.items()
+        ]
+    )
+
+
+def _walk(
+    jaxpr: Jaxpr, inherited: str | None = None, caller: Any = None, repeats: int = 1
+) -> Iterator[tuple[JaxprEqn, str | None, Any, int]]:
+    """Each equation that is not a call, with its reason, its traceback and how often it runs."""
+    for eqn in jaxpr.eqns:
+        reason = marked_reason(eqn) or inherited
+        traceback = caller or eqn.source_info.traceback
+        name, params = eqn.primitive.name, eqn.params
+        bodies = list(jaxprs_in_params(params))
+        # Look into a solver or a kernel too, but not into the combiner of a scatter.
+        if name not in _CALLS and (not bodies or name.startswith(("scatter", "reduce", "select"))):
+            yield eqn, reason, traceback, repeats
+            continue
+        times = params["length"] if name == "scan" else 1
+        if name == "shard_map":
+            times = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+        for body in bodies:
+            site = traceback if name == "jit" and is_jax_function(body) else caller
+            yield from _walk(body, reason, site, repeats * times)
+
+
+def _dtype(eqn: JaxprEqn) -> str | None:
+    """The widest float dtype among an equation's inputs."""
+    dtypes = [getattr(atom.aval, "dtype", bool) for atom in eqn.invars]
+    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
+    return max(floats, key=lambda dtype: jnp.dtype(dtype).itemsize).name if floats else None
+
+
+def _flops(eqn: JaxprEqn) -> int:
+    name, params = eqn.primitive.name, eqn.params
+    if name not in WHITE:
+        return 0
+    lhs, rhs, result = (getattr(v.aval, "shape", ()) for v in (*eqn.invars[:2], eqn.outvars[0]))
+    if name == "conv_general_dilated":
+        features = params["dimension_numbers"].rhs_spec[0]
+        terms = math.prod(n for axis, n in enumerate(rhs) if axis != features)
+    elif name == "dot_general":
+        terms = contracted_size(params["dimension_numbers"], lhs)
+    else:
+        numbers = params["ragged_dot_dimension_numbers"]
+        terms = contracted_size(numbers.dot_dimension_numbers, lhs)
+    return 2 * math.prod(result) * terms
+
+
+def _source(traceback: Any) -> str:
+    """The innermost frame of the user's own code."""
+    for frame in traceback.frames if traceback else ():
+        path = frame.file_name
+        installed = "-packages" + os.sep in path
+        if installed and any("-packages" + library in path for library in _LIBRARIES):
+            continue
+        if path.startswith(_OWN_FOLDER) or (path.startswith(_STANDARD_LIBRARY) and not installed):
+            continue
+        return f"{os.path.basename(path)}:{frame.line_num}"
+    return "unknown"

@@ -1,0 +1,183 @@
+"""Run a planned program: cast the inputs of each op, and bind its primitive again."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr
+
+from optx.amp._custom_rules import with_jvp_rule, with_vjp_rule
+from optx.amp._plan import BODIES, plan
+from optx.amp._policy import ARITHMETIC, FLOAT32, HALVES, REPEATING, WHITE, Policy
+from optx.amp._program import Kind, Op, Program, Value, castable, is_jax_function
+from optx.amp._recompute import Stretch, stretches
+from optx.amp._scopes import mark
+
+Arrays = dict[Value, Any]
+
+
+class Interpreter:
+    """Runs programs under one policy.
+
+    Args:
+        policy: What the programs were planned with.
+        recompute: Whether to checkpoint cheap float32 stretches.
+        caller: The traceback to give every op, in place of its own.
+    """
+
+    def __init__(self, policy: Policy, *, recompute: bool, caller: Any = None) -> None:
+        self.policy, self.recompute, self.caller = policy, recompute, caller
+
+    def run(
+        self, program: Program, inputs: Sequence[Any], dtypes: Sequence[np.dtype | None] = ()
+    ) -> list[Any]:
+        """The program's outputs, in `dtypes` if given and otherwise as planned."""
+        arrays = dict(zip(program.inputs, inputs, strict=True)) | program.constants
+        for stretch in stretches(program):
+            if self.recompute and stretch.recompute:
+                self._run_checkpointed(stretch, arrays)
+            else:
+                self._run_ops(stretch.ops, arrays)
+        outputs = [arrays[value] for value in program.outputs]
+        return list(map(cast, outputs, dtypes)) if dtypes else outputs
+
+    def _run_checkpointed(self, stretch: Stretch, arrays: Arrays) -> None:
+        known = {value: arrays[value] for value in stretch.inputs}
+        traced = [value for value in known if isinstance(known[value], jax.core.Tracer)]
+        if not traced:  # Then nothing here is being differentiated.
+            return self._run_ops(stretch.ops, arrays)
+
+        def recomputed(*inputs: Any) -> list[Any]:
+            local = known | dict(zip(traced, inputs, strict=True))
+            self._run_ops(stretch.ops, local)
+            return [local[value] for value in stretch.outputs]
+
+        outputs = jax.checkpoint(recomputed, prevent_cse=False)(*(known[v] for v in traced))
+        arrays.update(zip(stretch.outputs, outputs, strict=True))
+
+    def _run_ops(self, ops: list[Op], arrays: Arrays) -> None:
+        outer = source_info_util.current_name_stack()
+        narrowed: Arrays = {}
+        for op in ops:
+            stack = outer + op.name_stack
+            if op.reason is not None:
+                stack = stack.extend(mark(op.reason))
+            source = source_info_util.user_context(self.caller or op.traceback, name_stack=stack)
+            with source, op.eqn.ctx.manager:
+                inputs = [arrays[value] for value in op.inputs]
+                if op.bodies:
+                    outputs = self._call(op, inputs)
+                elif op.dtype is None:
+                    outputs = _run_as_traced(op, inputs)
+                else:
+                    outputs = _run_cast(op, op.dtype, inputs, narrowed)
+            arrays.update(zip(op.outputs, outputs, strict=True))
+
+    def _call(self, op: Op, inputs: list[Any]) -> Sequence[Any]:
+        """Run an op that has bodies, with the cast bodies in place of its own."""
+        params, program = op.eqn.params, op.bodies[-1]
+        dtypes = [value.kind.dtype for value in op.outputs]
+        if op.name in ("custom_jvp_call", "custom_vjp_call"):
+            library = is_jax_function(params["call_jaxpr"].jaxpr)
+            caller = self.caller or (op.traceback if library else None)
+            inner = Interpreter(self.policy, recompute=False, caller=caller)
+            wrap = with_jvp_rule if op.name == "custom_jvp_call" else with_vjp_rule
+            return wrap(op, lambda *xs: inner.run(program, xs, dtypes), inner._run_rule)(*inputs)
+        if op.name == "shard_map":
+            return jax.shard_map(
+                lambda *xs: tuple(self.run(program, xs, dtypes)),
+                mesh=params["mesh"],
+                in_specs=params["in_specs"],
+                out_specs=params["out_specs"],
+                axis_names=params["newly_manual_axes"],
+                check_vma=params["check_vma"],
+            )(*inputs)
+
+        # Inside the user's own checkpoint, the user's policy says what is stored.
+        recompute = self.recompute and op.name in ("jit", "scan", "cond")
+        retrace = Interpreter(self.policy, recompute=recompute)._retrace
+        if op.name == "cond":
+            bodies = {"branches": tuple(retrace(branch, dtypes) for branch in op.bodies)}
+        elif op.name == "while":
+            bodies = {"cond_jaxpr": retrace(op.bodies[0]), "body_jaxpr": retrace(program, dtypes)}
+        else:
+            closed = retrace(program, dtypes)
+            (key,) = BODIES[op.name]
+            bodies = {key: closed if isinstance(params[key], ClosedJaxpr) else closed.jaxpr}
+        # The body takes the last of the inputs. Before those come an index or a test's constants.
+        start = len(inputs) - len(program.inputs)
+        inputs[start:] = map(cast, inputs[start:], (v.kind.dtype for v in program.inputs))
+        return _bind(op, inputs, **bodies)
+
+    def _retrace(self, program: Program, dtypes: Sequence[np.dtype | None] = ()) -> ClosedJaxpr:
+        if (key := (self.recompute, *dtypes)) not in program.retraced:
+            avals = [
+                v.aval if v.kind.dtype is None else v.aval.update(dtype=v.kind.dtype)
+                for v in program.inputs
+            ]
+            body = lambda *xs: self.run(program, xs, dtypes)
+            closed = jax.make_jaxpr(body)(*avals)
+            if closed.consts:  # They came from a `jit` that was opened, and only a `jit` holds any.
+                closed = jax.make_jaxpr(jax.jit(body))(*avals)
+            program.retraced[key] = closed
+        return program.retraced[key]
+
+    def _run_rule(self, rule: Callable[..., Any], avals: Sequence[Any], *inputs: Any) -> Any:
+        """Trace a derivative rule on `avals`, and run it cast. Only its matmuls narrow anything."""
+        closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
+        held = [castable(jax.typeof(x)) for x in inputs]
+        kinds = [Kind(dtype, wide=dtype == FLOAT32) for dtype in held]
+        outputs = self.run(plan(closed, kinds, self.policy._replace(level="O1")), inputs)
+        return jax.tree.unflatten(jax.tree.structure(shapes), outputs), closed.out_avals
+
+
+def cast(x: Any, dtype: np.dtype | None) -> Any:
+    """`x` in `dtype`, or as it is for None."""
+    if dtype is None or jax.typeof(x).dtype == dtype:
+        return x
+    if not isinstance(x, jax.Array) and np.ndim(x) == 0:
+        return np.asarray(x).astype(dtype)  # A literal stays a literal.
+    return lax.convert_element_type(x, dtype)
+
+
+def _bind(op: Op, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
+    primitive = op.eqn.primitive
+    outputs = primitive.bind(*inputs, **primitive.get_bind_params(op.eqn.params | changes))
+    return outputs if primitive.multiple_results else [outputs]
+
+
+def _run_as_traced(op: Op, inputs: list[Any]) -> Sequence[Any]:
+    if op.name == "convert_element_type" and (dtype := op.outputs[0].kind.dtype) is not None:
+        return _bind(op, inputs, new_dtype=dtype)
+    return _bind(op, [cast(x, castable(v.aval)) for x, v in zip(inputs, op.inputs, strict=True)])
+
+
+def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any], narrowed: Arrays) -> Sequence[Any]:
+    result = op.outputs[0].aval
+    repeats = op.name in REPEATING and op.inputs[0].kind.constant is None
+    if op.name == "broadcast_in_dim":
+        repeats = repeats and result.shape != () and result.size != op.inputs[0].aval.size
+    working = FLOAT32 if repeats else dtype
+
+    def prepare(x: Any, value: Value) -> Any:
+        if value.kind.dtype is None:
+            return x
+        broadcasts = op.name in ARITHMETIC and value.aval.shape != result.shape
+        if broadcasts and dtype in HALVES and value.kind.constant is None:
+            # Broadcast before narrowing, so that a bias's gradient is summed in float32.
+            axes = tuple(range(value.aval.ndim))
+            return cast(lax.broadcast_in_dim(cast(x, FLOAT32), result.shape, axes), dtype)
+        # Queries, keys and values share one low copy of their input. A weight is cast for each
+        # use, so that the gradients of its uses are summed in float32.
+        if op.name in WHITE and dtype in HALVES and value.kind.origin is None:
+            if value not in narrowed:
+                narrowed[value] = cast(x, dtype)
+            return narrowed[value]
+        return cast(x, working)
+
+    changes = {"preferred_element_type": dtype} if op.name in WHITE else {}
+    outputs = _bind(op, list(map(prepare, inputs, op.inputs)), **changes)
+    return [cast(y, value.kind.dtype) for y, value in zip(outputs, op.outputs, strict=True)]

@@ -1,0 +1,84 @@
+"""The table: which JAX primitive runs in which dtype. One not named here runs as it was traced."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+FLOAT32 = np.dtype(np.float32)
+HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+
+
+def names(text: str) -> frozenset[str]:
+    """The words of `text`, as a set."""
+    return frozenset(text.split())
+
+
+# Low at both levels.
+WHITE = names("dot_general conv_general_dilated ragged_dot_general")
+
+# Float32 at both levels, and so is the arithmetic on their results, up to the next matmul.
+BLACK = names("""
+    exp exp2 expm1 exp2m1 logistic sinh cosh
+    log log2 log1p log2p1 asinh acosh atanh erf_inv lgamma digamma
+    pow integer_pow square one_minus_square sqrt rsqrt cbrt
+    sin cos tan asin acos atan atan2
+    reduce_sum reduce_prod reduce_window_sum cumsum cumprod cumlogsumexp
+    psum psum_invariant reduce_scatter
+""")
+
+# In the widest dtype among their inputs at O1. Low at O2.
+ARITHMETIC = names("add add_any sub mul div neg abs max min clamp select_n tanh erf erfc")
+
+# In the widest dtype among their inputs at both levels: they move, pick or compare values, so
+# narrowing could only lose something.
+EXACT = names("""
+    reshape transpose squeeze rev slice dynamic_slice dynamic_update_slice split unstack
+    concatenate stack pad tile broadcast_in_dim gather
+    reduce_max reduce_min reduce_window_max reduce_window_min cummax cummin top_k argmax argmin
+    eq ne lt le gt ge is_finite
+    copy stage stop_gradient name device_put sharding_constraint reshard
+    pvary all_gather all_to_all ppermute pmax pmin
+""")
+
+# These repeat values, so their backward pass is a sum, and is done in float32.
+REPEATING = names("broadcast_in_dim gather tile pvary")
+
+# These turn a small relative error into a large one, so nothing is narrowed on the way to them.
+AMPLIFYING = names("exp exp2 sin cos")
+
+# Why an op has the dtype that it has. The key travels in the op's name scope; `describe` shows
+# the text.
+REASONS = {
+    "white": "white list",
+    "black": "black list",
+    "custom_white": "custom_white_list",
+    "custom_black": "custom_black_list",
+    "follows": "follows its inputs",
+    "level": "level O2",
+    "bias": "bias of a low matmul",
+    "wide": "an input needs float32",
+    "unfit": "a constant does not fit",
+    "amplified": "feeds exp, sin or cos",
+    "product": "a product that is summed",
+    "quotient": "divides by an array",
+    "small": "scalars and vectors only",
+    "constant": "constants only",
+    "precision": "sets its own precision",
+    "outer": "contracts nothing",
+    "inner": "inner product: a sum",
+    "other_dtype": "not float32 or half",
+    "unknown": "not in the table: as traced",
+    "body": "cast inside",
+    "full_precision": "full_precision()",
+    "disabled": "enable=False",
+}
+
+
+class Policy(NamedTuple):
+    """The settings of one `auto_cast`. The custom lists hold names of primitives."""
+
+    low: np.dtype
+    level: str
+    white: frozenset[str]
+    black: frozenset[str]

@@ -1,0 +1,146 @@
+"""A jaxpr as one flat list of ops, with plain `jit` calls opened up.
+
+Much of `jax.numpy` is jitted. Opening those calls lets a low value stay low through `jnp.where`,
+and lets the constant that it is given be seen.
+"""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+
+from optx.amp._policy import FLOAT32, HALVES
+from optx.amp._scopes import marked_reason
+
+_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+
+
+class Kind(NamedTuple):
+    """What is known about a value before the program runs."""
+
+    dtype: np.dtype | None  # What it is held in; None unless that is float32 or a half.
+    wide: bool = False  # It may not survive narrowing, so arithmetic on it stays in float32.
+    constant: tuple[float, ...] | None = None  # Every number that it can hold.
+    origin: str | None = None  # "argument", "vector" (an argument with one long axis), "matmul".
+
+
+@dataclass(eq=False)
+class Value:
+    """An input, a constant or the result of an op."""
+
+    aval: Any  # Its type as traced.
+    kind: Kind
+    amplified: bool = False  # It reaches exp, sin or cos.
+    summed: bool = False  # A sum reads it.
+
+
+@dataclass(eq=False)
+class Op:
+    """One equation, and then what the plan chose for it."""
+
+    eqn: JaxprEqn
+    inputs: list[Value]
+    outputs: list[Value]
+    name_stack: Any
+    traceback: Any
+    dtype: np.dtype | None = None  # None: as traced.
+    reason: str | None = None  # None: an inner region has settled it.
+    bodies: list["Program"] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.eqn.primitive.name
+
+
+@dataclass(eq=False)
+class Program:
+    """Ops in the order that they run."""
+
+    inputs: list[Value]
+    outputs: list[Value] = field(default_factory=list)
+    ops: list[Op] = field(default_factory=list)
+    constants: dict[Value, Any] = field(default_factory=dict)
+    retraced: dict[Any, ClosedJaxpr] = field(default_factory=dict)  # The interpreter's cache.
+
+
+def castable(aval: Any) -> np.dtype | None:
+    """The dtype of a float32 or half array. None for any other type."""
+    if isinstance(aval, jax.core.ShapedArray) and aval.dtype in (FLOAT32, *HALVES):
+        return np.dtype(aval.dtype)
+    return None
+
+
+def all_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
+    """An equation and those inside it, at any depth."""
+    yield eqn
+    for jaxpr in jaxprs_in_params(eqn.params):
+        for inner in jaxpr.eqns:
+            yield from all_equations(inner)
+
+
+def is_jax_function(jaxpr: Jaxpr) -> bool:
+    """Whether JAX itself defines this function. Its cached trace points at its first caller."""
+    return (jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
+
+
+def flatten(jaxpr: Jaxpr | ClosedJaxpr) -> Program:
+    """List the ops of `jaxpr`. No dtype is chosen yet."""
+    program = Program([_value(var) for var in _open(jaxpr).invars])
+    stack = source_info_util.new_name_stack()
+    program.outputs = _append(program, jaxpr, program.inputs, stack, None)
+    return program
+
+
+def _append(
+    program: Program, closed: Jaxpr | ClosedJaxpr, inputs: list[Value], stack: Any, caller: Any
+) -> list[Value]:
+    def constant(atom: Any, array: Any) -> Value:
+        program.constants[value := _value(atom)] = array
+        return value
+
+    def read(atom: Any) -> Value:
+        return constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
+
+    jaxpr = _open(closed)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for var, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        values[var] = constant(var, array)
+    for eqn in jaxpr.eqns:
+        operands = [read(atom) for atom in eqn.invars]
+        scope = stack + eqn.source_info.name_stack
+        traceback = caller or eqn.source_info.traceback
+        if (body := _plain_call(eqn)) is not None:
+            site = traceback if is_jax_function(_open(body)) else caller
+            scope = scope.extend(eqn.params.get("name", "call"))
+            results = _append(program, body, operands, scope, site)
+        else:
+            results = [_value(var) for var in eqn.outvars]
+            program.ops.append(Op(eqn, operands, results, scope, traceback))
+        values.update(zip(eqn.outvars, results, strict=True))
+    return [read(atom) for atom in jaxpr.outvars]
+
+
+def _plain_call(eqn: JaxprEqn) -> ClosedJaxpr | None:
+    """The body of a call that means nothing more than running that body."""
+    name, params = eqn.primitive.name, eqn.params
+    if name not in ("jit", "closed_call", "eval_jaxpr") or marked_reason(eqn):
+        return None
+    if name == "jit":
+        shardings = (*params["in_shardings"], *params["out_shardings"])
+        layouts = (*params["in_layouts"], *params["out_layouts"])
+        if any(isinstance(s, jax.sharding.Sharding) for s in shardings) or any(layouts):
+            return None
+    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+
+
+def _open(jaxpr: Any) -> Jaxpr:
+    return getattr(jaxpr, "jaxpr", jaxpr)
+
+
+def _value(atom: Any) -> Value:
+    return Value(atom.aval, Kind(castable(atom.aval)))

@@ -1,0 +1,62 @@
+"""Find the stretches of a program to recompute in the backward pass.
+
+Left alone, autodiff would store the float32 intermediates of every softmax, norm and activation,
+and mixed precision would save little memory. Under `jax.checkpoint`, a stretch of cheap ops
+between two matmuls stores only its inputs, most of which are low.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from optx.amp._policy import ARITHMETIC, BLACK, EXACT, FLOAT32, names
+from optx.amp._program import Op, Program, Value
+
+# Communication is not cheap, and a `checkpoint_name` must stay visible to the user's own policy.
+_CHEAP = (ARITHMETIC | BLACK | EXACT | names("convert_element_type iota and or not")) - names("""
+    psum psum_invariant reduce_scatter all_gather all_to_all ppermute pmax pmin
+    device_put sharding_constraint reshard top_k name
+""")
+_NONLINEAR = BLACK - names("reduce_sum reduce_window_sum cumsum")
+
+
+class Stretch(NamedTuple):
+    """Consecutive ops, what they read from earlier ones, and what later ones read from them."""
+
+    ops: list[Op]
+    recompute: bool
+    inputs: list[Value]
+    outputs: list[Value]
+
+
+def stretches(program: Program) -> Iterator[Stretch]:
+    """Split `program` into stretches, in order."""
+    last_read = {value: i for i, op in enumerate(program.ops) for value in op.inputs}
+    last_read |= dict.fromkeys(program.outputs, len(program.ops))
+    end = 0
+    for cheap, group in itertools.groupby(program.ops, _is_cheap):
+        ops = list(group)
+        end += len(ops)
+        made = dict.fromkeys(value for op in ops for value in op.outputs)
+        read = dict.fromkeys(value for op in ops for value in op.inputs)
+        yield Stretch(
+            ops,
+            recompute=cheap and any(map(_stores_float32, ops)),
+            inputs=[value for value in read if value not in made],
+            outputs=[value for value in made if last_read.get(value, -1) >= end],
+        )
+
+
+def _is_cheap(op: Op) -> bool:
+    if op.reason is None or op.eqn.effects:
+        return False
+    if op.name == "custom_jvp_call" and op.bodies:
+        return all(map(_is_cheap, op.bodies[0].ops))
+    return op.name in _CHEAP
+
+
+def _stores_float32(op: Op) -> bool:
+    if op.bodies:
+        return any(map(_stores_float32, op.bodies[0].ops))
+    nonlinear = op.name in _NONLINEAR or (op.name == "mul" and op.reason == "black")
+    return nonlinear and op.dtype == FLOAT32 and op.inputs[0].aval.ndim > 0

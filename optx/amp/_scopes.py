@@ -1,0 +1,45 @@
+"""Name scopes that say an op's dtype is settled, and why.
+
+JAX carries an op's name scope through `grad`, `vmap` and the rest, so a mark made in the forward
+pass is still there in the backward pass, for an outer `auto_cast` and for `describe` to read.
+"""
+
+import contextlib
+import re
+from collections.abc import Generator
+
+import jax
+from jax.extend.core import JaxprEqn
+
+_PREFIX = "optx_amp."
+_MARK = re.compile(re.escape(_PREFIX) + r"(\w+)")
+
+
+def mark(reason: str) -> str:
+    """The name of the scope for a key of `REASONS`."""
+    return _PREFIX + reason
+
+
+def marked_reason(eqn: JaxprEqn) -> str | None:
+    """The innermost mark on an equation, if it has one."""
+    found = _MARK.findall(str(eqn.source_info.name_stack))
+    return found[-1] if found else None
+
+
+@contextlib.contextmanager
+def full_precision() -> Generator[None]:
+    """Keep a region as written: `auto_cast` changes no dtype in it, forward or backward.
+
+    Use it as a context manager, or as the decorator `@full_precision()`. Low values that enter the
+    region are widened first. Outside `auto_cast` it has no effect on any result.
+
+    Example:
+        >>> def scores(q, k):
+        ...     with optx.amp.full_precision():
+        ...         return q @ k.T
+        >>> q = jnp.full((1, 4), 200.0)  # 160000 is beyond float16.
+        >>> optx.amp.auto_cast(scores)(q, q).item()
+        160000.0
+    """
+    with jax.named_scope(mark("full_precision")):
+        yield

@@ -1,0 +1,172 @@
+"""Trace a call whose arguments and results are any pytrees, and keep its effects on them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
+
+from optx.amp._policy import FLOAT32, HALVES, names
+from optx.amp._program import all_equations, castable
+
+# What these compute, or hand to foreign code, depends on the width of their inputs.
+_READS_BITS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
+
+_REMEDY = (
+    "Return the new state instead. For Flax NNX, pass the state from nnx.split, call nnx.merge "
+    "inside the function, return nnx.state(model), and give that to nnx.update."
+)
+
+
+class Call(NamedTuple):
+    """A function and its arguments. The function is a pytree too, since it may be a module."""
+
+    fn: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Traced(NamedTuple):
+    """A traced call."""
+
+    jaxpr: ClosedJaxpr
+    inputs: list[Any]
+    # From the jaxpr's outputs to the function's result. It also updates mutated arguments.
+    finish: Callable[[Sequence[Any]], Any]
+
+
+def trace_as_float32(call: Call) -> Traced:
+    """Trace `call` with its half arguments presented as float32, if it allows that.
+
+    A model traced on half parameters rounds its own constants, so that -1e9 is already -inf and
+    1e-12 is already 0, and JAX refuses to convolve a float32 image with a half kernel.
+    """
+    if not any(_is_float(x) and x.dtype in HALVES for x in jax.tree.leaves(call)):
+        return trace(call)
+    try:
+        traced = trace(call, widen=True)
+    except (TypeError, ValueError, AssertionError, NotImplementedError):
+        return trace(call)  # The function insists on half inputs.
+    for eqn in (inner for outer in traced.jaxpr.eqns for inner in all_equations(outer)):
+        if eqn.primitive.name in _READS_BITS and any(
+            castable(x.aval) is not None for x in eqn.invars
+        ):
+            return trace(call)
+    return traced
+
+
+def trace(call: Call, *, widen: bool = False) -> Traced:
+    """Trace `call` on its float arrays. Its other leaves reach the function as they are."""
+    leaves, structure = jax.tree.flatten(call)
+    chosen = [i for i, x in enumerate(leaves) if _is_float(x) or type(x) is jax.ShapeDtypeStruct]
+    found: dict[str, Any] = {}
+
+    def flat(*inputs: Any) -> list[Any]:
+        before = _replaced(leaves, chosen, inputs)
+        copy = jax.tree.unflatten(structure, before)
+        result = _guarded(copy)
+        after, new_structure = jax.tree.flatten(copy)
+        changed = [i for i, (x, y) in enumerate(zip(before, after, strict=False)) if x is not y]
+        if new_structure != structure:
+            _refuse("added or removed entries of its arguments, or changed a static field")
+        outputs, tree = jax.tree.flatten((result, {i: after[i] for i in changed}))
+        arrays = [i for i, y in enumerate(outputs) if isinstance(y, jax.core.Tracer)]
+        found.update(tree=tree, arrays=arrays, rest=_replaced(outputs, arrays, [0] * len(arrays)))
+        return [outputs[i] for i in arrays]
+
+    def finish(outputs: Sequence[Any]) -> Any:
+        # A literal or a NumPy argument may come straight through the jaxpr.
+        outputs = [y if isinstance(y, jax.Array) else jax.numpy.asarray(y) for y in outputs]
+        filled = _replaced(found["rest"], found["arrays"], outputs)
+        result, changed = jax.tree.unflatten(found["tree"], filled)
+        if changed:
+            _write_back(call, changed)
+        return result
+
+    inputs = [leaves[i] for i in chosen]
+    types = [_widened(x) if widen else x for x in inputs]
+    return Traced(jax.make_jaxpr(flat)(*types), inputs, finish)
+
+
+def _is_float(x: Any) -> bool:
+    return isinstance(x, jax.Array | np.ndarray) and castable(_type(x)) is not None
+
+
+def _type(x: Any) -> Any:
+    # NumPy arrays of strings or objects have no JAX type.
+    return None if isinstance(x, np.ndarray) and x.dtype.kind in "OSUMm" else jax.typeof(x)
+
+
+def _widened(x: Any) -> Any:
+    return jax.typeof(x).update(dtype=FLOAT32) if x.dtype in HALVES else x
+
+
+def _replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    return list((dict(enumerate(items)) | dict(zip(positions, new, strict=True))).values())
+
+
+def _guarded(call: Call) -> Any:
+    """Make the call, and refuse the changes to state that would be lost with the trace."""
+    objects = [x for x in jax.tree.leaves(call) if not isinstance(x, jax.Array | type)]
+    attributes = [(x, dict(vars(x))) for x in objects if hasattr(x, "__dict__")]
+    try:
+        result = call.fn(*call.args, **call.kwargs)
+    except Exception as error:
+        if type(error).__name__ == "TraceContextError":  # Flax's.
+            error.add_note(
+                "auto_cast traces its function, which therefore cannot change a module that it "
+                "closes over. Pass the module as an argument."
+            )
+        raise
+    for x, old in attributes:
+        for name, value in vars(x).items():
+            if isinstance(value, jax.core.Tracer) and value is not old.get(name):
+                vars(x).clear()
+                vars(x).update(old)
+                _refuse(f"set .{name} on a {type(x).__name__}, which is not a pytree")
+    return result
+
+
+def _write_back(call: Call, changed: dict[int, Any]) -> None:
+    """Repeat on the caller's containers what the function did to our copies of them."""
+    entries = jax.tree.leaves_with_path(call)
+    slots = []
+    for i, new in changed.items():
+        path, old = entries[i]
+        holder = _holder(call, path)
+        if holder is None or any(
+            x is old and other != path and other[-1] == path[-1] and _holder(call, other) is holder
+            for other, x in entries
+        ):
+            _refuse(f"changed {keystr(path)[1:]}, which is shared or cannot be reached by its path")
+        if _is_float(old) and _is_float(new) and old.dtype in HALVES:
+            changed[i] = new.astype(old.dtype)
+        slots.append((holder, path[-1], changed[i]))
+    for holder, key, new in slots:
+        if isinstance(key, GetAttrKey):
+            setattr(holder, key.name, new)
+        else:
+            holder[key.key if isinstance(key, DictKey) else key.idx] = new
+
+
+def _holder(tree: Any, path: Sequence[Any]) -> Any:
+    """The container that holds the leaf at `path`, or None if the path cannot be followed."""
+    holder = None
+    for key in path:
+        holder = tree
+        try:
+            if isinstance(key, GetAttrKey):
+                tree = getattr(tree, key.name)
+            elif isinstance(key, DictKey | SequenceKey):
+                tree = tree[key.key if isinstance(key, DictKey) else key.idx]
+            else:
+                return None
+        except (AttributeError, LookupError, TypeError):
+            return None
+    return holder
+
+
+def _refuse(what: str) -> NoReturn:
+    raise ValueError(f"auto_cast: the function {what}, and the change cannot be kept. {_REMEDY}")
