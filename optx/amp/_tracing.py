@@ -145,27 +145,28 @@ def _write_back(call: Call, changed: dict[int, Any]) -> None:
             changed[i] = new.astype(old.dtype)
         slots.append((holder, path[-1], changed[i]))
     for holder, key, new in slots:
-        if isinstance(key, GetAttrKey):
+        if hasattr(holder, "set_raw_value"):  # A Flax NNX variable. Its hooks have run already.
+            holder.set_raw_value(new)
+        elif isinstance(key, GetAttrKey):
             setattr(holder, key.name, new)
         else:
-            holder[key.key if isinstance(key, DictKey) else key.idx] = new
+            holder[_index(key)] = new
 
 
 def _holder(tree: Any, path: Sequence[Any]) -> Any:
     """The container that holds the leaf at `path`, or None if the path cannot be followed."""
-    holder = None
-    for key in path:
-        holder = tree
-        try:
-            if isinstance(key, GetAttrKey):
-                tree = getattr(tree, key.name)
-            elif isinstance(key, DictKey | SequenceKey):
-                tree = tree[key.key if isinstance(key, DictKey) else key.idx]
-            else:
-                return None
-        except (AttributeError, LookupError, TypeError):
-            return None
-    return holder
+    if not all(isinstance(key, GetAttrKey | DictKey | SequenceKey) for key in path):
+        return None
+    try:
+        for key in path[:-1]:
+            tree = getattr(tree, key.name) if isinstance(key, GetAttrKey) else tree[_index(key)]
+    except (AttributeError, LookupError, TypeError):
+        return None
+    return tree
+
+
+def _index(key: Any) -> Any:
+    return key.key if isinstance(key, DictKey) else key.idx
 
 
 def _refuse(what: str) -> NoReturn:

@@ -1,0 +1,213 @@
+"""What auto_cast costs in accuracy and compile time, and what it saves in memory."""
+
+import math
+import re
+import statistics
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import optx
+from benchmarks import harness, models
+from optx.amp import auto_cast, describe
+
+SETTINGS = [(dtype, level) for dtype in ("float16", "bfloat16") for level in ("O1", "O2")]
+SEEDS, STEPS = 3, 200
+
+
+def _halved(params, dtype="float16"):
+    """The parameters of level O2: half, except for vectors."""
+    return jax.tree.map(lambda p: p.astype(dtype) if p.ndim > 1 else p, params)
+
+
+def _trainer(loss, dtype=None, level=None):
+    """A function from initial parameters and stacked batches to trained float32 parameters."""
+    rate = optx.warmup_cosine(3e-3, STEPS // 10, STEPS)
+    scale = [optx.amp.dynamic_loss_scale(2.0**12)] if dtype == "float16" else []
+    tx = optx.chain(*scale, optx.clip_by_global_norm(1.0), optx.adam(rate))
+    if dtype:
+        loss = auto_cast(loss, dtype=dtype, level=level)
+    if level == "O2":
+        tx = optx.amp.master_weights(tx)
+
+    def step(carry, batch):
+        params, state = carry
+        _, grads = optx.amp.value_and_grad(loss, state)(params, batch)
+        updates, state = tx.update(grads, state, params)
+        return (optx.apply_updates(params, updates), state), None
+
+    @jax.jit
+    def train(params, batches):
+        params = _halved(params, dtype) if level == "O2" else params
+        (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), batches)
+        return optx.amp.master_params(state, params) if level == "O2" else params
+
+    return train
+
+
+def training():
+    digits, text = models.digits(), models.characters(32)
+    tasks = {
+        "MLP": (models.init_mlp, models.mlp_loss, digits, 64),
+        "conv net, BatchNorm": (models.init_convnet, models.convnet_loss, digits, 64),
+        "LSTM": (models.init_lstm, models.lstm_loss, text, 8),
+        "transformer": (models.init_transformer, models.transformer_loss, text, 8),
+    }
+    rows = []
+    for name, (init, loss, data, size) in tasks.items():
+        probe_inputs, probe_labels = models.batches(data, size=1024, steps=1, seed=SEEDS)
+        evaluate = jax.jit(partial(loss, batch=(probe_inputs[0], probe_labels[0])))
+        starts = [
+            (init(jax.random.key(seed)), models.batches(data, size=size, steps=STEPS, seed=seed))
+            for seed in range(SEEDS)
+        ]
+        plain, *mixed = (
+            np.array([evaluate(train(*start)) for start in starts])
+            for train in (_trainer(loss, *setting) for setting in [(), *SETTINGS])
+        )
+        gaps = (max(finals / plain - 1, key=abs) for finals in mixed)
+        spread = f"{np.ptp(plain) / plain.mean():.1%}"
+        first = f"{evaluate(starts[0][0]):.2f}"
+        rows.append([name, first, f"{plain.mean():.4f}", spread, *(f"{g:+.2%}" for g in gaps)])
+    harness.print_table(
+        f"Loss after {STEPS} steps, and the worst gap to float32 among {SEEDS} seeds",
+        ["model", "untrained", "float32", "range over seeds", *map(" ".join, SETTINGS)],
+        rows,
+    )
+
+
+def pretrained():
+    from examples import gpt2
+
+    params, config, tokenizer = gpt2.load()
+    tokens = gpt2.sample_tokens(tokenizer, rows=4, length=128)
+    loss = partial(gpt2.loss, config=config)
+    runs = {"float32": (loss, params)}
+    for dtype, level in SETTINGS:
+        held = _halved(params, dtype) if level == "O2" else params
+        runs[f"auto_cast, {dtype} {level}"] = auto_cast(loss, dtype=dtype, level=level), held
+    runs["everything cast to float16"] = loss, jax.tree.map(lambda p: p.astype("float16"), params)
+    losses = {name: float(jax.jit(fn)(held, tokens)) for name, (fn, held) in runs.items()}
+    rows = [
+        [
+            name,
+            f"{losses[name]:.4f}",
+            f"{losses[name] - losses['float32']:+.4f}",
+            f"{describe(fn, held, tokens).low_share:.0%}",
+        ]
+        for name, (fn, held) in runs.items()
+    ]
+    header = ["run", "loss", "against float32", "matmul FLOPs low"]
+    harness.print_table("distilgpt2 on 4 passages of 128 tokens", header, rows)
+
+
+def _by_hand(params, batch, *, heads=4):
+    """`models.transformer_loss` as people cast it: all float16, but for norms and softmaxes."""
+
+    def dense(layer, x):
+        return x @ layer["w"].astype(x.dtype) + layer["b"].astype(x.dtype)[None, None]
+
+    def norm(layer, x):
+        return models.normalize(layer, x.astype("float32")).astype(x.dtype)
+
+    tokens, labels = batch
+    rows, length = tokens.shape
+    causal = jnp.tril(jnp.ones((length, length), bool))[None, None]
+    x = (params["embed"][tokens] + params["position"][None, :length]).astype("float16")
+    for block in params["blocks"]:
+        qkv = dense(block["qkv"], norm(block["norm1"], x))
+        q, k, v = (part.reshape(rows, length, heads, -1) for part in jnp.split(qkv, 3, axis=-1))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        weights = jax.nn.softmax(jnp.where(causal, scores.astype("float32"), -1e9)).astype(x.dtype)
+        x = x + dense(block["out"], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
+        x = x + dense(block["down"], jax.nn.gelu(dense(block["up"], norm(block["norm2"], x))))
+    logits = norm(params["norm"], x) @ params["embed"].astype(x.dtype).T
+    return models.cross_entropy(logits.astype("float32"), labels)
+
+
+def _shapes(rows=8, **sizes):
+    """The types of a transformer's parameters, at O1 and at O2, and of a batch."""
+    params = jax.eval_shape(partial(models.init_transformer, **sizes), jax.random.key(0))
+    tokens = jax.ShapeDtypeStruct((rows, params["position"].shape[0]), jnp.int32)
+    return params, jax.eval_shape(_halved, params), (tokens, tokens)
+
+
+def _large_transformers(layers):
+    """Name -> (loss, parameters, batch), at the width of GPT-2. Only shapes are made."""
+    full, half, batch = _shapes(layers=layers, width=768, length=512, vocabulary=8192)
+    loss, by_hand = partial(models.transformer_loss, heads=12), partial(_by_hand, heads=12)
+    return {
+        "float32": (loss, full, batch),
+        "by hand, float32 parameters": (by_hand, full, batch),
+        "auto_cast O1": (auto_cast(loss), full, batch),
+        "by hand, float16 parameters": (by_hand, half, batch),
+        "auto_cast O2": (auto_cast(loss, level="O2"), half, batch),
+    }
+
+
+def memory():
+    def saved(loss, params, batch):
+        pull_back = jax.eval_shape(lambda p, b: jax.vjp(lambda p: loss(p, b), p)[1], params, batch)
+        return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pull_back))
+
+    sizes = {name: saved(*run) for name, run in _large_transformers(12).items()}
+    harness.print_table(
+        "Bytes that jax.vjp saves for the backward pass: 12 layers of width 768, 8 x 512 tokens",
+        ["run", "MiB", "against float32"],
+        [[name, f"{n / 2**20:.0f}", f"{n / sizes['float32']:.2f}"] for name, n in sizes.items()],
+    )
+
+
+def compile_time():
+    def build(loss, params, batch):
+        jax.clear_caches()
+        jax.jit(jax.value_and_grad(loss)).lower(params, batch).compile()
+
+    plain = models.transformer_loss
+    losses = {"float32": plain, "auto_cast": auto_cast(plain), "by hand": _by_hand}
+    rows = []
+    for layers, rounds, warmup in ((2, 5, 1), (20, 3, 0)):
+        params, _, batch = _shapes(layers=layers)
+        runs = {name: partial(build, loss, params, batch) for name, loss in losses.items()}
+        seconds = harness.interleave(runs, rounds, warmup)
+        base = seconds.pop("float32")
+        ratios = (f"{harness.ratio(times, base):.2f}" for times in seconds.values())
+        rows.append([layers, f"{statistics.median(base):.1f}", *ratios])
+    harness.print_table(
+        "Time to trace and compile value_and_grad of the transformer, in float16 at O1",
+        ["layers", "float32, s", "auto_cast, ratio", "by hand, ratio"],
+        rows,
+    )
+
+
+def _gemm_inputs(hlo):
+    """The pair of input dtypes of each matrix product: a `dot` in a fusion, or a cuBLAS call."""
+    dtypes = dict(re.findall(r"%(\S+) = (\w+)\[", hlo))
+    products = re.findall(r" dot\(%(\S+), %([^\s,)]+)", hlo)
+    products += re.findall(r' custom-call\(%(\S+), %([^\s,)]+).*target="__cublas', hlo)
+    return [(dtypes[lhs], dtypes[rhs]) for lhs, rhs in products]
+
+
+def h100():
+    if not harness.can_plan():
+        return
+    from benchmarks.gpu_plan import plan
+
+    rows = []
+    for name, (loss, params, batch) in _large_transformers(4).items():
+        counts = plan(jax.value_and_grad(loss), params, batch)
+        gemms = _gemm_inputs(counts.hlo)
+        half = f"{gemms.count(('f16', 'f16'))} of {len(gemms)}"
+        mebibytes = (f"{n / 2**20:.0f}" for n in (counts.bytes_moved, counts.temp_bytes))
+        rows.append([name, half, counts.kernels, *mebibytes])
+    harness.print_table(
+        "value_and_grad compiled for an H100: 4 layers of width 768, 8 x 512 tokens",
+        ["run", "GEMMs on float16", "kernels", "MiB moved", "MiB of scratch"],
+        rows,
+    )
+
+
+if __name__ == "__main__":
+    harness.main(__doc__, [training, pretrained, memory, compile_time, h100])

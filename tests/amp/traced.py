@@ -1,0 +1,45 @@
+"""Read dtypes from a traced program, without the help of the code under test."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import jaxprs_in_params
+
+
+def equations(jaxpr):
+    for eqn in jaxpr.eqns:
+        yield eqn
+        for inner in jaxprs_in_params(eqn.params):
+            yield from equations(inner)
+
+
+def find(name, fn, *args):
+    """Every equation of the primitive `name` in `fn(*args)`, at any depth."""
+    return [e for e in equations(jax.make_jaxpr(fn)(*args).jaxpr) if e.primitive.name == name]
+
+
+def dtypes(name, fn, *args):
+    """For each `name` in the program, its float dtypes, in and out: "float16", or "a+b" if mixed."""
+
+    def of(eqn):
+        found = {v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}
+        return "+".join(sorted(d.name for d in found if jnp.issubdtype(d, jnp.inexact)))
+
+    return [of(eqn) for eqn in find(name, fn, *args)]
+
+
+def matmuls(fn, *args):
+    return dtypes("dot_general", fn, *args)
+
+
+def normal(*shape, seed=0):
+    return jnp.asarray(np.random.default_rng(seed).normal(size=shape), jnp.float32)
+
+
+def assert_close(actual, expected, tolerance=5e-3):
+    """The same tree and dtypes, and each leaf within `tolerance` of the largest entry expected."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert a.dtype == e.dtype
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        np.testing.assert_allclose(a, e, 0, tolerance * np.abs(e).max(), equal_nan=False)
