@@ -160,7 +160,7 @@ def memory():
     )
 
 
-def compile_time():
+def compile_time(depths=(2, 20)):
     def build(loss, params, batch):
         jax.clear_caches()
         jax.jit(jax.value_and_grad(loss)).lower(params, batch).compile()
@@ -168,10 +168,10 @@ def compile_time():
     plain = models.transformer_loss
     losses = {"float32": plain, "auto_cast": auto_cast(plain), "by hand": _by_hand}
     rows = []
-    for layers, rounds, warmup in ((2, 5, 1), (20, 3, 0)):
+    for layers in depths:
         params, _, batch = _shapes(layers=layers)
         runs = {name: partial(build, loss, params, batch) for name, loss in losses.items()}
-        seconds = harness.interleave(runs, rounds, warmup)
+        seconds = harness.interleave(runs, *((7, 1) if layers < 10 else (3, 0)))
         base = seconds.pop("float32")
         ratios = (f"{harness.ratio(times, base):.2f}" for times in seconds.values())
         rows.append([layers, f"{statistics.median(base):.1f}", *ratios])

@@ -41,7 +41,9 @@ def load(name="distilbert/distilgpt2"):
         "h": [{part: layer(f"h.{i}.{part}") for part in parts} for i in range(config["n_layer"])],
         "ln_f": layer("ln_f"),
     }
-    return params, config, Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    # From tokenizers 1.0, only a compiled tokenizer can encode.
+    return params, config, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
 
 
 def forward(params, tokens, config):

@@ -70,7 +70,8 @@ def with_vjp_rule(op: Op, body: Body, run_rule: RunRule) -> Body:
             return jax.tree.unflatten(structure, xs[:count])(list(xs[count:]))
 
         def backward(saved: list[Any], cotangents: Sequence[Any]) -> tuple[Any, ...]:
-            dense = [_dense(cotangents[i]) for i in differentiable]
+            given = [cotangents[i] for i in differentiable]
+            dense = [_zeros(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in given]
             gradients: list[Any] = [None] * len(held)
             for i, dx in zip(moving, run_rule(transposed, types, *saved, *dense)[0], strict=True):
                 gradients[i] = jax.lax.convert_element_type(dx, held[i])
@@ -109,7 +110,5 @@ def _like(x: Any, other: Any) -> Any:
     return jax.lax.convert_element_type(x, jax.typeof(other).dtype)
 
 
-def _dense(cotangent: Any) -> Any:
-    if isinstance(cotangent, SymbolicZero):
-        return jax.lax.full_like(cotangent.aval, 0)
-    return cotangent
+def _zeros(aval: Any) -> Any:
+    return jax.lax.full_like(aval, 0)

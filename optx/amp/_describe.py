@@ -12,13 +12,11 @@ import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
 from optx.amp._choice import contracted_size
-from optx.amp._plan import BODIES
 from optx.amp._policy import EXACT, REASONS, WHITE, names
 from optx.amp._program import is_jax_function
 from optx.amp._scopes import marked_reason
 from optx.amp._tracing import Call, trace
 
-_CALLS = {*BODIES, "closed_call", "eval_jaxpr"}
 _HIDDEN = EXACT | names("convert_element_type reduce_precision iota optimization_barrier")
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "equinox", "haiku"))
 _OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -116,11 +114,8 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
     lines: dict[str, dict[tuple[str, str], tuple[Counter[str], list[int]]]] = {}
     for eqn, reason, traceback, repeats in _walk(trace(Call(fn, args, {})).jaxpr.jaxpr):
         name, dtype = eqn.primitive.name, _dtype(eqn)
-        if dtype is None or reason == "constant":
-            continue
-        if name in _HIDDEN and reason not in ("custom_white", "custom_black"):
-            continue
-        if name == "convert_element_type":
+        listed = reason in ("custom_white", "custom_black") and name != "convert_element_type"
+        if dtype is None or reason == "constant" or (name in _HIDDEN and not listed):
             continue
         key = dtype, _OUTSIDE if reason is None else REASONS[reason]
         ops, flops = lines.setdefault(_source(traceback), {}).setdefault(key, (Counter(), []))
@@ -145,7 +140,7 @@ def _walk(
         name, params = eqn.primitive.name, eqn.params
         bodies = list(jaxprs_in_params(params))
         # Look into a solver or a kernel too, but not into the combiner of a scatter.
-        if name not in _CALLS and (not bodies or name.startswith(("scatter", "reduce", "select"))):
+        if not bodies or name.startswith(("scatter", "reduce", "select")):
             yield eqn, reason, traceback, repeats
             continue
         times = params["length"] if name == "scan" else 1
@@ -158,7 +153,7 @@ def _walk(
 
 def _dtype(eqn: JaxprEqn) -> str | None:
     """The widest float dtype among an equation's inputs."""
-    dtypes = [getattr(atom.aval, "dtype", bool) for atom in eqn.invars]
+    dtypes: list[Any] = [getattr(atom.aval, "dtype", bool) for atom in eqn.invars]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
     return max(floats, key=lambda dtype: jnp.dtype(dtype).itemsize).name if floats else None
 

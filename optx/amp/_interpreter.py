@@ -6,13 +6,13 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr
 
 from optx.amp._custom_rules import with_jvp_rule, with_vjp_rule
 from optx.amp._plan import BODIES, plan
 from optx.amp._policy import ARITHMETIC, FLOAT32, HALVES, REPEATING, WHITE, Policy
-from optx.amp._program import Kind, Op, Program, Value, castable, is_jax_function
+from optx.amp._program import AnyJaxpr, Kind, Op, Program, Value, castable, is_jax_function
 from optx.amp._recompute import Stretch, stretches
 from optx.amp._scopes import mark
 
@@ -36,31 +36,35 @@ class Interpreter:
     ) -> list[Any]:
         """The program's outputs, in `dtypes` if given and otherwise as planned."""
         arrays = dict(zip(program.inputs, inputs, strict=True)) | program.constants
+        narrowed: Arrays = {}  # Low copies of activations, shared by the matmuls that read them.
         for stretch in stretches(program):
             if self.recompute and stretch.recompute:
-                self._run_checkpointed(stretch, arrays)
+                self._run_checkpointed(stretch, arrays, narrowed)
             else:
-                self._run_ops(stretch.ops, arrays)
+                self._run_ops(stretch.ops, arrays, narrowed)
         outputs = [arrays[value] for value in program.outputs]
         return list(map(cast, outputs, dtypes)) if dtypes else outputs
 
-    def _run_checkpointed(self, stretch: Stretch, arrays: Arrays) -> None:
+    def _run_checkpointed(self, stretch: Stretch, arrays: Arrays, narrowed: Arrays) -> None:
         known = {value: arrays[value] for value in stretch.inputs}
-        traced = [value for value in known if isinstance(known[value], jax.core.Tracer)]
+        traced = [value for value in known if isinstance(known[value], Tracer)]
         if not traced:  # Then nothing here is being differentiated.
-            return self._run_ops(stretch.ops, arrays)
+            return self._run_ops(stretch.ops, arrays, narrowed)
 
-        def recomputed(*inputs: Any) -> list[Any]:
+        def recomputed(*inputs: Any) -> tuple[list[Any], list[Any]]:
             local = known | dict(zip(traced, inputs, strict=True))
-            self._run_ops(stretch.ops, local)
-            return [local[value] for value in stretch.outputs]
+            self._run_ops(stretch.ops, local, {})
+            # The checkpoint's barrier forces its cotangents into memory, so they should be low.
+            low = [cast(local[value], self.policy.low) for value in stretch.narrowed]
+            return [local[value] for value in stretch.outputs], low
 
-        outputs = jax.checkpoint(recomputed, prevent_cse=False)(*(known[v] for v in traced))
+        # Without that barrier, XLA would merge the two computations and store float32 after all.
+        outputs, low = jax.checkpoint(recomputed, prevent_cse=True)(*(known[v] for v in traced))
+        narrowed.update(zip(stretch.narrowed, low, strict=True))
         arrays.update(zip(stretch.outputs, outputs, strict=True))
 
-    def _run_ops(self, ops: list[Op], arrays: Arrays) -> None:
+    def _run_ops(self, ops: list[Op], arrays: Arrays, narrowed: Arrays) -> None:
         outer = source_info_util.current_name_stack()
-        narrowed: Arrays = {}
         for op in ops:
             stack = outer + op.name_stack
             if op.reason is not None:
@@ -106,13 +110,13 @@ class Interpreter:
         else:
             closed = retrace(program, dtypes)
             (key,) = BODIES[op.name]
-            bodies = {key: closed if isinstance(params[key], ClosedJaxpr) else closed.jaxpr}
+            bodies = {key: closed if hasattr(params[key], "consts") else closed.jaxpr}
         # The body takes the last of the inputs. Before those come an index or a test's constants.
         start = len(inputs) - len(program.inputs)
         inputs[start:] = map(cast, inputs[start:], (v.kind.dtype for v in program.inputs))
         return _bind(op, inputs, **bodies)
 
-    def _retrace(self, program: Program, dtypes: Sequence[np.dtype | None] = ()) -> ClosedJaxpr:
+    def _retrace(self, program: Program, dtypes: Sequence[np.dtype | None] = ()) -> AnyJaxpr:
         if (key := (self.recompute, *dtypes)) not in program.retraced:
             avals = [
                 v.aval if v.kind.dtype is None else v.aval.update(dtype=v.kind.dtype)
@@ -127,9 +131,9 @@ class Interpreter:
 
     def _run_rule(self, rule: Callable[..., Any], avals: Sequence[Any], *inputs: Any) -> Any:
         """Trace a derivative rule on `avals`, and run it cast. Only its matmuls narrow anything."""
-        closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
         held = [castable(jax.typeof(x)) for x in inputs]
         kinds = [Kind(dtype, wide=dtype == FLOAT32) for dtype in held]
+        closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
         outputs = self.run(plan(closed, kinds, self.policy._replace(level="O1")), inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs), closed.out_avals
 
@@ -172,7 +176,7 @@ def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any], narrowed: Arrays) -> S
             return cast(lax.broadcast_in_dim(cast(x, FLOAT32), result.shape, axes), dtype)
         # Queries, keys and values share one low copy of their input. A weight is cast for each
         # use, so that the gradients of its uses are summed in float32.
-        if op.name in WHITE and dtype in HALVES and value.kind.origin is None:
+        if op.name in WHITE and dtype in HALVES and (value in narrowed or not value.kind.origin):
             if value not in narrowed:
                 narrowed[value] = cast(x, dtype)
             return narrowed[value]

@@ -7,6 +7,7 @@ from collections.abc import Iterable
 from jax.extend.core import Primitive, primitives
 
 from optx.amp._policy import ARITHMETIC, BLACK, EXACT, WHITE, names
+from optx.amp._program import CALLS
 
 OpList = Iterable[str | Primitive]
 
@@ -53,8 +54,7 @@ _COMPOSITES = {
 _CANNOT_NARROW = names("""
     convert_element_type bitcast_convert_type iota reduce reduce_window select_and_scatter
     scatter scatter-add scatter-mul scatter-min scatter-max custom_linear_solve
-    jit call closed_call eval_jaxpr remat2 checkpoint scan while cond shard_map
-    custom_jvp_call custom_vjp_call pure_callback io_callback
+    remat2 scan while cond shard_map custom_jvp_call custom_vjp_call pure_callback io_callback
 """)
 
 
@@ -100,6 +100,11 @@ def _expand(entries: OpList, argument: str) -> dict[str, str]:
             found[entry.name] = entry.name
         else:
             found |= dict.fromkeys(_look_up(entry, argument), entry)
+    if calls := sorted(CALLS & found.keys()):
+        raise ValueError(
+            f"auto_cast: {argument} has {calls[0]!r}, which is a call and not an op. List the ops "
+            "inside it, or put the call under full_precision()."
+        )
     return found
 
 

@@ -9,20 +9,19 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr
+from jax.core import ShapedArray, Tracer
 
 from optx.amp._choice import choose, fits
 from optx.amp._policy import AMPLIFYING, ARITHMETIC, EXACT, FLOAT32, WHITE, Policy, names
-from optx.amp._program import Kind, Op, Program, Value, all_equations, castable, flatten
+from optx.amp._program import AnyJaxpr, Kind, Op, Program, Value, all_equations, castable, flatten
 from optx.amp._scopes import marked_reason
 
 # The parameters that hold the bodies of each primitive that is cast inside.
 BODIES = {
     "jit": ("jaxpr",),
     "remat2": ("jaxpr",),
-    "checkpoint": ("jaxpr",),
     "shard_map": ("jaxpr",),
     "scan": ("jaxpr",),
     "while": ("cond_jaxpr", "body_jaxpr"),
@@ -50,7 +49,7 @@ _planned_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.We
 
 
 def plan(
-    jaxpr: Jaxpr | ClosedJaxpr,
+    jaxpr: AnyJaxpr,
     kinds: Sequence[Kind],
     policy: Policy,
     amplified: Sequence[bool] = (),
@@ -88,9 +87,9 @@ def as_traced(value: Value) -> Kind:
 
 def _closed_over(value: Value, array: Any, policy: Policy, *, is_weight: bool) -> Kind:
     kind = argument(value.aval, value.kind.dtype)
-    if isinstance(array, jax.core.Tracer) or not getattr(array, "is_fully_addressable", True):
+    if isinstance(array, Tracer) or not getattr(array, "is_fully_addressable", True):
         return kind
-    if not isinstance(value.aval, jax.core.ShapedArray):
+    if not isinstance(value.aval, ShapedArray):
         return kind
     if value.aval.ndim == 0 and (kind.dtype is not None or _is_real(value)):
         return Kind(kind.dtype, constant=(float(np.asarray(array)),))
@@ -104,7 +103,7 @@ def _closed_over(value: Value, array: Any, policy: Policy, *, is_weight: bool) -
 
 
 def _is_real(value: Value) -> bool:
-    return any(jax.dtypes.issubdtype(value.aval.dtype, t) for t in (np.integer, np.floating))
+    return any(jnp.issubdtype(value.aval.dtype, t) for t in (np.integer, np.floating))
 
 
 def _look_ahead(ops: list[Op]) -> None:

@@ -11,12 +11,17 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from optx.amp._policy import FLOAT32, HALVES
+from optx.amp._policy import FLOAT32, HALVES, names
 from optx.amp._scopes import marked_reason
 
+# Older JAX has a separate class for a jaxpr that carries its constants.
+AnyJaxpr = Any
+
+CALLS = names("jit closed_call eval_jaxpr")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -65,12 +70,12 @@ class Program:
     outputs: list[Value] = field(default_factory=list)
     ops: list[Op] = field(default_factory=list)
     constants: dict[Value, Any] = field(default_factory=dict)
-    retraced: dict[Any, ClosedJaxpr] = field(default_factory=dict)  # The interpreter's cache.
+    retraced: dict[Any, AnyJaxpr] = field(default_factory=dict)  # The interpreter's cache.
 
 
 def castable(aval: Any) -> np.dtype | None:
     """The dtype of a float32 or half array. None for any other type."""
-    if isinstance(aval, jax.core.ShapedArray) and aval.dtype in (FLOAT32, *HALVES):
+    if isinstance(aval, ShapedArray) and aval.dtype in (FLOAT32, *HALVES):
         return np.dtype(aval.dtype)
     return None
 
@@ -88,7 +93,7 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
 
 
-def flatten(jaxpr: Jaxpr | ClosedJaxpr) -> Program:
+def flatten(jaxpr: AnyJaxpr) -> Program:
     """List the ops of `jaxpr`. No dtype is chosen yet."""
     program = Program([_value(var) for var in _open(jaxpr).invars])
     stack = source_info_util.new_name_stack()
@@ -97,7 +102,7 @@ def flatten(jaxpr: Jaxpr | ClosedJaxpr) -> Program:
 
 
 def _append(
-    program: Program, closed: Jaxpr | ClosedJaxpr, inputs: list[Value], stack: Any, caller: Any
+    program: Program, closed: AnyJaxpr, inputs: list[Value], stack: Any, caller: Any
 ) -> list[Value]:
     def constant(atom: Any, array: Any) -> Value:
         program.constants[value := _value(atom)] = array
@@ -125,15 +130,16 @@ def _append(
     return [read(atom) for atom in jaxpr.outvars]
 
 
-def _plain_call(eqn: JaxprEqn) -> ClosedJaxpr | None:
+def _plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
     """The body of a call that means nothing more than running that body."""
     name, params = eqn.primitive.name, eqn.params
-    if name not in ("jit", "closed_call", "eval_jaxpr") or marked_reason(eqn):
+    if name not in CALLS or marked_reason(eqn):
         return None
     if name == "jit":
         shardings = (*params["in_shardings"], *params["out_shardings"])
         layouts = (*params["in_layouts"], *params["out_layouts"])
-        if any(isinstance(s, jax.sharding.Sharding) for s in shardings) or any(layouts):
+        placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings) or any(layouts)
+        if placed or params["compiler_options_kvs"]:
             return None
     return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
 

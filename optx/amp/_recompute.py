@@ -9,7 +9,7 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optx.amp._policy import ARITHMETIC, BLACK, EXACT, FLOAT32, names
+from optx.amp._policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, names
 from optx.amp._program import Op, Program, Value
 
 # Communication is not cheap, and a `checkpoint_name` must stay visible to the user's own policy.
@@ -27,12 +27,15 @@ class Stretch(NamedTuple):
     recompute: bool
     inputs: list[Value]
     outputs: list[Value]
+    narrowed: list[Value]  # The outputs that a low matmul reads.
 
 
 def stretches(program: Program) -> Iterator[Stretch]:
     """Split `program` into stretches, in order."""
     last_read = {value: i for i, op in enumerate(program.ops) for value in op.inputs}
     last_read |= dict.fromkeys(program.outputs, len(program.ops))
+    low = [op for op in program.ops if op.name in WHITE and op.dtype in HALVES]
+    read_low = {value for op in low for value in op.inputs if value.kind.dtype == FLOAT32}
     end = 0
     for cheap, group in itertools.groupby(program.ops, _is_cheap):
         ops = list(group)
@@ -44,6 +47,7 @@ def stretches(program: Program) -> Iterator[Stretch]:
             recompute=cheap and any(map(_stores_float32, ops)),
             inputs=[value for value in read if value not in made],
             outputs=[value for value in made if last_read.get(value, -1) >= end],
+            narrowed=[value for value in made if value in read_low],
         )
 
 

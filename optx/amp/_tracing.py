@@ -4,12 +4,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import jax
+import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import ClosedJaxpr
+from jax.core import Tracer
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 
 from optx.amp._policy import FLOAT32, HALVES, names
-from optx.amp._program import all_equations, castable
+from optx.amp._program import AnyJaxpr, all_equations, castable
 
 # What these compute, or hand to foreign code, depends on the width of their inputs.
 _READS_BITS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
@@ -31,7 +32,7 @@ class Call(NamedTuple):
 class Traced(NamedTuple):
     """A traced call."""
 
-    jaxpr: ClosedJaxpr
+    jaxpr: AnyJaxpr
     inputs: list[Any]
     # From the jaxpr's outputs to the function's result. It also updates mutated arguments.
     finish: Callable[[Sequence[Any]], Any]
@@ -49,12 +50,9 @@ def trace_as_float32(call: Call) -> Traced:
         traced = trace(call, widen=True)
     except (TypeError, ValueError, AssertionError, NotImplementedError):
         return trace(call)  # The function insists on half inputs.
-    for eqn in (inner for outer in traced.jaxpr.eqns for inner in all_equations(outer)):
-        if eqn.primitive.name in _READS_BITS and any(
-            castable(x.aval) is not None for x in eqn.invars
-        ):
-            return trace(call)
-    return traced
+    equations = (inner for outer in traced.jaxpr.eqns for inner in all_equations(outer))
+    read = (x for eqn in equations if eqn.primitive.name in _READS_BITS for x in eqn.invars)
+    return trace(call) if any(castable(x.aval) is not None for x in read) else traced
 
 
 def trace(call: Call, *, widen: bool = False) -> Traced:
@@ -72,13 +70,13 @@ def trace(call: Call, *, widen: bool = False) -> Traced:
         if new_structure != structure:
             _refuse("added or removed entries of its arguments, or changed a static field")
         outputs, tree = jax.tree.flatten((result, {i: after[i] for i in changed}))
-        arrays = [i for i, y in enumerate(outputs) if isinstance(y, jax.core.Tracer)]
+        arrays = [i for i, y in enumerate(outputs) if isinstance(y, Tracer)]
         found.update(tree=tree, arrays=arrays, rest=_replaced(outputs, arrays, [0] * len(arrays)))
         return [outputs[i] for i in arrays]
 
     def finish(outputs: Sequence[Any]) -> Any:
         # A literal or a NumPy argument may come straight through the jaxpr.
-        outputs = [y if isinstance(y, jax.Array) else jax.numpy.asarray(y) for y in outputs]
+        outputs = [y if isinstance(y, jax.Array) else jnp.asarray(y) for y in outputs]
         filled = _replaced(found["rest"], found["arrays"], outputs)
         result, changed = jax.tree.unflatten(found["tree"], filled)
         if changed:
@@ -91,12 +89,10 @@ def trace(call: Call, *, widen: bool = False) -> Traced:
 
 
 def _is_float(x: Any) -> bool:
-    return isinstance(x, jax.Array | np.ndarray) and castable(_type(x)) is not None
-
-
-def _type(x: Any) -> Any:
-    # NumPy arrays of strings or objects have no JAX type.
-    return None if isinstance(x, np.ndarray) and x.dtype.kind in "OSUMm" else jax.typeof(x)
+    """Whether `x` is an array that JAX takes as float32 or half."""
+    if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return False
+    return castable(jax.typeof(x)) is not None
 
 
 def _widened(x: Any) -> Any:
@@ -122,7 +118,7 @@ def _guarded(call: Call) -> Any:
         raise
     for x, old in attributes:
         for name, value in vars(x).items():
-            if isinstance(value, jax.core.Tracer) and value is not old.get(name):
+            if isinstance(value, Tracer) and value is not old.get(name):
                 vars(x).clear()
                 vars(x).update(old)
                 _refuse(f"set .{name} on a {type(x).__name__}, which is not a pytree")
@@ -141,9 +137,8 @@ def _write_back(call: Call, changed: dict[int, Any]) -> None:
             for other, x in entries
         ):
             _refuse(f"changed {keystr(path)[1:]}, which is shared or cannot be reached by its path")
-        if _is_float(old) and _is_float(new) and old.dtype in HALVES:
-            changed[i] = new.astype(old.dtype)
-        slots.append((holder, path[-1], changed[i]))
+        widened = _is_float(old) and _is_float(new) and old.dtype in HALVES
+        slots.append((holder, path[-1], new.astype(old.dtype) if widened else new))
     for holder, key, new in slots:
         if hasattr(holder, "set_raw_value"):  # A Flax NNX variable. Its hooks have run already.
             holder.set_raw_value(new)

@@ -330,6 +330,7 @@ def test_custom_lists_move_ops_both_ways():
         ({"custom_white_list": ["exp"], "custom_black_list": [lax.exp_p]}, "exp is in both"),
         ({"custom_white_list": ["mm"], "custom_black_list": ["linear"]}, "'mm'.*'linear'"),
         ({"custom_white_list": ["softmax"]}, r"builds from \['exp', 'reduce_sum'\]"),
+        ({"custom_black_list": ["jit"]}, "a call and not an op"),
         ({"custom_white_list": ["scatter-add"]}, "fixed when it is traced"),
     ],
 )

@@ -19,7 +19,7 @@ def find(name, fn, *args):
 
 
 def dtypes(name, fn, *args):
-    """For each `name` in the program, its float dtypes, in and out: "float16", or "a+b" if mixed."""
+    """For each `name` in the program, its float dtypes in and out, joined by "+" if mixed."""
 
     def of(eqn):
         found = {v.aval.dtype for v in (*eqn.invars, *eqn.outvars)}
