@@ -14,7 +14,7 @@ from benchmarks import harness, models
 from optx.amp import auto_cast, describe
 
 SETTINGS = [(dtype, level) for dtype in ("float16", "bfloat16") for level in ("O1", "O2")]
-SEEDS, STEPS = 3, 200
+SEEDS = 3
 
 
 def _halved(params, dtype="float16"):
@@ -22,9 +22,9 @@ def _halved(params, dtype="float16"):
     return jax.tree.map(lambda p: p.astype(dtype) if p.ndim > 1 else p, params)
 
 
-def _trainer(loss, dtype=None, level=None):
+def _trainer(loss, steps, dtype=None, level=None):
     """A function from initial parameters and stacked batches to trained float32 parameters."""
-    rate = optx.warmup_cosine(3e-3, STEPS // 10, STEPS)
+    rate = optx.warmup_cosine(3e-3, steps // 10, steps)
     scale = [optx.amp.dynamic_loss_scale(2.0**12)] if dtype == "float16" else []
     tx = optx.chain(*scale, optx.clip_by_global_norm(1.0), optx.adam(rate))
     if dtype:
@@ -50,30 +50,31 @@ def _trainer(loss, dtype=None, level=None):
 def training():
     digits, text = models.digits(), models.characters(32)
     tasks = {
-        "MLP": (models.init_mlp, models.mlp_loss, digits, 64),
-        "conv net, BatchNorm": (models.init_convnet, models.convnet_loss, digits, 64),
-        "LSTM": (models.init_lstm, models.lstm_loss, text, 8),
-        "transformer": (models.init_transformer, models.transformer_loss, text, 8),
+        "MLP": (models.init_mlp, models.mlp_loss, digits, 64, 200),
+        "conv net, BatchNorm": (models.init_convnet, models.convnet_loss, digits, 64, 200),
+        "LSTM": (models.init_lstm, models.lstm_loss, text, 8, 800),
+        "transformer": (models.init_transformer, models.transformer_loss, text, 8, 800),
     }
     rows = []
-    for name, (init, loss, data, size) in tasks.items():
+    for name, (init, loss, data, size, steps) in tasks.items():
         probe_inputs, probe_labels = models.batches(data, size=1024, steps=1, seed=SEEDS)
         evaluate = jax.jit(partial(loss, batch=(probe_inputs[0], probe_labels[0])))
         starts = [
-            (init(jax.random.key(seed)), models.batches(data, size=size, steps=STEPS, seed=seed))
+            (init(jax.random.key(seed)), models.batches(data, size=size, steps=steps, seed=seed))
             for seed in range(SEEDS)
         ]
         plain, *mixed = (
             np.array([evaluate(train(*start)) for start in starts])
-            for train in (_trainer(loss, *setting) for setting in [(), *SETTINGS])
+            for train in (_trainer(loss, steps, *setting) for setting in [(), *SETTINGS])
         )
         gaps = (max(finals / plain - 1, key=abs) for finals in mixed)
         spread = f"{np.ptp(plain) / plain.mean():.1%}"
         first = f"{evaluate(starts[0][0]):.2f}"
-        rows.append([name, first, f"{plain.mean():.4f}", spread, *(f"{g:+.2%}" for g in gaps)])
+        final = f"{plain.mean():.4f}"
+        rows.append([name, steps, first, final, spread, *(f"{gap:+.2%}" for gap in gaps)])
     harness.print_table(
-        f"Loss after {STEPS} steps, and the worst gap to float32 among {SEEDS} seeds",
-        ["model", "untrained", "float32", "range over seeds", *map(" ".join, SETTINGS)],
+        f"Final loss, and the worst gap to float32 among {SEEDS} seeds",
+        ["model", "steps", "untrained", "float32", "range over seeds", *map(" ".join, SETTINGS)],
         rows,
     )
 
@@ -160,25 +161,40 @@ def memory():
     )
 
 
-def compile_time(depths=(2, 20)):
-    def build(loss, params, batch):
+def _compile_row(build, layers, rounds, warmup=0, **rivals):
+    """Seconds for `build` to trace and compile the float32 gradient, and each rival's ratio."""
+    params, _, batch = _shapes(layers=layers)
+
+    def afresh(loss):
         jax.clear_caches()
-        jax.jit(jax.value_and_grad(loss)).lower(params, batch).compile()
+        build(jax.value_and_grad(loss), params, batch)
 
     plain = models.transformer_loss
-    losses = {"float32": plain, "auto_cast": auto_cast(plain), "by hand": _by_hand}
-    rows = []
-    for layers in depths:
-        params, _, batch = _shapes(layers=layers)
-        runs = {name: partial(build, loss, params, batch) for name, loss in losses.items()}
-        seconds = harness.interleave(runs, *((7, 1) if layers < 10 else (3, 0)))
-        base = seconds.pop("float32")
-        ratios = (f"{harness.ratio(times, base):.2f}" for times in seconds.values())
-        rows.append([layers, f"{statistics.median(base):.1f}", *ratios])
+    losses = {"float32": plain, "auto_cast": auto_cast(plain), **rivals}
+    runs = {name: partial(afresh, loss) for name, loss in losses.items()}
+    base, *others = harness.interleave(runs, rounds, warmup).values()
+    ratios = (f"{harness.ratio(seconds, base):.2f}" for seconds in others)
+    return [layers, f"{statistics.median(base):.1f}", *ratios]
+
+
+def compile_time():
+    build = lambda fn, *args: jax.jit(fn).lower(*args).compile()
     harness.print_table(
         "Time to trace and compile value_and_grad of the transformer, in float16 at O1",
         ["layers", "float32, s", "auto_cast, ratio", "by hand, ratio"],
-        rows,
+        [_compile_row(build, 2, 5, 1, hand=_by_hand), _compile_row(build, 20, 3, hand=_by_hand)],
+    )
+
+
+def h100_compile_time():
+    if not harness.can_plan():
+        return
+    from benchmarks.gpu_plan import plan
+
+    harness.print_table(
+        "Time to trace value_and_grad of the transformer and compile it for an H100",
+        ["layers", "float32, s", "auto_cast, ratio"],
+        [_compile_row(plan, 2, 2), _compile_row(plan, 20, 2)],
     )
 
 
@@ -210,4 +226,4 @@ def h100():
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, [training, pretrained, memory, compile_time, h100])
+    harness.main(__doc__, [training, pretrained, memory, h100, compile_time, h100_compile_time])
