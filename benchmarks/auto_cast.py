@@ -19,28 +19,29 @@ SEEDS = 3
 
 def _halved(params, dtype="float16"):
     """The parameters of level O2: half, except for vectors."""
-    return jax.tree.map(lambda p: p.astype(dtype) if p.ndim > 1 else p, params)
+    return optx.amp.decorate(params, optx.chain(), level="O2", dtype=dtype, master_weights=False)[0]
 
 
 def _trainer(loss, steps, dtype=None, level=None):
     """A function from initial parameters and stacked batches to trained float32 parameters."""
     rate = optx.warmup_cosine(3e-3, steps // 10, steps)
     scale = [optx.amp.dynamic_loss_scale(2.0**12)] if dtype == "float16" else []
-    tx = optx.chain(*scale, optx.clip_by_global_norm(1.0), optx.adam(rate))
+    plain = optx.chain(*scale, optx.clip_by_global_norm(1.0), optx.adam(rate))
     if dtype:
         loss = auto_cast(loss, dtype=dtype, level=level)
-    if level == "O2":
-        tx = optx.amp.master_weights(tx)
-
-    def step(carry, batch):
-        params, state = carry
-        _, grads = optx.amp.value_and_grad(loss, state)(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return (optx.apply_updates(params, updates), state), None
 
     @jax.jit
     def train(params, batches):
-        params = _halved(params, dtype) if level == "O2" else params
+        tx = plain
+        if dtype:
+            params, tx = optx.amp.decorate(params, plain, level=level, dtype=dtype)
+
+        def step(carry, batch):
+            params, state = carry
+            _, grads = optx.amp.value_and_grad(loss, state)(params, batch)
+            updates, state = tx.update(grads, state, params)
+            return (optx.apply_updates(params, updates), state), None
+
         (params, state), _ = jax.lax.scan(step, (params, tx.init(params)), batches)
         return optx.amp.master_params(state, params) if level == "O2" else params
 

@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 import optx
-from benchmarks import trees
+from benchmarks import models, trees
 from benchmarks.gpu_plan import plan
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
-from benchmarks.steps import Contender, bare_optax, guarded, guarded_optax, torch_runner
+from benchmarks.steps import SCALE, Contender, bare_optax, guarded, guarded_optax, torch_runner
 
 TREES = {
     "transformer": trees.transformer(),
@@ -53,6 +53,36 @@ def speed():
         ]
         header = "Step", "ms", "Speed against guarded optax", "Time over bare", "Scratch B/param"
         print_table(describe(name, shapes), header, rows)
+
+
+def training():
+    """The same optimizers behind a real backward pass, on few tokens so that they show."""
+    init = lambda: models.init_transformer(jax.random.key(0), layers=6, width=512, vocabulary=8192)
+    batch = [x[:2] for x in models.characters(32)]
+
+    def runner(contender):
+        @jax.jit(donate_argnums=0)
+        def step(carry, batch):
+            grads = jax.grad(lambda p: SCALE * models.transformer_loss(p, batch))(carry[0])
+            return contender.step(*carry, grads)
+
+        carry = init(), contender.tx.init(init())
+
+        def run():
+            nonlocal carry
+            carry = step(carry, batch)
+            return carry
+
+        return run
+
+    runs = {who: runner(c) for who, c in contenders().items() if c.dtype == jnp.float32}
+    seconds = interleave(runs, 30)
+    bare = seconds["bare optax.adam"]
+    rows = [
+        (who, f"{1e3 * statistics.median(own):.0f}", f"{ratio(own, bare):.2f}")
+        for who, own in seconds.items()
+    ]
+    print_table("A full training step on 64 tokens", ("Step", "ms", "Time over bare"), rows)
 
 
 def compiling():
@@ -105,4 +135,4 @@ def h100():
 
 
 if __name__ == "__main__":
-    main(__doc__, [speed, compiling, scaling, h100])
+    main(__doc__, [speed, training, compiling, scaling, h100])

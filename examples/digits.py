@@ -27,10 +27,9 @@ def init_params(key, sizes=(64, 256, 256, 10)):
 
 
 def logits(params, x):
-    x = x.astype(jnp.float16)
     for layer in params[:-1]:
         x = jax.nn.relu(x @ layer["w"] + layer["b"])
-    return (x @ params[-1]["w"] + params[-1]["b"]).astype(jnp.float32)
+    return x @ params[-1]["w"] + params[-1]["b"]
 
 
 def loss_fn(params, x, y):
@@ -46,13 +45,14 @@ def train(x, y):
         optx.clip_by_global_norm(1.0),
         optx.nadam(optx.warmup_cosine(3e-3, 50, STEPS)),
     )
-    params = jax.tree.map(jnp.float16, init_params(jax.random.key(0)))
-    tx = optx.amp.master_weights(tx)
+    # The weights become float16, and the optimizer keeps their float32 masters.
+    params, tx = optx.amp.decorate(init_params(jax.random.key(0)), tx, level="O2")
+    half_loss = optx.amp.auto_cast(loss_fn, level="O2")
     state = tx.init(params)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
     def step(params, state, x, y):
-        loss, grads = optx.amp.value_and_grad(loss_fn, state)(params, x, y)
+        loss, grads = optx.amp.value_and_grad(half_loss, state)(params, x, y)
         updates, state = tx.update(grads, state, params)
         return optx.apply_updates(params, updates), state, (loss, optx.report(state))
 
@@ -99,7 +99,8 @@ def main(argv=None):
     x, x_test, y, y_test = train_test_split(np.float32(x / 16), y, stratify=y, random_state=0)
     print(f"Training on {jax.devices()[0].device_kind}.", flush=True)
     params, state, (losses, reports) = train(x, y)
-    accuracy = np.mean(np.argmax(jax.jit(logits)(params, x_test), axis=1) == y_test)
+    predictions = optx.amp.auto_cast(logits, level="O2")(params, x_test).argmax(axis=1)
+    accuracy = np.mean(predictions == y_test)
     print(optx.explain(state, params))
     print(f"Accuracy on {len(y_test)} held-out digits: {accuracy:.1%}")
     plot(losses, reports, path)

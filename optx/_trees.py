@@ -70,14 +70,19 @@ def unboxed(node: T) -> T:
     return type(node)(*jax.tree.leaves(node))
 
 
-def unboxed_path(path: Path) -> Path:
-    """A leaf's path without the `.value` of such a box, which NNX has at `init` alone."""
-    return path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path
+def names(path: Path) -> tuple[str, ...]:
+    """A path whatever its containers, so that a dict can match a FrozenDict or a module."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def leaf_key(path: Path) -> tuple[str, ...]:
+    """`names` without the `.value` of such a box, which NNX has at `init` but not at `update`."""
+    return names(path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path)
 
 
 def check_alike(
     call: str,
-    names: tuple[str, str],
+    roles: tuple[str, str],
     first: Tree,
     second: Tree,
     is_leaf: Callable[[Any], bool] | None = None,
@@ -87,7 +92,7 @@ def check_alike(
         jax.tree.flatten_with_path(tree, is_leaf) for tree in (first, second)
     )
     if a_structure != b_structure:
-        for has, lacks, (name, other) in ((a, b, names), (b, a, names[::-1])):
+        for has, lacks, (name, other) in ((a, b, roles), (b, a, roles[::-1])):
             known = {path for path, _ in lacks}
             for path, _ in has:
                 if path not in known:
@@ -96,14 +101,14 @@ def check_alike(
                         "Both must be the same tree; check the order of the arguments too."
                     )
         raise ValueError(
-            f"{call}: the {names[0]} and the {names[1]} must be the same tree, "
+            f"{call}: the {roles[0]} and the {roles[1]} must be the same tree, "
             f"got {a_structure} and {b_structure}."
         )
     for (path, x), (_, y) in zip(a, b, strict=True):
         if x is not None and y is not None and np.shape(x) != np.shape(y):
             raise ValueError(
-                f"{call}: {leaf_name(path)} has shape {np.shape(x)} in the {names[0]} but "
-                f"{np.shape(y)} in the {names[1]}. The shapes must be equal."
+                f"{call}: {leaf_name(path)} has shape {np.shape(x)} in the {roles[0]} but "
+                f"{np.shape(y)} in the {roles[1]}. The shapes must be equal."
             )
 
 

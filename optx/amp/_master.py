@@ -17,10 +17,10 @@ from optx._trees import (
     drop,
     find,
     is_trainable,
+    leaf_key,
     leaf_name,
     overlay,
     paths,
-    unboxed_path,
     unzip,
 )
 from optx.amp._master_formats import DTYPES, current, move, stored_for
@@ -78,22 +78,22 @@ def master_params(state: Any, params: Tree) -> Tree:
             "master_params(state, params), for a transform that has master_weights(...) in it."
         )
     masters = {
-        unboxed_path(path): master
+        leaf_key(path): (path, master)
         for holder in holders
         for path, master in jax.tree.leaves_with_path(holder.master)
     }
 
     def full(path: Path, param: Any) -> Any:
-        master = masters.pop(unboxed_path(path), None)
+        _, master = masters.pop(leaf_key(path), (None, None))
         if master is None:
             return jnp.copy(widen(param)) if is_trainable(param) else param
         check_alike(f"master_params at {leaf_name(path)}", ("params", "state"), param, master)
         return current(param, master)
 
     result = jax.tree.map_with_path(full, params)
-    if masters:
+    for path, _ in masters.values():
         raise ValueError(
-            f"master_params: the state has a master for {leaf_name(next(iter(masters)))}, but "
+            f"master_params: the state has a master for {leaf_name(path)}, but "
             "params has no such leaf. Pass the tree that was given to init."
         )
     return result

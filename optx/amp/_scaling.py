@@ -55,7 +55,14 @@ def value_and_grad(
     scale = find_scale("value_and_grad", state)
 
     def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+        before = jax.tree.leaves(args[0])
         out = fn(*args, **kwargs)
+        if any(a is not b for a, b in zip(before, jax.tree.leaves(args[0]), strict=False)):
+            raise ValueError(
+                "value_and_grad: fn changed its first argument, which is a copy, so the change "
+                "would be lost. Return the new values as aux. For an NNX module, apply nnx.grad "
+                "to a function that returns scale_loss(loss, state)."
+            )
         pair = isinstance(out, tuple | list) and len(out) == 2
         loss = out[0] if has_aux and pair else out
         if has_aux != pair or not is_trainable(loss):

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 
 from optx._entry import transformation
+from optx._labels import masked_out
 from optx._numerics import cast
 from optx._protocol import Context, Flow, GradientTransformation
 from optx._settings import Check, Rate, is_plain_zero
 from optx._trees import drop, overlay, refuse_complex
-from optx.transforms._labels import masked_out
 from optx.transforms._scale import Rated
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optx._entry import as_stage, transformation
+from optx._labels import is_function, resolve
 from optx._protocol import (
     Context,
     Flow,
@@ -15,7 +16,6 @@ from optx._protocol import (
     refuse_loss_scale,
 )
 from optx._trees import Path, Tree, drop, leaf_name, overlay, paths
-from optx.transforms._labels import is_function, resolve
 
 
 class PartitionState(NamedTuple):

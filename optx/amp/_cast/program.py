@@ -15,8 +15,8 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from optx.amp._policy import FLOAT32, HALVES, names
-from optx.amp._scopes import marked_reason
+from optx.amp._cast.policy import FLOAT32, HALVES, names
+from optx.amp._cast.scopes import marked_reason
 
 # Older JAX has a separate class for a jaxpr that carries its constants.
 AnyJaxpr = Any

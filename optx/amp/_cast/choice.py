@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx.amp._policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, Policy
-from optx.amp._program import Op, Value, all_equations, castable
+from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, Policy
+from optx.amp._cast.program import Op, Value, all_equations, castable
 
 Choice = tuple[np.dtype | None, str]  # A dtype, or None for "as traced", and a key of REASONS.
 

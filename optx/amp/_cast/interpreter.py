@@ -9,12 +9,12 @@ from jax import lax
 from jax.core import Tracer
 from jax.extend import source_info_util
 
-from optx.amp._custom_rules import with_jvp_rule, with_vjp_rule
-from optx.amp._plan import BODIES, plan
-from optx.amp._policy import ARITHMETIC, FLOAT32, HALVES, REPEATING, WHITE, Policy
-from optx.amp._program import AnyJaxpr, Kind, Op, Program, Value, castable, is_jax_function
-from optx.amp._recompute import Stretch, stretches
-from optx.amp._scopes import mark
+from optx.amp._cast.custom_rules import with_jvp_rule, with_vjp_rule
+from optx.amp._cast.plan import BODIES, plan
+from optx.amp._cast.policy import ARITHMETIC, FLOAT32, HALVES, REPEATING, WHITE, Policy
+from optx.amp._cast.program import AnyJaxpr, Kind, Op, Program, Value, castable, is_jax_function
+from optx.amp._cast.recompute import Stretch, stretches
+from optx.amp._cast.scopes import mark
 
 Arrays = dict[Value, Any]
 

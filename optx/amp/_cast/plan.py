@@ -13,10 +13,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 
-from optx.amp._choice import choose, fits
-from optx.amp._policy import AMPLIFYING, ARITHMETIC, EXACT, FLOAT32, WHITE, Policy, names
-from optx.amp._program import AnyJaxpr, Kind, Op, Program, Value, all_equations, castable, flatten
-from optx.amp._scopes import marked_reason
+from optx.amp._cast.choice import choose, fits
+from optx.amp._cast.policy import AMPLIFYING, ARITHMETIC, EXACT, FLOAT32, WHITE, Policy, names
+from optx.amp._cast.program import (
+    AnyJaxpr,
+    Kind,
+    Op,
+    Program,
+    Value,
+    all_equations,
+    castable,
+    flatten,
+)
+from optx.amp._cast.scopes import marked_reason
 
 # The parameters that hold the bodies of each primitive that is cast inside.
 BODIES = {

@@ -6,20 +6,21 @@ import os
 import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 
-from optx.amp._choice import contracted_size
-from optx.amp._policy import EXACT, REASONS, WHITE, names
-from optx.amp._program import is_jax_function
-from optx.amp._scopes import marked_reason
-from optx.amp._tracing import Call, trace
+from optx.amp._cast.choice import contracted_size
+from optx.amp._cast.policy import EXACT, REASONS, WHITE, names
+from optx.amp._cast.program import is_jax_function
+from optx.amp._cast.scopes import marked_reason
+from optx.amp._cast.tracing import Call, trace
 
 _HIDDEN = EXACT | names("convert_element_type reduce_precision iota optimization_barrier")
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "equinox", "haiku"))
-_OWN_FOLDER = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 _HEADER = ("source", "dtype", "why", "FLOPs", "ops")
 _OUTSIDE = "outside auto_cast"

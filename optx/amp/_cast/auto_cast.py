@@ -2,20 +2,20 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from optx.amp._interpreter import Interpreter
-from optx.amp._op_names import OpList, resolve
-from optx.amp._plan import argument, plan
-from optx.amp._policy import FLOAT32, HALVES, Policy
-from optx.amp._program import Value, castable
-from optx.amp._scopes import mark
-from optx.amp._tracing import Call, trace_as_float32
+from optx.amp._cast.interpreter import Interpreter
+from optx.amp._cast.op_names import OpList, resolve
+from optx.amp._cast.plan import argument, plan
+from optx.amp._cast.policy import FLOAT32, Policy, check_level, half_dtype
+from optx.amp._cast.program import Value, castable
+from optx.amp._cast.scopes import mark
+from optx.amp._cast.tracing import Call, trace_as_float32
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -64,13 +64,12 @@ def auto_cast(
             f"auto_cast: fn must be a function, got {fn!r}. It is not a context manager: write "
             "auto_cast(loss_fn)(params, batch)."
         )
-    if level not in ("O1", "O2"):
-        raise ValueError(
-            f"auto_cast: level must be 'O1' or 'O2', got {level!r}. For 'O0', use enable=False."
-        )
+    check_level("auto_cast", level)
     if not isinstance(enable, bool | np.bool_):
         raise ValueError(f"auto_cast: enable must be True or False, got {enable!r}.")
-    policy = Policy(_half(dtype), level, *resolve(custom_white_list, custom_black_list))
+    policy = Policy(
+        half_dtype("auto_cast", dtype), level, *resolve(custom_white_list, custom_black_list)
+    )
 
     @functools.wraps(fn, updated=())
     def cast_fn(*args: P.args, **kwargs: P.kwargs) -> R:
@@ -86,18 +85,6 @@ def auto_cast(
         return finish(outputs)
 
     return cast_fn
-
-
-def _half(dtype: Any) -> np.dtype:
-    try:
-        if (found := jnp.dtype(dtype)) in HALVES:
-            return found
-    except TypeError:
-        pass
-    raise ValueError(
-        f"auto_cast: dtype must be float16 or bfloat16, got {dtype!r}. For float32, use "
-        "enable=False."
-    )
 
 
 def _output_dtype(value: Value) -> np.dtype | None:

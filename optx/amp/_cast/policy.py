@@ -1,6 +1,7 @@
 """The table: which JAX primitive runs in which dtype. One not named here runs as it was traced."""
 
-from typing import NamedTuple
+import contextlib
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -82,3 +83,21 @@ class Policy(NamedTuple):
     level: str
     white: frozenset[str]
     black: frozenset[str]
+
+
+def check_level(call: str, level: str) -> None:
+    if level not in ("O1", "O2"):
+        raise ValueError(
+            f"{call}: level must be 'O1' or 'O2', got {level!r}. For 'O0', use enable=False on "
+            "auto_cast."
+        )
+
+
+def half_dtype(call: str, dtype: Any) -> np.dtype:
+    with contextlib.suppress(TypeError):
+        if (found := jnp.dtype(dtype)) in HALVES:
+            return found
+    raise ValueError(
+        f"{call}: dtype must be float16 or bfloat16, got {dtype!r}. For float32, use enable=False "
+        "on auto_cast."
+    )

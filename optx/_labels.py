@@ -6,7 +6,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
-from optx._trees import Path, Tree, is_none, leaf_name, paths
+from optx._trees import Path, Tree, is_none, leaf_name, names, paths
 
 
 def is_function(spec: Any) -> bool:
@@ -19,7 +19,7 @@ def is_function(spec: Any) -> bool:
 def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     """Each leaf's entry in `spec`: a tree like `params`, a prefix of it, or a function of it."""
     tree = spec(params) if is_function(spec) else spec
-    entries = {_names(path): (path, entry) for path, entry in jax.tree.leaves_with_path(tree)}
+    entries = {names(path): (path, entry) for path, entry in jax.tree.leaves_with_path(tree)}
     found = {}
     for path in paths(params):
         owner = next((prefix for prefix in _prefixes(path) if prefix in entries), None)
@@ -33,7 +33,7 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     # A None may stand for any subtree that belongs to another group.
     nodes = jax.tree.leaves_with_path(params, is_none)
     known = {prefix for path, _ in nodes for prefix in _prefixes(path)}
-    holes = {_names(path) for path, node in nodes if node is None}
+    holes = {names(path) for path, node in nodes if node is None}
     for key, (path, _) in entries.items():
         if nodes and key not in known and holes.isdisjoint(_prefixes(path)):
             raise ValueError(
@@ -43,23 +43,18 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     return found
 
 
-def masked_out(call: str, mask: Any, params: Tree) -> set[Path]:
+def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Path]:
     """The leaves for which `mask` is false."""
     if mask is None:
         return set()
-    entries = resolve(call, "mask", mask, params)
+    entries = resolve(call, name, mask, params)
     for path, entry in entries.items():
         if isinstance(entry, Tracer) or np.ndim(entry) or np.asarray(entry).dtype != bool:
             raise TypeError(
-                f"{call}: mask must hold one plain bool for each leaf, but has {entry!r} for "
-                f"{leaf_name(path)}. Try mask=lambda p: jax.tree.map(lambda x: x.ndim > 1, p)."
+                f"{call}: {name} must hold one plain bool for each leaf, but has {entry!r} for "
+                f"{leaf_name(path)}. Try jax.tree.map(lambda x: x.ndim > 1, params)."
             )
     return {path for path, entry in entries.items() if not entry}
-
-
-def _names(path: Path) -> tuple[str, ...]:
-    """A path whatever its containers, so that a dict can label a FrozenDict or a module."""
-    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
 
 
 def _prefixes(path: Path) -> list[tuple[str, ...]]:
@@ -67,5 +62,5 @@ def _prefixes(path: Path) -> list[tuple[str, ...]]:
 
     NNX boxes each leaf under `.value` at `init` but not at `update`, so that name counts too.
     """
-    names = (*_names(path), "value")
-    return [names[:length] for length in range(len(names), -1, -1)]
+    full = (*names(path), "value")
+    return [full[:length] for length in range(len(full), -1, -1)]

@@ -9,8 +9,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 
-from optx.amp._policy import FLOAT32, HALVES, names
-from optx.amp._program import AnyJaxpr, all_equations, castable
+from optx.amp._cast.policy import FLOAT32, HALVES, names
+from optx.amp._cast.program import AnyJaxpr, all_equations, castable
 
 # What these compute, or hand to foreign code, depends on the width of their inputs.
 _READS_BITS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")

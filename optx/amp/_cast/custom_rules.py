@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from optx.amp._program import Op
+from optx.amp._cast.program import Op
 
 Body = Callable[..., list[Any]]
 # (rule, the types to trace it on, *inputs) -> (its outputs, their types as traced)

@@ -9,8 +9,8 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optx.amp._policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, names
-from optx.amp._program import Op, Program, Value
+from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, names
+from optx.amp._cast.program import Op, Program, Value
 
 # Communication is not cheap, and a `checkpoint_name` must stay visible to the user's own policy.
 _CHEAP = (ARITHMETIC | BLACK | EXACT | names("convert_element_type iota and or not")) - names("""

@@ -1,0 +1,155 @@
+"""Turn float32 parameters and their optimizer into half-precision ones."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+from jax.typing import DTypeLike
+
+from optx._entry import as_stage, transformation
+from optx._labels import is_function, masked_out
+from optx._numerics import cast, widen
+from optx._protocol import Context, Flow, Stage
+from optx._settings import Check
+from optx._trees import Path, Tree, drop, find, leaf_key, leaf_name, paths, trainable
+from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
+from optx.amp._master import Master, MasterState
+from optx.amp._master_formats import stored_for
+
+
+def decorate(
+    params: Tree,
+    tx: Any,
+    *,
+    level: str,
+    dtype: DTypeLike = jnp.float16,
+    keep_float32: Any = None,
+    master_weights: bool = True,
+) -> tuple[Tree, Any]:
+    """Prepare parameters and their transform for `auto_cast` at `level`.
+
+    At "O1" both come back as they are. At "O2" the parameters are cast to `dtype`, and the new
+    transform's `init` starts the master weights from the original values, not their rounding. It
+    keeps those on the host for that.
+
+    Args:
+        params: One model's parameters, or a list of them. float64 and integers are left alone.
+        tx: A transform, or a list with one for each model. If it has `master_weights` already,
+            such as with `extra_bits`, those are used.
+        level: "O1" or "O2".
+        dtype: float16 or bfloat16.
+        keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
+            default those of rank below 2, such as biases and the scales of norms.
+        master_weights: Whether to add master weights. Without them small updates are lost.
+
+    Example:
+        >>> params = {"w": jnp.full((1, 1), 1 / 3), "b": jnp.zeros(1)}
+        >>> half, tx = optx.amp.decorate(params, optx.adam(), level="O2")
+        >>> half["w"].dtype.name, half["b"].dtype.name
+        ('float16', 'float32')
+        >>> bool(optx.amp.master_params(tx.init(half), half)["w"] == params["w"])
+        True
+    """
+    check_level("decorate", level)
+    half = half_dtype("decorate", dtype)
+    master_weights = Check("decorate").flag("master_weights", master_weights)
+    several = type(tx) in (list, tuple)
+    if several and (type(params) not in (list, tuple) or len(params) != len(tx)):
+        raise ValueError(
+            f"decorate: got {len(tx)} transforms, so params must be a list of as many models."
+        )
+    stages = [as_stage("decorate", "tx", own) for own in (tx if several else [tx])]
+    if level == "O1":
+        return params, tx
+
+    kept = _kept(trainable(params), keep_float32)
+    narrow = jax.tree.map_with_path(lambda p, x: x if p in kept else _cast(p, x, half), params)
+    if not master_weights:
+        return narrow, tx
+    originals = jax.tree.map(_original, params, narrow)
+    if several:
+        return narrow, type(tx)(_seeded(s, [o]) for s, o in zip(stages, originals, strict=True))
+    # One transform for a list of models may be initialised on the list, or on each in turn.
+    models = originals if type(params) in (list, tuple) else ()
+    return narrow, _seeded(stages[0], [originals, *models])
+
+
+def _kept(params: Tree, keep_float32: Any) -> set[Path]:
+    mask = (lambda _, leaf: np.ndim(leaf) < 2) if keep_float32 is None else keep_float32
+    if is_function(mask):
+        mask = jax.tree.map_with_path(mask, params)
+    return set(paths(params)) - masked_out("decorate", mask, params, "keep_float32")
+
+
+def _cast(path: Path, x: Any, half: np.dtype) -> Any:
+    if not hasattr(x, "dtype") or x.dtype not in (FLOAT32, *HALVES):
+        return x
+    narrow = cast(x, half)
+    if not isinstance(narrow, Tracer) and (jnp.isinf(narrow) & jnp.isfinite(x)).any():
+        raise ValueError(
+            f"decorate: {leaf_name(path)} has values too large for {half}. Name it in "
+            "keep_float32, or use bfloat16."
+        )
+    return narrow
+
+
+def _original(x: Any, narrow: Any) -> Any:
+    """What a half leaf's master starts from. A copy on the host frees the device's memory."""
+    if not hasattr(narrow, "dtype") or narrow.dtype not in HALVES:
+        return None
+    if isinstance(x, Tracer) or not getattr(x, "is_fully_addressable", True):
+        return x
+    return np.array(x)
+
+
+def _seeded(stage: Stage, trees: list[Tree]) -> Any:
+    if not any(isinstance(held, Master) for held in stage.walk()):
+        stage = Master(stage, FLOAT32)
+    return transformation(_Seeded(stage, trees))
+
+
+class _Seeded(Stage):
+    """`inner`, whose fresh masters get back what the cast to half precision rounded off."""
+
+    def __init__(self, inner: Stage, trees: list[Tree]) -> None:
+        self.name, self.state_type = inner.name, inner.state_type
+        self.inner, self.children = inner, (inner,)
+        self.originals = [{leaf_key(p): x for p, x in jax.tree.leaves_with_path(t)} for t in trees]
+
+    def flatten(self) -> tuple[Stage, ...]:
+        return self.inner.flatten()
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return self.inner.run(flow, state, ctx)
+
+    def init(self, params: Tree) -> Any:
+        state, leaves = self.inner.init(params), dict(jax.tree.leaves_with_path(params))
+        mastered = {path for held in find(state, MasterState) for path in paths(held.master)}
+        for path, param in jax.tree.leaves_with_path(drop(params, self.frozen(params) | mastered)):
+            if jnp.result_type(param) in HALVES:
+                raise ValueError(
+                    f"decorate: tx has master weights, but none for {leaf_name(path)}. Put "
+                    "master_weights around all of tx, or pass master_weights=False."
+                )
+        seed = lambda path, old: stored_for(
+            leaves[path], self._value(path, leaves[path]), old.dtype
+        )
+        is_held = lambda node: isinstance(node, MasterState)
+        seeded = lambda held: held._replace(master=jax.tree.map_with_path(seed, held.master))
+        return jax.tree.map(lambda x: seeded(x) if is_held(x) else x, state, is_leaf=is_held)
+
+    def _value(self, path: Path, param: jax.Array) -> jax.Array:
+        """The original that rounds to `param`, or `param` itself if it was changed since."""
+        found = [tree.get(leaf_key(path)) for tree in self.originals]
+        found = [x for x in found if x is not None and x.shape == param.shape]
+        if not found:
+            raise ValueError(
+                f"decorate: init got {leaf_name(path)} of shape {param.shape}, which decorate did "
+                "not return. Call init on the parameters that it returned."
+            )
+        value = widen(param)
+        for original in map(widen, found):
+            value = jnp.where((original.astype(param.dtype) == param).all(), original, value)
+        return value
