@@ -17,8 +17,10 @@ ROOT = Path(__file__).resolve().parent
 # For each task: the extra that it needs, whether it can use a GPU, and what Python runs.
 TASKS = {
     "demo": ("examples", True, ["-m", "examples.digits"]),
+    "finetune": ("finetune", True, ["-m", "examples.finetune"]),
     "test": ("test", False, ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]),
     "bench": ("bench", True, ["-m", "benchmarks"]),
+    "docs": ("docs", False, ["-m", "mkdocs", "build", "--strict"]),
     "lint": ("lint", False, None),
 }
 
@@ -49,8 +51,8 @@ def environment(extras, jax):
     return python
 
 
-def call(*command):
-    if code := subprocess.call(command, cwd=ROOT):
+def call(*command, folder=ROOT):
+    if code := subprocess.call(command, cwd=folder, env=os.environ | {"PYTHONPATH": str(ROOT)}):
         sys.exit(code)
 
 
@@ -65,7 +67,8 @@ def main():
     extra, uses_gpu, command = TASKS[args.task]
     python = environment([extra, *filter(None, [uses_gpu and cuda_extra()])], args.jax)
     if command:
-        call(python, *command, *args.arguments)
+        # The examples take and write the user's files, so they run in the user's folder.
+        call(python, *command, *args.arguments, folder=None if "examples" in command[1] else ROOT)
     else:
         call(python, "-m", "ruff", "check", *args.arguments)
         call(python, "-m", "ruff", "format", "--check")

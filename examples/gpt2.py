@@ -1,6 +1,6 @@
 """A pretrained GPT-2 in plain float32 JAX, and its loss under `auto_cast`.
 
-    pip install huggingface_hub safetensors tokenizers
+    pip install ".[finetune]"
     python -m examples.gpt2
 
 The first run downloads distilgpt2 (350 MB) from huggingface.co.
@@ -15,20 +15,24 @@ from pydoc_data.topics import topics
 import jax
 import jax.numpy as jnp
 import numpy as np
+from huggingface_hub import hf_hub_download
+from safetensors.numpy import load_file, save_file
+from tokenizers import Tokenizer
 
 import optx.amp
 
 
-def load(name="distilbert/distilgpt2"):
-    """The parameters, configuration and tokenizer of a GPT-2 model on the Hugging Face hub."""
-    from huggingface_hub import hf_hub_download
-    from safetensors.numpy import load_file
-    from tokenizers import Tokenizer
+def fetch(name, file):
+    """The path of one of a model's files. `name` is a folder, or a name on the Hugging Face hub."""
+    return str(Path(name, file)) if Path(name).is_dir() else hf_hub_download(name, file)
 
-    config = json.loads(Path(hf_hub_download(name, "config.json")).read_text())
+
+def load(name="distilbert/distilgpt2"):
+    """The parameters, configuration and tokenizer of a GPT-2 model."""
+    config = json.loads(Path(fetch(name, "config.json")).read_text())
     if config.get("model_type") != "gpt2":
         raise ValueError(f"{name} is not a GPT-2 model. Try distilbert/distilgpt2.")
-    stored = load_file(hf_hub_download(name, "model.safetensors"))
+    stored = load_file(fetch(name, "model.safetensors"))
     arrays = {key.removeprefix("transformer."): array for key, array in stored.items()}
 
     def layer(prefix):
@@ -41,9 +45,21 @@ def load(name="distilbert/distilgpt2"):
         "h": [{part: layer(f"h.{i}.{part}") for part in parts} for i in range(config["n_layer"])],
         "ln_f": layer("ln_f"),
     }
-    tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
+    tokenizer = Tokenizer.from_file(fetch(name, "tokenizer.json"))
     # From tokenizers 1.0, only a compiled tokenizer can encode.
     return params, config, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+
+
+def save(params, like, folder):
+    """Write a folder for `load`, with the configuration and tokenizer of the model `like`."""
+    arrays = {}
+    for path, x in jax.tree.leaves_with_path(params):
+        name = jax.tree_util.keystr(path, simple=True, separator=".")
+        arrays[f"transformer.{name}" + ".weight" * (len(path) == 1)] = np.asarray(x)
+    folder.mkdir(parents=True, exist_ok=True)
+    save_file(arrays, folder / "model.safetensors", {"format": "pt"})
+    for file in ("config.json", "tokenizer.json"):
+        (folder / file).write_bytes(Path(fetch(like, file)).read_bytes())
 
 
 def forward(params, tokens, config):

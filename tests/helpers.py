@@ -57,7 +57,9 @@ def find(state, kind):
 
 
 def bits(tree):
-    return jax.tree.map(lambda x: (str(x.dtype), x.shape, np.asarray(x).tobytes()), tree)
+    is_key = lambda x: jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
+    data = lambda x: np.asarray(jax.random.key_data(x) if is_key(x) else x).tobytes()
+    return jax.tree.map(lambda x: (str(x.dtype), x.shape, data(x)), tree)
 
 
 def assert_same_bits(actual, expected):

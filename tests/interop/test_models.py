@@ -1,0 +1,160 @@
+"""Float16 training loops in Flax Linen, Flax NNX and Equinox."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import linen, nnx
+from flax.training.train_state import TrainState
+
+import optx
+from optx import amp
+from tests.helpers import assert_close, assert_same_bits, bits
+
+pytestmark = pytest.mark.lenient
+X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
+Y = X[:, :1] - 2 * X[:, 1:2]
+BATCHES = [X * np.float32(1e6) if i == 20 else X for i in range(60)]  # One overflows float16.
+
+
+def guarded(optimizer=None):
+    scale = amp.dynamic_loss_scale(2.0**8)
+    return optx.chain(scale, optx.clip_by_global_norm(1), optimizer or optx.nadam(0.05))
+
+
+def mse(y):
+    return jnp.mean(jnp.square(y - Y))
+
+
+def check(losses, holder, params, leaf):
+    """The loop learnt in float16, and the state can be read in the library's own `holder`."""
+    assert losses[-1] < losses[0] / 20
+    assert jnp.float16 in [x.dtype for x in jax.tree.leaves(params) if hasattr(x, "dtype")]
+    assert optx.report(holder)[:2] == (59, 1)
+    assert amp.state_dict(holder)["scale"] == [2.0**7]
+    assert "call 21" in optx.explain(holder, params)
+    assert leaf in optx.explain(holder, params)
+    masters = amp.master_params(holder, params)
+    for master, param in zip(*map(jax.tree.leaves, (masters, params)), strict=True):
+        if hasattr(param, "dtype"):
+            assert master.dtype == jnp.float32
+            assert (master.astype(param.dtype) == param).all()
+
+
+def test_linen_train_state_with_batch_norm():
+    class Net(linen.Module):
+        @linen.compact
+        def __call__(self, x):
+            x = linen.BatchNorm(use_running_average=False)(linen.Dense(16)(x))
+            return linen.Dense(1)(jax.nn.relu(x))
+
+    variables = Net().init(jax.random.key(0), X)
+    params, tx = amp.decorate(variables["params"], guarded(), level="O2")
+    state, stats = (
+        TrainState.create(apply_fn=Net().apply, params=params, tx=tx),
+        variables["batch_stats"],
+    )
+
+    @amp.auto_cast
+    def loss_fn(params, stats, x):
+        y, new = Net().apply({"params": params, "batch_stats": stats}, x, mutable="batch_stats")
+        return mse(y), new["batch_stats"]
+
+    @jax.jit
+    def step(state, stats, x):
+        (loss, new), grads = amp.value_and_grad(loss_fn, state, has_aux=True)(
+            state.params, stats, x
+        )
+        state = state.apply_gradients(grads=grads)
+        finite = optx.report(state).finite
+        return state, jax.tree.map(lambda n, o: jnp.where(finite, n, o), new, stats), loss
+
+    losses = []
+    for x in BATCHES:
+        before = bits(stats)
+        state, stats, loss = step(state, stats, x)
+        assert (bits(stats) == before) == (x is not X)
+        losses.append(loss)
+    check(losses, state, state.params, "['Dense_0']['kernel']")
+
+
+def nnx_model():
+    rngs = nnx.Rngs(0)
+    return nnx.Sequential(nnx.Linear(4, 16, rngs=rngs), jax.nn.relu, nnx.Linear(16, 1, rngs=rngs))
+
+
+def test_nnx_optimizer():
+    model, tx = amp.decorate(nnx_model(), guarded(), level="O2")
+    optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+    assert_same_bits(*map(jax.tree.leaves, (amp.master_params(optimizer, model), nnx_model())))
+
+    @nnx.jit
+    def step(model, optimizer, x):
+        loss_fn = amp.auto_cast(lambda model: mse(model(x)))
+        loss, grads = amp.value_and_grad(loss_fn, optimizer)(model)
+        optimizer.update(model, nnx.state(grads))
+        return loss
+
+    losses = [step(model, optimizer, x) for x in BATCHES]
+    check(losses, optimizer, nnx.state(model, nnx.Param), "['layers'][0]['kernel']")
+    loaded = amp.load_state_dict(optimizer, amp.state_dict(optimizer) | {"scale": 4.0})
+    step(model, loaded, X)
+    assert (optx.report(loaded).loss_scale, optx.report(loaded).steps) == (4, 60)
+
+
+def by_rank(params):
+    return jax.tree.map(lambda p: p.ndim > 1, params)
+
+
+def by_name(params):
+    return jax.tree.map_with_path(lambda path, _: path[-1].key == "kernel", params)
+
+
+@pytest.mark.parametrize("use", ["labels", "mask"])
+@pytest.mark.parametrize("spec", [by_rank, by_name, "boxed tree", "bare tree", "dict"])
+def test_nnx_groups_and_masks_match_though_paths_differ(spec, use):
+    model = nnx_model()
+    before = nnx.clone(model)
+    params = nnx.state(model, nnx.Param)
+    trees = {"boxed tree": by_rank(params), "bare tree": by_rank(nnx.to_pure_dict(params))}
+    trees["dict"] = {"layers": {i: {"kernel": True, "bias": False} for i in (0, 2)}}
+    spec = trees.get(spec, spec)
+    if use == "labels":
+        tx = optx.partition({True: optx.sgd(1, momentum=0.5), False: optx.freeze()}, spec)
+    else:
+        tx = optx.chain(optx.scale(0), optx.add_decayed_weights(1, mask=spec), optx.sgd(1))
+    model.layers[0].bias[...] = before.layers[0].bias[...] = jnp.ones(16)
+    optimizer = nnx.Optimizer(model, optx.chain(tx), wrt=nnx.Param)
+    optimizer.update(model, nnx.state(before, nnx.Param))  # The gradient is the parameter.
+    assert not model.layers[0].kernel[...].any()
+    assert (model.layers[0].bias[...] == 1).all()
+
+
+def test_equinox_with_filtered_trees():
+    model = eqx.nn.MLP(4, 1, 16, 1, key=jax.random.key(0))
+    model, tx = amp.decorate(model, guarded(), level="O2")
+    state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+
+    @eqx.filter_jit
+    def step(model, state, x):
+        params, static = eqx.partition(model, eqx.is_inexact_array)
+        loss_fn = amp.auto_cast(lambda params: mse(jax.vmap(eqx.combine(params, static))(x)))
+        loss, grads = amp.value_and_grad(loss_fn, state)(params)
+        updates, state = tx.update(grads, state, params)
+        return optx.apply_updates(model, updates), state, loss
+
+    losses = []
+    for x in BATCHES:
+        model, state, loss = step(model, state, x)
+        losses.append(loss)
+    check(losses, state, model, ".layers[0].weight")
+
+
+def test_equinoxs_apply_updates_promotes_and_ours_does_not():
+    model = jax.tree.map(jnp.float16, eqx.nn.Linear(2, 2, key=jax.random.key(0)))
+    tx = optx.sgd(0.5)
+    updates, _ = tx.update(model, tx.init(model))
+    assert eqx.apply_updates(model, updates).weight.dtype == jnp.float32
+    assert optx.apply_updates(model, updates).weight.dtype == jnp.float16
+    assert_close(optx.apply_updates(model, updates).weight, model.weight / 2)
