@@ -1,5 +1,6 @@
 """Compact state: bytes held and moved, step time, and final loss against float32 state."""
 
+import re
 import statistics
 
 import jax
@@ -51,8 +52,11 @@ def h100():
     rows = []
     for name, contender in contenders().items():
         p = plan(contender.step, *contender.abstract_arguments(SHAPES), donate_argnums=(0, 1))
-        rows.append((name, p.kernels, f"{p.bytes_moved / SIZE:.2f}", f"{p.temp_bytes / SIZE:.2f}"))
-    header = "State", "Kernels", "Bytes moved a parameter", "Scratch B/param"
+        # The compiler deletes a cast to half that is cast back. These forms of it must be left.
+        rounding = r"reduce-precision\(" if SETTINGS[name][1] else r"= bf16\S* convert\(%param"
+        sizes = f"{p.bytes_moved / SIZE:.2f}", f"{p.temp_bytes / SIZE:.2f}"
+        rows.append((name, p.kernels, *sizes, "yes" if re.search(rounding, p.hlo) else "NO"))
+    header = "State", "Kernels", "Bytes moved a parameter", "Scratch B/param", "Rounding kept"
     print_table("Counts from the program compiled for an H100", header, rows)
 
 

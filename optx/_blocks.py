@@ -59,7 +59,7 @@ class Blocks(NamedTuple):
     def _with(self, *sizes: int) -> tuple[int, ...]:
         return (*self.shape[: self.axis], *sizes, *self.shape[self.axis + 1 :])
 
-    def _sharded_like(self, x: jax.Array, fn: Any, size: int) -> Callable[[jax.Array], jax.Array]:
+    def _sharded_like(self, x: jax.Array, fn: Any, size: int) -> Any:
         """On an explicit mesh, let XLA shard the reshapes, and name only the result's sharding."""
         sharding = jax.typeof(x).sharding
         if not sharding.mesh.explicit_axes:

@@ -23,7 +23,7 @@ def stored_for(param: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array
     value = _if_unchanged(param, cast(value, jnp.float32))
     if dtype == jnp.float32:
         return value
-    return _remainder(value, widen(param), param.dtype, dtype)
+    return _remainder(value, _rounded(value, param.dtype), param.dtype, dtype)
 
 
 @jax.jit

@@ -1,0 +1,39 @@
+site_name: optx
+site_description: Optimizer transforms for JAX that skip a bad step whole.
+strict: true
+theme:
+  name: material
+  font: false
+  features: [content.code.copy]
+nav:
+  - Guide: index.md
+  - auto_cast: auto-cast.md
+  - Compact state: compact-state.md
+  - Gradient compression: dgc.md
+  - Other libraries: interop.md
+  - Moving to optx: migration.md
+  - Your own stage: own-stage.md
+  - Performance: performance.md
+  - Limits: limits.md
+  - Architecture: architecture.md
+  - API: api.md
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            heading_level: 3
+            show_root_heading: true
+            show_source: false
+            separate_signature: true
+            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+markdown_extensions:
+  - admonition
+  - pymdownx.superfences
+  - pymdownx.arithmatex: { generic: true }
+extra_javascript:
+  - https://cdnjs.cloudflare.com/ajax/libs/mathjax/3.2.2/es5/tex-mml-chtml.js

@@ -1,0 +1,39 @@
+"""Every snippet of the README and the manual, and every notebook, runs."""
+
+import re
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+import optx
+from tests.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("page", filter(snippets, PAGES), ids=lambda page: page.name)
+def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = {"__name__": "__main__"}
+    for i, snippet in enumerate(snippets(page)):
+        exec(compile(snippet, f"{page.name}, snippet {i + 1}", "exec"), names)
+
+
+def test_the_api_page_has_every_public_name():
+    listed = set(re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text(), re.M))
+    public = {f"{m.__name__}.{name}" for m in (optx, optx.amp) for name in m.__all__}
+    assert listed == public - {"optx.amp"}
+
+
+@pytest.mark.parametrize("name", ["quick_start", "mixed_precision", "gradient_compression"])
+def test_a_notebook_runs_and_plots(name):
+    notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": ROOT}}).execute()
+    outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
+    assert any("image/png" in output.get("data", {}) for output in outputs)

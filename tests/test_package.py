@@ -1,0 +1,83 @@
+"""The package as a whole: its imports, its set-up script, and installing it."""
+
+import ast
+import os
+import shutil
+import subprocess
+import sys
+import venv
+
+import jax
+import pytest
+
+import run
+from tests.examples.test_docs import snippets
+from tests.processes import ROOT, python
+
+
+def imports():
+    """Each module of the package, and the modules that it imports."""
+    for path in (ROOT / "optx").rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
+        names = {n.module for n in nodes if isinstance(n, ast.ImportFrom)}
+        names |= {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
+        yield ".".join(path.relative_to(ROOT).with_suffix("").parts), names
+
+
+def test_imports_run_one_way_and_use_only_public_jax():
+    layer = lambda name: next((p for p in ("amp", "transforms") if f"optx.{p}" in name), "core")
+    for module, names in imports():
+        for name in names:
+            assert name.split(".")[0] in {"optx", "jax", "numpy", *sys.stdlib_module_names}
+            assert not name.startswith("jax._")
+            if module != "optx.__init__":
+                assert layer(name) in ("core", layer(module)), (module, name)
+
+
+def test_importing_starts_no_back_end():
+    """With a platform that does not exist, starting one fails."""
+    broken = os.environ | {"JAX_PLATFORMS": "none"}
+    python("-c", "import optx; optx.chain(optx.amp.dynamic_loss_scale(), optx.nadam())", env=broken)
+    with pytest.raises(AssertionError, match="backend"):
+        python("-c", "import optx; optx.chain().init(0.0)", env=broken)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="JAX has CUDA builds for Linux only")
+@pytest.mark.parametrize(
+    ("status", "extra"),
+    [("CUDA Version: 12.4", "cuda12"), ("CUDA Version: 13.1", "cuda13"), ("No devices", None)],
+)
+def test_the_set_up_picks_the_drivers_cuda(status, extra, tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{status}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert run.cuda_extra() == extra
+
+
+@pytest.mark.install
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_a_fresh_install_runs_the_readmes_first_example(source, tmp_path):
+    project = tmp_path / "project"
+    shutil.copytree(ROOT / "optx", project / "optx", ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md", ".gitignore"):
+        shutil.copy(ROOT / name, project)
+    if source == "wheel":
+        python("-m", "build", "--outdir", tmp_path, project)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        git = ["git", "-c", "user.name=test", "-c", "user.email=test@localhost", "-C", project]
+        for command in (["init"], ["add", "."], ["commit", "--no-gpg-sign", "-m", "Test"]):
+            subprocess.run([*git, *command], check=True, capture_output=True)
+        target = f"git+{project.as_uri()}"
+
+    venv.create(tmp_path / "env", with_pip=True)
+    fresh = {
+        "executable": tmp_path / "env" / ("Scripts" if os.name == "nt" else "bin") / "python",
+        "folder": tmp_path,
+        "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
+    }
+    python("-m", "pip", "install", "--no-compile", target, f"jax=={jax.__version__}", **fresh)
+    assert "1 skipped" in python("-c", snippets(ROOT / "README.md")[0], **fresh)
+    typed = "import importlib.resources as r; print(*r.files('optx').glob('py.typed'))"
+    assert python("-c", typed, **fresh).startswith(str(tmp_path / "env"))
+    shutil.rmtree(tmp_path / "env")
