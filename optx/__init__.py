@@ -3,17 +3,23 @@
 from optx import amp
 from optx._apply import apply_updates
 from optx._chain import chain
+from optx._data_parallel import data_parallel
 from optx._protocol import GradientTransformation
 from optx._report import Report, explain, report
 from optx._schedules import piecewise_constant, warmup_cosine
+from optx._workers import per_worker
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
 from optx.transforms._clip import clip_by_global_norm, clip_by_norm, clip_by_value
 from optx.transforms._decay import add_decayed_weights
+from optx.transforms._dgc import dgc
 from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
 from optx.transforms._partition import freeze, partition
+from optx.transforms._residual import dgc_step
 from optx.transforms._scale import scale, scale_by_learning_rate
 from optx.transforms._sgd import sgd, trace
+from optx.transforms._sparse import SparseGrad, top_k_magnitude
+from optx.transforms._traffic import dgc_traffic
 
 __version__ = "0.1.0"
 
@@ -22,6 +28,7 @@ __all__ = [
     "GradientTransformation",
     "NAdamState",
     "Report",
+    "SparseGrad",
     "accumulate",
     "adam",
     "adamw",
@@ -32,11 +39,16 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_value",
+    "data_parallel",
+    "dgc",
+    "dgc_step",
+    "dgc_traffic",
     "explain",
     "freeze",
     "nadam",
     "nadamw",
     "partition",
+    "per_worker",
     "piecewise_constant",
     "report",
     "scale",
@@ -44,6 +56,7 @@ __all__ = [
     "scale_by_learning_rate",
     "scale_by_nadam",
     "sgd",
+    "top_k_magnitude",
     "trace",
     "warmup_cosine",
 ]

@@ -3,6 +3,8 @@
 import itertools
 from typing import Any
 
+import jax
+
 from optx._entry import as_stage, transformation
 from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
 from optx._settings import Check
@@ -52,12 +54,34 @@ class _Chain(Stage):
             for held in before.walk():
                 if held.final:
                     raise ValueError(f"chain: {after.name} cannot follow {held.name}: {held.final}")
+        exchanges = [held for held in self.walk() if held.exchanges]
+        if len(exchanges) > 1 and (exchange := self.across_workers()):
+            raise ValueError(
+                f"chain: with an axis_name, {exchange.name} must appear once, but appears "
+                f"{len(exchanges)} times. After the first, all workers hold the same gradients."
+            )
+        # Our stages declare their state. Anyone else's is seen at init.
+        declares = lambda held: not held.children and getattr(held.state_type, "_fields", ())
+        self._check_stateless([any(map(declares, child.walk())) for child in children])
+
+    def _check_stateless(self, stateful: list[bool]) -> None:
+        """Refuse state that would be fed each worker's own gradient, and so differ among them."""
+        for i, child in enumerate(self.children):
+            if (exchange := child.across_workers()) and any(stateful[:i]):
+                raise ValueError(
+                    f"chain: {self.children[stateful.index(True)].name} keeps state, so it cannot "
+                    f"come before {exchange.name}(axis_name={exchange.axis_name!r}), where each "
+                    f"worker has its own gradient. Move it after {exchange.name}. Only the loss "
+                    "scale and stateless stages go before, such as clips and decay at a fixed rate."
+                )
 
     def flatten(self) -> tuple[Stage, ...]:
         return tuple(stage for child in self.children for stage in child.flatten())
 
     def init(self, params: Tree) -> tuple[Any, ...]:
-        return tuple(child.init(params) for child in self.children)
+        states = tuple(child.init(params) for child in self.children)
+        self._check_stateless([bool(jax.tree.leaves(state)) for state in states])
+        return states
 
     def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
         if len(state) != len(self.children):

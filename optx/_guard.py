@@ -10,6 +10,7 @@ from optx._norms import leaf_squares
 from optx._numerics import all_of, cast, increment, keep, safe_sqrt, scalar_dtype, zero_count
 from optx._protocol import Context, Flow, Stage, wrong_state
 from optx._trees import Path, Tree, is_trainable, paths
+from optx._workers import Workers, workers_differ
 
 
 class Fault(enum.IntEnum):
@@ -49,6 +50,7 @@ class Guard:
         self.scaler = next((held.scaler for held in stage.walk() if held.scaler), None)
         self.by_blocks = any(held.reads_blocks for held in stage.walk())
         self.checks_updates = any(held.checks_updates for held in stage.walk())
+        self.exchange = stage.across_workers() or stage
 
     def init(self, params: Tree) -> GuardState:
         record = SkipRecord(
@@ -60,20 +62,29 @@ class Guard:
             fault=jnp.zeros((), jnp.int8),
             leaf_faults=jnp.zeros(max(len(jax.tree.leaves(params)), 1), jnp.int8),
         )
-        return GuardState(record, self.scaler and self.scaler.init(), self.stage.init(params))
+        inner = self.stage.init(params)
+        if self.exchange.axis_name is None and workers_differ(inner):
+            raise ValueError(
+                f"{self.stage.name}: another library's stage hides a dgc with an axis_name, so "
+                "each worker would decide alone what to skip. Make dgc a stage of this optx.chain."
+            )
+        return GuardState(record, self.scaler and self.scaler.init(), inner)
 
     def run(self, flow: Flow, state: GuardState, ctx: Context) -> tuple[Flow, GuardState]:
         self._check_state(state, flow.tree)
         if self.scaler:
             flow = self.scaler.unscale(flow.tree, state.loss_scale)
-        norm, fault, leaf_faults = self._judge(flow, ctx, state.record.grad_norm.dtype)
+        workers = Workers.along(self.exchange.name, self.exchange.axis_name)
+        own, norm, fault, leaf_faults = self._judge(
+            flow, ctx, state.record.grad_norm.dtype, workers
+        )
 
         watcher = _Watcher(paths(flow.tree)) if self.checks_updates else None
         ctx = ctx._replace(ok=fault == 0, watch=watcher and watcher.watch)
-        flow, inner = self.stage.run(flow._replace(norm=norm), state.inner, ctx)
+        flow, inner = self.stage.run(flow._replace(norm=own), state.inner, ctx)
         if watcher:
             fault, leaf_faults = keep(
-                ctx.ok, watcher.judge(inner, state.inner), (fault, leaf_faults)
+                ctx.ok, watcher.judge(inner, state.inner, workers), (fault, leaf_faults)
             )
             inner = keep(fault == 0, inner, state.inner)
 
@@ -82,17 +93,28 @@ class Guard:
         record = _recorded(state.record, norm, fault, leaf_faults)
         return flow._replace(live=all_of(ok, flow.live)), GuardState(record, loss_scale, inner)
 
-    def _judge(self, flow: Flow, ctx: Context, dtype: Any) -> tuple[jax.Array, ...]:
-        """The norm of the true gradients, the step's fault, and each leaf's."""
+    def _judge(
+        self, flow: Flow, ctx: Context, dtype: Any, workers: Workers
+    ) -> tuple[jax.Array, ...]:
+        """The true gradients' norm here and over all workers, the step's fault, and each leaf's."""
         leaves = [None if p in ctx.frozen else g for p, g in jax.tree.leaves_with_path(flow.tree)]
         squares = leaf_squares(leaves or [None], self.by_blocks).astype(dtype)
         total = jnp.sum(squares)
-        norm = safe_sqrt(total) * (1 if flow.factor is None else flow.factor.astype(dtype))
-        fault = jnp.maximum(_fault_of(total), _fault_of(norm * norm))
+        own = norm = safe_sqrt(total) * (1 if flow.factor is None else flow.factor.astype(dtype))
         admitted = all_of(*(stage.admits(ctx.extra) for stage in self.stage.walk()))
+        if workers.axis is not None:  # One worker's inf or NaN survives a mean.
+            refused = cast(admitted is not None and ~admitted, dtype)
+            means = workers.mean(jnp.append(squares, jnp.stack([total, own * own, refused])))
+            squares, total, norm, admitted = (
+                means[:-3],
+                means[-3],
+                safe_sqrt(means[-2]),
+                means[-1] == 0,
+            )
+        fault = jnp.maximum(_fault_of(total), _fault_of(norm * norm))
         if admitted is not None:
             fault = jnp.where(admitted, fault, _code(Fault.EXTRA))
-        return norm, fault, _fault_of(squares)
+        return own, norm, fault, _fault_of(squares)
 
     def _check_state(self, state: GuardState, grads: Tree) -> None:
         name = self.stage.name
@@ -123,12 +145,13 @@ class _Watcher:
         for path, update in jax.tree.leaves_with_path(updates):
             self.bad[path] |= keep(live, ~jnp.isfinite(update).all(), False)
 
-    def judge(self, new: Any, old: Any) -> tuple[jax.Array, jax.Array]:
+    def judge(self, new: Any, old: Any, workers: Workers) -> tuple[jax.Array, jax.Array]:
         # A value that was never finite is no fault: a best loss may well start at inf.
         pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
         spoilt = [(jnp.isfinite(o) & ~jnp.isfinite(n)).any() for n, o in pairs if is_trainable(n)]
-        leaf_faults = _code(Fault.UPDATE) * jnp.stack(list(self.bad.values())).astype(jnp.int8)
-        state_fault = _code(Fault.STATE) * jnp.array(spoilt, bool).any().astype(jnp.int8)
+        bad = workers.any(jnp.stack([*self.bad.values(), jnp.array(spoilt, bool).any()]))
+        leaf_faults = _code(Fault.UPDATE) * bad[:-1].astype(jnp.int8)
+        state_fault = _code(Fault.STATE) * bad[-1].astype(jnp.int8)
         return jnp.where(leaf_faults.any(), _code(Fault.UPDATE), state_fault), leaf_faults
 
 

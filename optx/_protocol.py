@@ -125,6 +125,8 @@ class Stage:
     reads_blocks: bool = False  # Whether it reduces each gradient over its `Blocks`.
     scaler: Scaler | None = None
     final: str | None = None  # Why no stage may follow this one, and what to do instead.
+    exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
+    axis_name: str | None = None  # Across which axis it does so. None for a single worker.
 
     def init(self, params: Tree) -> Any:
         return EmptyState()
@@ -149,6 +151,10 @@ class Stage:
         yield self
         for child in self.children:
             yield from child.walk()
+
+    def across_workers(self) -> "Stage | None":
+        """The stage here that exchanges gradients across an axis."""
+        return next((held for held in self.walk() if held.axis_name is not None), None)
 
     def run(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         """`step`, under the rules that hold for every stage."""

@@ -18,6 +18,7 @@ from optx._protocol import (
 )
 from optx._settings import NON_NEGATIVE, Check
 from optx._trees import Tree, check_alike, drop, overlay
+from optx._workers import per_worker, workers_differ
 
 
 class AccumulateState(NamedTuple):
@@ -25,6 +26,12 @@ class AccumulateState(NamedTuple):
     weight: jax.Array  # Their total weight.
     mean: Tree  # Their mean, unscaled; stale while `weight` is 0. None for leaves `inner` freezes.
     inner: Any
+
+    def worker_marks(self) -> "AccumulateState":
+        """For `per_worker`. Around an exchange, each worker accumulates its own gradients."""
+        own = workers_differ(self.inner)
+        weight, mean = jax.tree.map(lambda _: own, (self.weight, self.mean))
+        return AccumulateState(per_worker(self.pending), weight, mean, per_worker(self.inner))
 
 
 def accumulate(inner: Transform, every: int) -> GradientTransformation:

@@ -82,6 +82,12 @@ class _Partition(Stage):
     def __init__(self, groups: dict[Any, Stage], labels: Any) -> None:
         self.groups, self.labels, self.children = groups, labels, tuple(groups.values())
         refuse_loss_scale(self.name, self)
+        if exchange := self.across_workers():
+            raise ValueError(
+                f"partition: {exchange.name} with an axis_name cannot go inside partition, since "
+                "the other groups would step on each worker's own gradient. Put it before: "
+                f"chain({exchange.name}(...), partition(...))."
+            )
         if not is_function(labels):
             self._check_known(dict(jax.tree.leaves_with_path(labels)))
 

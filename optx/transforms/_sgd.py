@@ -80,13 +80,13 @@ class _Trace(Stage):
             return flow, TraceState(count, None)
         grads = flow.values()
         check_alike(self.name, ("gradients", "momentum state"), grads, state.trace)
-        leaf = lambda g, b: _momentum_step(g, b, self.momentum, ctx.ok, self.nesterov)
+        leaf = lambda g, b: momentum_step(g, b, self.momentum, ctx.ok, self.nesterov)
         updates, buffers = unzip(grads, jax.tree.map(leaf, grads, state.trace), 2)
         return Flow(updates), TraceState(count, buffers)
 
 
 @jax.jit(static_argnums=4)
-def _momentum_step(
+def momentum_step(
     grad: jax.Array, buffer: jax.Array, momentum: Scalar, ok: jax.Array | None, nesterov: bool
 ) -> tuple[jax.Array, jax.Array]:
     grad, momentum = cast(grad, buffer.dtype), cast(momentum, buffer.dtype)

@@ -1,0 +1,64 @@
+"""The settings of gradient compression: which leaves, how many entries, and from when."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx._numerics import INT32_MAX
+from optx._settings import FRACTION, Check
+from optx._trees import Path, Tree, leaf_name
+from optx.transforms._exchange import Bucket
+from optx.transforms._sparse import check_size
+from optx.transforms._wire import WIRES, Wire
+
+
+class Compression(NamedTuple):
+    """The arguments that `dgc` and `dgc_traffic` share."""
+
+    call: str
+    ramp: tuple[float, ...]
+    min_size: int
+    wire: Wire
+
+    @classmethod
+    def checked(cls, call: str, sparsity: Any, min_size: Any, wire: Any) -> "Compression":
+        check = Check(call)
+        listed = isinstance(sparsity, Sequence) and not isinstance(sparsity, str)
+        ramp = sparsity if listed or np.ndim(sparsity) else [sparsity]
+        if not len(ramp):
+            raise ValueError(
+                check.fault("sparsity", "a ramp that is not empty", sparsity, (0.999,))
+            )
+        if not isinstance(wire, str) or wire not in WIRES:
+            raise ValueError(check.fault("wire", "'exact' or 'compact'", wire, "'exact'"))
+        ramp = tuple(check.plain("sparsity", s, FRACTION, 0.999) for s in ramp)
+        return cls(call, ramp, check.integer("min_size", min_size, 0, 16384), WIRES[wire])
+
+    def compressed(self, tree: Tree) -> dict[Path, Any]:
+        """The leaves to compress. Complex ones have no order to select by, and go dense."""
+        leaves = {
+            path: x
+            for path, x in jax.tree.leaves_with_path(tree)
+            if np.size(x) >= max(self.min_size, 1) and not jnp.iscomplexobj(x)
+        }
+        for path, x in leaves.items():
+            check_size(self.call, leaf_name(path), np.size(x))
+        return {p: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for p, x in leaves.items()}
+
+    def phases(self, begin: int, steps: int) -> dict[int, float]:
+        """The sparsity from each count on, where the ramp starts at `begin` and takes `steps`."""
+        first = lambda i: min(begin - (-i * steps // len(self.ramp)), INT32_MAX)
+        return {0: 0.0} | {first(i): sparsity for i, sparsity in enumerate(self.ramp)}
+
+
+def entries(size: int, sparsity: float) -> int:
+    """k: how many entries of a leaf are sent."""
+    return max(1, round(size * (1 - sparsity)))
+
+
+def bucket_entries(bucket: Bucket, sparsity: float) -> int | None:
+    """How many entries of a bucket are sent. None if it goes dense."""
+    return sum(entries(size, sparsity) for size in bucket.sizes) if sparsity else None

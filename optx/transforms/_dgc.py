@@ -1,0 +1,282 @@
+"""Deep Gradient Compression."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._entry import transformation
+from optx._numerics import all_of, increment, keep, wide_dtype, wide_zeros, zero_count
+from optx._protocol import Context, Flow, GradientTransformation, Stage
+from optx._settings import Check, Scalar, is_plain_zero
+from optx._trees import Path, Tree, check_alike, drop, is_none, leaf_name, paths
+from optx._workers import Workers
+from optx.transforms._compression import Compression, bucket_entries, entries
+from optx.transforms._exchange import (
+    Bucket,
+    Table,
+    buckets,
+    dense_mean,
+    packed_mean,
+    rows_needed,
+    sparse_mean,
+)
+from optx.transforms._residual import (
+    Buffers,
+    after_dense,
+    built_up,
+    checked_momentum,
+    dense_share,
+    taken_out,
+)
+from optx.transforms._select import largest
+from optx.transforms._sgd import momentum_step
+from optx.transforms._sparse import SparseGrad
+
+
+class DGCState(NamedTuple):
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    u: Tree | None  # Momentum, for every leaf. None without momentum.
+    v: Tree  # The residual, unscaled. None for leaves that are not compressed.
+
+
+class DGCWorkerState(DGCState):
+    """The same fields, held by one of several workers."""
+
+    has_axis = True
+
+    def worker_marks(self) -> "DGCWorkerState":
+        fill = lambda tree, mark: jax.tree.map(lambda _: mark, tree)
+        like_v = lambda v, u: fill(u, v is not None)
+        u = None if self.u is None else jax.tree.map(like_v, self.v, self.u, is_leaf=is_none)
+        return DGCWorkerState(fill(self.count, False), u, fill(self.v, True))
+
+
+def dgc(
+    *,
+    momentum: Scalar = 0.9,
+    nesterov: bool = False,
+    sparsity: Sequence[float] = (0.999,),
+    rampup_begin_step: int = 0,
+    rampup_step: int = 1,
+    min_size: int = 16384,
+    axis_name: str | None = None,
+    wire: Literal["exact", "compact"] = "exact",
+) -> GradientTransformation:
+    r"""Send only the largest entries of each worker's gradient, and keep the rest for later.
+
+    It takes each worker's own gradient, applies `dgc_step` to each large leaf of $n$ entries with
+    $k = \max(1, \mathrm{round}(n (1 - s)))$, and returns the workers' mean of what was sent.
+    Momentum is inside it, so follow it with a plain `sgd(rate)`, or use `momentum=0` before Adam.
+
+    A chain that holds it skips a step on all workers together. With an axis it appears once, not
+    inside `partition`, and after nothing but the loss scale and stateless stages, which see the
+    worker's own gradient. An `accumulate` may enclose it, and then it exchanges once an update.
+
+    Args:
+        momentum: In [0, 1). A plain 0 keeps no buffer.
+        nesterov: Use Nesterov's form. It needs momentum.
+        sparsity: The ramp: each stage's share $s$ of entries to hold back, in [0, 1). The last
+            stays for good. At 0 the stage is dense, as below.
+        rampup_begin_step: Before this many updates, it is `sgd`'s momentum on the dense mean.
+        rampup_step: How many updates the ramp takes, shared evenly by its stages.
+        min_size: Smaller leaves always get `sgd`'s momentum on the dense mean. So do complex ones.
+        axis_name: The workers' axis in `data_parallel`, `shard_map` or `vmap`. None for one worker.
+        wire: "exact" sends 8 bytes an entry. "compact" sends about 4, with bfloat16 values, and
+            keeps what rounding loses in the residual.
+
+    Example:
+        >>> tx = optx.chain(optx.dgc(momentum=0, sparsity=(0.75,), min_size=4), optx.sgd(1.0))
+        >>> grads = jnp.array([1.0, 3.0, 4.0, 0.0])
+        >>> first, state = tx.update(grads, tx.init(grads))
+        >>> second, state = tx.update(grads, state)
+        >>> (-first).tolist(), (-second).tolist()
+        ([0.0, 0.0, 4.0, 0.0], [0.0, 6.0, 0.0, 0.0])
+
+    Reference:
+        Lin et al. (2018), https://arxiv.org/abs/1712.01887, with Paddle's equations. Unlike
+        Paddle's, the selection is exact, k is rounded, and there is no factor N on the gradient.
+    """
+    check = Check("dgc")
+    compression = Compression.checked("dgc", sparsity, min_size, wire)
+    phases = compression.phases(
+        check.integer("rampup_begin_step", rampup_begin_step, 0, 0),
+        check.integer("rampup_step", rampup_step, 1, 1),
+    )
+    if not (axis_name is None or isinstance(axis_name, str)):
+        raise TypeError(check.fault("axis_name", "a string or None", axis_name, "'workers'"))
+    momentum, nesterov = checked_momentum("dgc", momentum, nesterov)
+    return transformation(_DGC(momentum, nesterov, compression, phases, axis_name))
+
+
+class _DGC(Stage):
+    name = "dgc"
+    exchanges = True
+
+    def __init__(
+        self,
+        momentum: Scalar,
+        nesterov: bool,
+        compression: Compression,
+        phases: dict[int, float],
+        axis_name: str | None,
+    ) -> None:
+        self.momentum, self.nesterov, self.compression = momentum, nesterov, compression
+        self.phases, self.axis_name = phases, axis_name
+        self.levels = list(dict.fromkeys(phases.values()))
+        self.state_type = DGCState if axis_name is None else DGCWorkerState
+
+    def _compressed(self, tree: Tree) -> Tree:
+        return drop(tree, set(paths(tree)) - set(self.compression.compressed(tree)))
+
+    def init(self, params: Tree) -> DGCState:
+        v = wide_zeros(self._compressed(params))
+        u = None if is_plain_zero(self.momentum) else wide_zeros(params)
+        return self.state_type(zero_count(), u, v)
+
+    def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
+        workers = Workers.along(self.name, self.axis_name)
+        self._check_state(state, flow.tree)
+        grads, u, v = (_by_path(drop(x, ctx.frozen)) for x in (flow.tree, state.u, state.v))
+        _check_own(grads, workers)
+        plan = _Plan(
+            self, workers, buckets(self.compression.compressed(drop(flow.tree, ctx.frozen)))
+        )
+        large = [[grads[path] for path in bucket.paths] for bucket in plan.buckets]
+        small = [path for path in grads if path not in v]
+        inputs = Flow((large, [grads[path] for path in small]), flow.factor)
+        held = workers.own([[(u.get(path), v[path]) for path in b.paths] for b in plan.buckets])
+
+        # A conditional for each level, so that each sends only its own k, and a step that is not
+        # taken selects and sends nothing. In a single switch, XLA would copy all the buffers.
+        result = plan.idle(inputs, held)
+        for level in self.levels:
+            exchange = functools.partial(plan.exchange, level, inputs)
+            due = all_of(ctx.ok, self._applies(level, state.count))
+            result = (
+                exchange(result) if due is None else lax.cond(due, exchange, lambda r: r, result)
+            )
+
+        updates = {}
+        for bucket, table, buffers in zip(plan.buckets, result.tables, result.held, strict=True):
+            for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
+                updates[path] = table.leaf(start, np.shape(grads[path]))
+                u[path], v[path] = pair
+        for path, mean in zip(small, result.small, strict=True):
+            updates[path] = mean
+            if path in u:
+                stepped = momentum_step(mean, u[path], self.momentum, ctx.ok, self.nesterov)
+                updates[path], u[path] = stepped
+        count = keep(ctx.ok, increment(state.count), state.count)
+        new = type(state)(count, _replaced(state.u, u), _replaced(state.v, v))
+        return Flow(_replaced(flow.tree, updates)), new
+
+    def _applies(self, level: float, count: jax.Array) -> jax.Array | None:
+        """Whether update number `count` has this sparsity. None if every update has."""
+        if len(self.levels) == 1:
+            return None
+        phase = jnp.sum(count >= np.array(list(self.phases), np.int32)) - 1
+        return jnp.array([sparsity == level for sparsity in self.phases.values()])[phase]
+
+    def _check_state(self, state: DGCState, grads: Tree) -> None:
+        shapes = {path: np.shape(g) for path, g in _by_path(grads).items()}
+        for path, v in _by_path(state.v).items():
+            if np.ndim(v) and np.shape(v)[1:] == shapes.get(path):
+                raise ValueError(
+                    f"dgc: the state of {leaf_name(path)} has shape {np.shape(v)}, with a worker "
+                    f"axis, but update takes one worker's state, of shape {shapes[path]}. Step it "
+                    "with data_parallel, or squeeze the leaves that per_worker marks. There must "
+                    "be as many workers as the state was saved with."
+                )
+        names = f"gradients of min_size={self.compression.min_size} or more", "residuals"
+        check_alike(self.name, names, self._compressed(grads), state.v)
+        if not is_plain_zero(self.momentum):
+            check_alike(self.name, ("gradients", "momentum state"), grads, state.u)
+        elif state.u is not None:
+            raise ValueError(
+                "dgc: the state holds momentum, but the transform has none. "
+                "Set the momentum that the state was made with, or call init again."
+            )
+
+
+class _Result(NamedTuple):
+    tables: list[Table]  # The mean of each bucket.
+    small: list[jax.Array]  # The mean of each small leaf.
+    held: list[list[Buffers]]  # For each bucket, the buffers of its leaves.
+
+
+class _Plan(NamedTuple):
+    """The work of one step. `grads` holds the leaves of each bucket, and the small leaves."""
+
+    stage: _DGC
+    workers: Workers
+    buckets: list[Bucket]
+
+    def idle(self, grads: Flow, held: list[list[Buffers]]) -> _Result:
+        """Zeros, in tables that have room for any level's mean."""
+        wire, size = self.stage.compression.wire, self.workers.size
+        needs = lambda b: [
+            rows_needed(b, bucket_entries(b, s), wire, size) for s in self.stage.levels
+        ]
+        tables = [Table.zeros(bucket, max(needs(bucket))) for bucket in self.buckets]
+        return _Result(tables, [jnp.zeros(np.shape(g), wide_dtype(g)) for g in grads.tree[1]], held)
+
+    def exchange(self, sparsity: float, grads: Flow, idle: _Result) -> _Result:
+        large, small = grads.values()
+        send = functools.partial(self._sparse, sparsity) if sparsity else self._dense
+        sent = [send(*args) for args in zip(self.buckets, large, idle.held, strict=True)]
+        return _Result(
+            [table.within(room) for (table, _), room in zip(sent, idle.tables, strict=True)],
+            packed_mean(small, self.workers),
+            [self.workers.own(buffers) for _, buffers in sent],
+        )
+
+    def _sparse(
+        self, sparsity: float, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]
+    ) -> tuple[Table, list[Buffers]]:
+        stage, wire = self.stage, self.stage.compression.wire
+        held = [
+            built_up(b, g, stage.momentum, stage.nesterov) for b, g in zip(held, grads, strict=True)
+        ]
+        chosen = []
+        for size, alike in itertools.groupby((v.ravel() for _, v in held), jnp.size):
+            chosen += jnp.unstack(largest(list(alike), entries(size, sparsity)))
+        held, values = zip(
+            *(taken_out(b, i, wire) for b, i in zip(held, chosen, strict=True)), strict=True
+        )
+        indices = [i + start for i, start in zip(chosen, bucket.starts, strict=True)]
+        own = SparseGrad(jnp.concatenate(indices), jnp.concatenate(values))
+        return sparse_mean(bucket, own, wire, self.workers), list(held)
+
+    def _dense(
+        self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]
+    ) -> tuple[Table, list[Buffers]]:
+        rule = self.stage.momentum, self.stage.nesterov
+        table = dense_mean(
+            [dense_share(b, g, *rule) for b, g in zip(held, grads, strict=True)], self.workers
+        )
+        means = [table.leaf(start, g.shape) for start, g in zip(bucket.starts, grads, strict=True)]
+        return table, [after_dense(b, mean, *rule) for b, mean in zip(held, means, strict=True)]
+
+
+def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
+    if workers.size > 1 and grads and all(map(workers.shares, grads.values())):
+        raise ValueError(
+            f"dgc: the gradients are the same on every worker of {workers.axis!r}. Inside "
+            "shard_map, jax.grad sums the gradients of replicated parameters densely, which leaves "
+            f"nothing to save. Differentiate by jax.lax.pcast(params, {workers.axis!r}, "
+            "to='varying') instead, or use optx.data_parallel."
+        )
+
+
+def _by_path(tree: Tree) -> dict[Path, Any]:
+    return dict(jax.tree.leaves_with_path(tree))
+
+
+def _replaced(tree: Tree, leaves: dict[Path, Any]) -> Tree:
+    return jax.tree.map_with_path(lambda path, x: leaves.get(path, x), tree)

@@ -1,0 +1,140 @@
+"""What one worker does to one leaf under Deep Gradient Compression."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._numerics import cast, scalar_dtype
+from optx._settings import FRACTION, Check, Scalar, is_plain_zero
+from optx.transforms._select import largest, take
+from optx.transforms._sparse import SparseGrad, check_k, check_real
+from optx.transforms._wire import WIRES, Wire
+
+Buffers = tuple[jax.Array | None, jax.Array]  # u, which is None without momentum, and v.
+
+
+def dgc_step(
+    u: jax.Array,
+    v: jax.Array,
+    grad: jax.Array,
+    k: int,
+    *,
+    momentum: Scalar = 0.9,
+    nesterov: bool = False,
+) -> tuple[jax.Array, jax.Array, SparseGrad]:
+    r"""One step of `dgc` for one leaf on one worker: Paddle's operator.
+
+    $$u \leftarrow m u + g, \quad v \leftarrow v + u \qquad \text{or, for Nesterov,} \qquad
+    u \leftarrow m (u + g), \quad v \leftarrow v + u + g$$
+
+    Then the `k` entries of $v$ that are largest in magnitude are taken out, and both $u$ and $v$
+    become zero there.
+
+    Args:
+        u: The momentum buffer.
+        v: The residual: what has built up and was not sent yet.
+        grad: This worker's gradient, of the same shape.
+        k: A plain integer, from 1 to `grad.size`.
+        momentum: $m$, in [0, 1).
+        nesterov: Use the second form. It needs momentum.
+
+    Returns:
+        The new `u` and `v`, and the entries to send, all in float32 or wider.
+
+    Example:
+        >>> zeros, grad = jnp.zeros(3), jnp.array([1.0, -4.0, 2.0])
+        >>> u, v, sent = optx.dgc_step(zeros, zeros, grad, 1, momentum=0.9, nesterov=False)
+        >>> v.tolist(), sent.to_dense(3).tolist()
+        ([1.0, 0.0, 2.0], [0.0, -4.0, 0.0])
+    """
+    for name, x in {"u": u, "v": v, "grad": grad}.items():
+        check_real("dgc_step", name, x)
+    if not u.shape == v.shape == grad.shape:
+        raise ValueError(
+            f"dgc_step: u, v and grad must have one shape, got {u.shape}, {v.shape} and "
+            f"{grad.shape}. Start u and v as jnp.zeros(grad.shape)."
+        )
+    momentum, nesterov = checked_momentum("dgc_step", momentum, nesterov)
+    return _step(u, v, grad, momentum, check_k("dgc_step", k, grad.size), nesterov)
+
+
+@jax.jit(static_argnums=(4, 5))
+def _step(
+    u: jax.Array, v: jax.Array, grad: jax.Array, momentum: Scalar, k: int, nesterov: bool
+) -> tuple[jax.Array, jax.Array, SparseGrad]:
+    dtype = scalar_dtype([u, v, grad])
+    buffers = built_up((cast(u, dtype), cast(v, dtype)), grad, momentum, nesterov)
+    (indices,) = largest([buffers[1].ravel()], k)
+    (u, v), values = taken_out(buffers, indices, WIRES["exact"])
+    return u, v, SparseGrad(indices, values)
+
+
+def checked_momentum(call: str, momentum: Scalar, nesterov: bool) -> tuple[Scalar, bool]:
+    check = Check(call)
+    momentum = check.precise("momentum", momentum, FRACTION, 0.9)
+    if check.flag("nesterov", nesterov) and is_plain_zero(momentum):
+        raise ValueError(check.fault("momentum", "> 0 for nesterov=True", momentum, 0.9))
+    return momentum, bool(nesterov)
+
+
+@jax.jit(static_argnums=3)
+def built_up(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
+    u, v = buffers
+    grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
+    if u is None:
+        return None, v + grad
+    # Not `m * (u + grad)`: XLA would compute that again for v, and so have to keep the old u.
+    u = m * u + (m * grad if nesterov else grad)
+    return u, v + u + grad if nesterov else v + u
+
+
+@jax.jit(static_argnums=2)
+def taken_out(buffers: Buffers, indices: jax.Array, wire: Wire) -> tuple[Buffers, jax.Array]:
+    """The buffers once v's entries at `indices` have left, and the values that travel."""
+
+    def put(x: jax.Array, values: jax.Array | float) -> jax.Array:
+        # In the leaf's own shape. Through a reshape, XLA would not update the state in place.
+        slots = jnp.atleast_1d(x).at[_unravelled(indices, x.shape)]
+        flags = {"unique_indices": True, "indices_are_sorted": True, "wrap_negative_indices": False}
+        return slots.set(values, mode="promise_in_bounds", **flags).reshape(x.shape)
+
+    u, v = buffers
+    values = take(v.ravel(), indices)
+    sent = wire.rounded(values)
+    # Computed even when it is zero: that orders the read before the write, and spares a copy of v.
+    rest = jnp.where(jnp.isfinite(values), values - sent, 0)
+    return (None if u is None else put(u, 0.0), put(v, rest)), sent
+
+
+def _unravelled(indices: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
+    inner = []
+    for length in map(np.int32, shape[:0:-1]):
+        inner.append(lax.rem(indices, length))
+        indices = lax.div(indices, length)
+    return indices, *inner[::-1]
+
+
+@jax.jit(static_argnums=3)
+def dense_share(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool) -> jax.Array:
+    """What a worker sends in a dense phase: `sgd`'s direction from its own gradient, and all of v.
+
+    That is linear, so the workers' mean of it is `sgd`'s direction from their mean gradient.
+    """
+    u, v = buffers
+    grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
+    if u is None:
+        return v + grad
+    return v + (grad + m * (m * u + grad) if nesterov else m * u + grad)
+
+
+@jax.jit(static_argnums=3)
+def after_dense(buffers: Buffers, mean: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
+    """The buffers, given the mean of `dense_share`. `sgd`'s follows from it, with no exchange."""
+    u, v = buffers
+    # The zeros are a difference, which orders them after the last read of v, and spares a copy.
+    if u is None:
+        return None, mean - mean
+    m = cast(momentum, v.dtype)
+    u = mean / (1 + m) + (m * u - v) / (1 + m) if nesterov else mean - v
+    return u, u - u

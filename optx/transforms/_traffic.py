@@ -1,0 +1,92 @@
+"""What a step of `dgc` puts on the network."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import jax
+import numpy as np
+
+from optx._numerics import wide_dtype
+from optx._settings import Check
+from optx._trees import Tree, trainable
+from optx.transforms._compression import Compression, bucket_entries
+from optx.transforms._exchange import buckets
+
+
+class Traffic(NamedTuple):
+    """The bytes of gradient that one worker moves in one update.
+
+    Attributes:
+        sent: What it hands to the collectives: its payload, and its small leaves.
+        received: What reaches it over a ring. It passes as much on, so this is the load on each
+            direction of its link.
+        dense_sent: `sent` without compression, in float32 or wider.
+        dense_received: `received` without compression.
+        payload: The part of `sent` that is for the compressed leaves.
+        dense_payload: The part of `dense_sent` that is for those leaves.
+    """
+
+    sent: int
+    received: int
+    dense_sent: int
+    dense_received: int
+    payload: int
+    dense_payload: int
+
+
+def dgc_traffic(
+    params: Tree,
+    workers: int,
+    *,
+    sparsity: float | Sequence[float] = (0.999,),
+    min_size: int = 16384,
+    wire: Literal["exact", "compact"] = "exact",
+) -> Traffic:
+    """Count the bytes that a worker sends and receives in one update of `dgc`, beside dense.
+
+    It leaves out protocol headers, and the few bytes a leaf by which a chain agrees on skips.
+
+    Args:
+        params: Arrays or `jax.ShapeDtypeStruct`s. Put None for frozen leaves, which are not sent.
+        workers: How many there are. What each receives grows with them, until a dense mean is
+            cheaper and `dgc` uses that.
+        sparsity: One stage's, or a ramp, which stands for its last stage.
+        min_size: As for `dgc`.
+        wire: As for `dgc`.
+
+    Returns:
+        A NamedTuple of integers: `sent`, `received`, `dense_sent`, `dense_received`, and, for the
+        compressed leaves alone, `payload` and `dense_payload`.
+
+    Example:
+        >>> traffic = optx.dgc_traffic(jnp.zeros((1000, 1000)), workers=4, sparsity=0.999)
+        >>> traffic.sent, traffic.received, traffic.dense_received
+        (8000, 24000, 6000000)
+    """
+    check = Check("dgc_traffic")
+    workers = check.integer("workers", workers, 1, 4)
+    compression = Compression.checked(check.call, sparsity, min_size, wire)
+    params = trainable(params)
+    compressed = compression.compressed(params)
+    gathered = reduced = 0
+    for bucket in buckets(compressed):
+        k = bucket_entries(bucket, compression.ramp[-1])
+        if k and bucket.gathers(k, compression.wire, workers):
+            gathered += bucket.message_bytes(k, compression.wire)
+        else:
+            reduced += bucket.size * bucket.dtype.itemsize
+
+    dense, large = _bytes(params), _bytes(list(compressed.values()))
+    around = lambda size: 2 * (workers - 1) * size // workers  # A reduce-scatter, then a gather.
+    return Traffic(
+        sent=gathered + reduced + dense - large,
+        received=(workers - 1) * gathered + around(reduced + dense - large),
+        dense_sent=dense,
+        dense_received=around(dense),
+        payload=gathered + reduced,
+        dense_payload=large,
+    )
+
+
+def _bytes(tree: Tree) -> int:
+    return sum(int(np.size(x)) * wide_dtype(x).itemsize for x in jax.tree.leaves(tree))
