@@ -50,6 +50,8 @@ TRANSFORMS = {
     "partition": optx.partition({"matrix": optx.adamw(), "other": optx.sgd(0.1)}, by_rank),
     "freeze": optx.partition({"matrix": optx.nadam(), "other": optx.freeze()}, by_rank),
     "accumulate": optx.accumulate(optx.adam(SCHEDULE), 2),
+    "dgc": optx.dgc(sparsity=(0.5,), rampup_begin_step=1, min_size=3),
+    "dgc_compact": optx.dgc(momentum=0, sparsity=(0.9,), min_size=3, wire="compact"),
     "master_weights": amp.master_weights(optx.adamw()),
     "master_weights_16": amp.master_weights(optx.sgd(0.1), extra_bits=16),
     "master_weights_8": amp.master_weights(optx.sgd(0.1), extra_bits=8),
@@ -62,4 +64,4 @@ TRANSFORMS = {
 }
 
 # These have no meaning for complex leaves, and say so.
-REAL_ONLY = {"add_decayed_weights_l1", "clip_by_value", "adam_bfloat16", "nadamw_int8"}
+REAL_ONLY = {"add_decayed_weights_l1", "clip_by_value", "adam_bfloat16", "nadamw_int8", "dgc", "dgc_compact"}

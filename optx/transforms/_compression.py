@@ -38,15 +38,19 @@ class Compression(NamedTuple):
         return cls(call, ramp, check.integer("min_size", min_size, 0, 16384), WIRES[wire])
 
     def compressed(self, tree: Tree) -> dict[Path, Any]:
-        """The leaves to compress. Complex ones have no order to select by, and go dense."""
-        leaves = {
-            path: x
-            for path, x in jax.tree.leaves_with_path(tree)
-            if np.size(x) >= max(self.min_size, 1) and not jnp.iscomplexobj(x)
-        }
-        for path, x in leaves.items():
+        """The shape and dtype of each leaf to compress."""
+        leaves = {}
+        for path, x in jax.tree.leaves_with_path(tree):
+            if np.size(x) < max(self.min_size, 1):
+                continue
+            if jnp.iscomplexobj(x):
+                raise ValueError(
+                    f"{self.call}: {leaf_name(path)} is complex, which cannot be compressed. Hold "
+                    f"it as two real leaves, or send it densely with min_size={np.size(x) + 1}."
+                )
             check_size(self.call, leaf_name(path), np.size(x))
-        return {p: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x)) for p, x in leaves.items()}
+            leaves[path] = jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x))
+        return leaves
 
     def phases(self, begin: int, steps: int) -> dict[int, float]:
         """The sparsity from each count on, where the ramp starts at `begin` and takes `steps`."""

@@ -2,13 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.core import Tracer
 
 from optx._entry import transformation
 from optx._numerics import all_of, increment, keep, wide_dtype, wide_zeros, zero_count
@@ -85,7 +86,7 @@ def dgc(
             stays for good. At 0 the stage is dense, as below.
         rampup_begin_step: Before this many updates, it is `sgd`'s momentum on the dense mean.
         rampup_step: How many updates the ramp takes, shared evenly by its stages.
-        min_size: Smaller leaves always get `sgd`'s momentum on the dense mean. So do complex ones.
+        min_size: Smaller leaves always get `sgd`'s momentum on the dense mean.
         axis_name: The workers' axis in `data_parallel`, `shard_map` or `vmap`. None for one worker.
         wire: "exact" sends 8 bytes an entry. "compact" sends about 4, with bfloat16 values, and
             keeps what rounding loses in the residual.
@@ -156,13 +157,11 @@ class _DGC(Stage):
         # taken selects and sends nothing. In a single switch, XLA would copy all the buffers.
         result = plan.idle(inputs, held)
         for level in self.levels:
-            exchange = functools.partial(plan.exchange, level, inputs)
             due = all_of(ctx.ok, self._applies(level, state.count))
-            result = (
-                exchange(result) if due is None else lax.cond(due, exchange, lambda r: r, result)
-            )
+            result = _when(due, functools.partial(plan.exchange, level, inputs), result)
 
-        updates = {}
+        # New zeros for frozen leaves, since those that came in are typed as each worker's own.
+        updates = {p: _zeros(g) for p, g in _by_path(flow.tree).items() if p in ctx.frozen}
         for bucket, table, buffers in zip(plan.buckets, result.tables, result.held, strict=True):
             for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
                 updates[path] = table.leaf(start, np.shape(grads[path]))
@@ -224,7 +223,7 @@ class _Plan(NamedTuple):
             rows_needed(b, bucket_entries(b, s), wire, size) for s in self.stage.levels
         ]
         tables = [Table.zeros(bucket, max(needs(bucket))) for bucket in self.buckets]
-        return _Result(tables, [jnp.zeros(np.shape(g), wide_dtype(g)) for g in grads.tree[1]], held)
+        return _Result(tables, [_zeros(g) for g in grads.tree[1]], held)
 
     def exchange(self, sparsity: float, grads: Flow, idle: _Result) -> _Result:
         large, small = grads.values()
@@ -272,6 +271,16 @@ def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
             f"nothing to save. Differentiate by jax.lax.pcast(params, {workers.axis!r}, "
             "to='varying') instead, or use optx.data_parallel."
         )
+
+
+def _when(due: jax.Array | None, change: Callable[[_Result], _Result], result: _Result) -> _Result:
+    if isinstance(due, Tracer):
+        return lax.cond(due, change, lambda same: same, result)
+    return change(result) if due is None or due else result  # Outside jit, compile nothing anew.
+
+
+def _zeros(like: jax.Array) -> jax.Array:
+    return jnp.zeros(np.shape(like), wide_dtype(like))
 
 
 def _by_path(tree: Tree) -> dict[Path, Any]:

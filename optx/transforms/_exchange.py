@@ -99,6 +99,7 @@ def rows_needed(bucket: Bucket, k: int | None, wire: Wire, workers: int) -> int:
     return min(k * workers + 1, whole) if k and bucket.gathers(k, wire, workers) else whole
 
 
+@jax.jit(static_argnums=(0, 2, 3))
 def sparse_mean(bucket: Bucket, own: SparseGrad, wire: Wire, workers: Workers) -> Table:
     """The mean of the workers' entries, by the exchange that moves fewer bytes."""
     k = own.indices.size
