@@ -242,9 +242,9 @@ class _Plan(NamedTuple):
         held = [
             built_up(b, g, stage.momentum, stage.nesterov) for b, g in zip(held, grads, strict=True)
         ]
-        chosen = []
-        for size, alike in itertools.groupby((v.ravel() for _, v in held), jnp.size):
-            chosen += jnp.unstack(largest(list(alike), entries(size, sparsity)))
+        groups = [list(g) for _, g in itertools.groupby((v.ravel() for _, v in held), jnp.size)]
+        ks = tuple(entries(group[0].size, sparsity) for group in groups)
+        chosen = [indices for rows in largest(groups, ks) for indices in jnp.unstack(rows)]
         held, values = zip(
             *(taken_out(b, i, wire) for b, i in zip(held, chosen, strict=True)), strict=True
         )

@@ -7,7 +7,8 @@ from jax import lax
 
 from optx._numerics import cast, scalar_dtype
 from optx._settings import FRACTION, Check, Scalar, is_plain_zero
-from optx.transforms._select import largest, take
+from optx.transforms._search import take
+from optx.transforms._select import largest
 from optx.transforms._sparse import SparseGrad, check_k, check_real
 from optx.transforms._wire import WIRES, Wire
 
@@ -65,7 +66,7 @@ def _step(
 ) -> tuple[jax.Array, jax.Array, SparseGrad]:
     dtype = scalar_dtype([u, v, grad])
     buffers = built_up((cast(u, dtype), cast(v, dtype)), grad, momentum, nesterov)
-    (indices,) = largest([buffers[1].ravel()], k)
+    indices = largest([[buffers[1].ravel()]], (k,))[0][0]
     (u, v), values = taken_out(buffers, indices, WIRES["exact"])
     return u, v, SparseGrad(indices, values)
 

@@ -12,7 +12,8 @@ from jax import lax
 from jax.core import Tracer
 
 from optx._settings import Check
-from optx.transforms._select import largest, take
+from optx.transforms._search import take
+from optx.transforms._select import largest
 
 MAX_SIZE = 2**31 - 1024  # Indices are int32, and the selection pads to whole tiles.
 
@@ -97,7 +98,7 @@ def top_k_magnitude(x: jax.Array, k: int) -> SparseGrad:
 
 @jax.jit(static_argnums=1)
 def _top_k(x: jax.Array, k: int) -> SparseGrad:
-    (indices,) = largest([x.ravel()], k)
+    indices = largest([[x.ravel()]], (k,))[0][0]
     return SparseGrad(indices, take(x.ravel(), indices))
 
 

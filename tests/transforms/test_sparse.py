@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import optx
-from optx.transforms._select import _kth
+from optx.transforms._search import _kth
+from optx.transforms._select import largest
 from optx.transforms._wire import WIRES
 from tests.helpers import HALF, assert_close, assert_same_bits
 
@@ -63,9 +64,18 @@ def test_selection_in_other_dtypes_and_shapes(dtype, x64):
 
 
 def test_the_search_of_an_accelerator_finds_the_same_value():
-    keys = np.random.default_rng(0).integers(0, 2**31, (2, 32, 32), np.int32)
-    for k in (1, 77, keys.size):
-        assert _kth(jnp.asarray(keys), k, bits=4) == np.sort(keys.ravel())[-k]
+    keys = np.random.default_rng(0).integers(0, 2**31, (3, 32, 32), np.int32)
+    k = np.int32([1, 77, 1024])
+    found = jax.jit(lambda keys: _kth(keys, np.arange(3), k, bits=4))(keys)
+    assert found.tolist() == np.sort(keys.reshape(3, -1))[range(3), -k].tolist()
+
+
+def test_rows_of_different_lengths_are_selected_together():
+    lengths, ks = (70_001, 5, 3000, 5000), (70, 5, 700, 1)
+    groups = [[x.astype(np.float32) for x in patterns(n).values()][:4] for n in lengths]
+    for group, k, found in zip(groups, ks, largest(groups, ks), strict=True):
+        expected = np.argsort(-np.abs(group), kind="stable")[:, :k]
+        np.testing.assert_array_equal(found, np.sort(expected))
 
 
 def test_selection_batches_and_differentiates():
