@@ -86,7 +86,8 @@ def launch(processes, steps):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = "{}:{}".format(*probe.getsockname())
     options = f"--processes={processes}", f"--steps={steps}", f"--coordinator={address}"
-    env = {**os.environ, "JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
+    env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_COORDINATOR_BIND_ADDRESS": address}
     children = [
         subprocess.Popen([sys.executable, *sys.orig_argv[1:], *options, f"--rank={rank}"], env=env)
         for rank in range(processes)

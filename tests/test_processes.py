@@ -22,7 +22,8 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs jaxlib's 
 def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         address = "{}:{}".format(*probe.getsockname())
-    env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1", "no_proxy": "127.0.0.1"}
+    env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
     command = lambda rank: [sys.executable, "-m", "tests.two_processes", rank, address, tmp_path]
     root = Path(__file__).parents[1]
     children = [subprocess.Popen(command(rank), cwd=root, env=env) for rank in "01"]
