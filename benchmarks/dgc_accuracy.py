@@ -47,7 +47,7 @@ def digits_task():
 def language_task():
     loss = models.transformer_loss
     data = split(models.characters(32), 0.05)
-    return Task(models.init_transformer, loss, loss, *data, 4, 12_000, 0.05)
+    return Task(models.init_transformer, loss, loss, *data, 4, 8000, 0.05)
 
 
 def optimizer(task, settings):

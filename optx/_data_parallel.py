@@ -153,7 +153,7 @@ class _Trainer:
         for path, x in jax.tree.leaves_with_path(batch):
             shape = np.shape(x)
             if not shape or not shape[0] or shape[0] % size:
-                is_key = jax.dtypes.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+                is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
                 remedy = (
                     f"jax.random.split(key, {size})" if is_key else f"a multiple of {size} rows"
                 )

@@ -105,12 +105,8 @@ class Guard:
         if workers.axis is not None:  # One worker's inf or NaN survives a mean.
             refused = cast(admitted is not None and ~admitted, dtype)
             means = workers.mean(jnp.append(squares, jnp.stack([total, own * own, refused])))
-            squares, total, norm, admitted = (
-                means[:-3],
-                means[-3],
-                safe_sqrt(means[-2]),
-                means[-1] == 0,
-            )
+            squares, (total, square, refused) = means[:-3], means[-3:]
+            norm, admitted = safe_sqrt(square), refused == 0
         fault = jnp.maximum(_fault_of(total), _fault_of(norm * norm))
         if admitted is not None:
             fault = jnp.where(admitted, fault, _code(Fault.EXTRA))

@@ -64,4 +64,11 @@ TRANSFORMS = {
 }
 
 # These have no meaning for complex leaves, and say so.
-REAL_ONLY = {"add_decayed_weights_l1", "clip_by_value", "adam_bfloat16", "nadamw_int8", "dgc", "dgc_compact"}
+REAL_ONLY = {
+    "add_decayed_weights_l1",
+    "clip_by_value",
+    "adam_bfloat16",
+    "nadamw_int8",
+    "dgc",
+    "dgc_compact",
+}

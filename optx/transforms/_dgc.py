@@ -1,43 +1,28 @@
 """Deep Gradient Compression."""
 
-import functools
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
-from jax.core import Tracer
 
 from optx._entry import transformation
-from optx._numerics import all_of, increment, keep, wide_dtype, wide_zeros, zero_count
+from optx._numerics import all_of, increment, keep, wide_zeros, zero_count
 from optx._protocol import Context, Flow, GradientTransformation, Stage
 from optx._settings import Check, Scalar, is_plain_zero
 from optx._trees import Path, Tree, check_alike, drop, is_none, leaf_name, paths
 from optx._workers import Workers
-from optx.transforms._compression import Compression, bucket_entries, entries
+from optx.transforms._compression import Compression
 from optx.transforms._exchange import (
-    Bucket,
-    Table,
     buckets,
-    dense_mean,
-    packed_mean,
-    rows_needed,
-    sparse_mean,
 )
 from optx.transforms._residual import (
-    Buffers,
-    after_dense,
-    built_up,
     checked_momentum,
-    dense_share,
-    taken_out,
 )
-from optx.transforms._select import largest
+from optx.transforms._round import Round, zero_mean
 from optx.transforms._sgd import momentum_step
-from optx.transforms._sparse import SparseGrad
+from optx.transforms._sparse import check_unsharded
 
 
 class DGCState(NamedTuple):
@@ -143,26 +128,23 @@ class _DGC(Stage):
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.axis_name)
         self._check_state(state, flow.tree)
-        grads, u, v = (_by_path(drop(x, ctx.frozen)) for x in (flow.tree, state.u, state.v))
+        active = drop(flow.tree, ctx.frozen)
+        grads, u, v = _by_path(active), _by_path(state.u), _by_path(state.v)
         _check_own(grads, workers)
-        plan = _Plan(
-            self, workers, buckets(self.compression.compressed(drop(flow.tree, ctx.frozen)))
+        compressed = self.compression.compressed(active)
+        for path in compressed:
+            check_unsharded(self.name, leaf_name(path), grads[path])
+        layout = buckets(compressed)
+        small = [path for path in grads if path not in compressed]
+        leaves = [[grads[path] for path in b.paths] for b in layout], [grads[p] for p in small]
+        result = Round(layout, workers, self.compression.wire, self.momentum, self.nesterov).run(
+            Flow(leaves, flow.factor),
+            [[(u.get(path), v[path]) for path in b.paths] for b in layout],
+            {level: all_of(ctx.ok, self._applies(level, state.count)) for level in self.levels},
         )
-        large = [[grads[path] for path in bucket.paths] for bucket in plan.buckets]
-        small = [path for path in grads if path not in v]
-        inputs = Flow((large, [grads[path] for path in small]), flow.factor)
-        held = workers.own([[(u.get(path), v[path]) for path in b.paths] for b in plan.buckets])
 
-        # A conditional for each level, so that each sends only its own k, and a step that is not
-        # taken selects and sends nothing. In a single switch, XLA would copy all the buffers.
-        result = plan.idle(inputs, held)
-        for level in self.levels:
-            due = all_of(ctx.ok, self._applies(level, state.count))
-            result = _when(due, functools.partial(plan.exchange, level, inputs), result)
-
-        # New zeros for frozen leaves, since those that came in are typed as each worker's own.
-        updates = {p: _zeros(g) for p, g in _by_path(flow.tree).items() if p in ctx.frozen}
-        for bucket, table, buffers in zip(plan.buckets, result.tables, result.held, strict=True):
+        updates = {p: zero_mean(g) for p, g in _by_path(flow.tree).items() if p not in grads}
+        for bucket, table, buffers in zip(layout, result.tables, result.held, strict=True):
             for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
                 updates[path] = table.leaf(start, np.shape(grads[path]))
                 u[path], v[path] = pair
@@ -203,66 +185,6 @@ class _DGC(Stage):
             )
 
 
-class _Result(NamedTuple):
-    tables: list[Table]  # The mean of each bucket.
-    small: list[jax.Array]  # The mean of each small leaf.
-    held: list[list[Buffers]]  # For each bucket, the buffers of its leaves.
-
-
-class _Plan(NamedTuple):
-    """The work of one step. `grads` holds the leaves of each bucket, and the small leaves."""
-
-    stage: _DGC
-    workers: Workers
-    buckets: list[Bucket]
-
-    def idle(self, grads: Flow, held: list[list[Buffers]]) -> _Result:
-        """Zeros, in tables that have room for any level's mean."""
-        wire, size = self.stage.compression.wire, self.workers.size
-        needs = lambda b: [
-            rows_needed(b, bucket_entries(b, s), wire, size) for s in self.stage.levels
-        ]
-        tables = [Table.zeros(bucket, max(needs(bucket))) for bucket in self.buckets]
-        return _Result(tables, [_zeros(g) for g in grads.tree[1]], held)
-
-    def exchange(self, sparsity: float, grads: Flow, idle: _Result) -> _Result:
-        large, small = grads.values()
-        send = functools.partial(self._sparse, sparsity) if sparsity else self._dense
-        sent = [send(*args) for args in zip(self.buckets, large, idle.held, strict=True)]
-        return _Result(
-            [table.within(room) for (table, _), room in zip(sent, idle.tables, strict=True)],
-            packed_mean(small, self.workers),
-            [self.workers.own(buffers) for _, buffers in sent],
-        )
-
-    def _sparse(
-        self, sparsity: float, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]
-    ) -> tuple[Table, list[Buffers]]:
-        stage, wire = self.stage, self.stage.compression.wire
-        held = [
-            built_up(b, g, stage.momentum, stage.nesterov) for b, g in zip(held, grads, strict=True)
-        ]
-        groups = [list(g) for _, g in itertools.groupby((v.ravel() for _, v in held), jnp.size)]
-        ks = tuple(entries(group[0].size, sparsity) for group in groups)
-        chosen = [indices for rows in largest(groups, ks) for indices in jnp.unstack(rows)]
-        held, values = zip(
-            *(taken_out(b, i, wire) for b, i in zip(held, chosen, strict=True)), strict=True
-        )
-        indices = [i + start for i, start in zip(chosen, bucket.starts, strict=True)]
-        own = SparseGrad(jnp.concatenate(indices), jnp.concatenate(values))
-        return sparse_mean(bucket, own, wire, self.workers), list(held)
-
-    def _dense(
-        self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]
-    ) -> tuple[Table, list[Buffers]]:
-        rule = self.stage.momentum, self.stage.nesterov
-        table = dense_mean(
-            [dense_share(b, g, *rule) for b, g in zip(held, grads, strict=True)], self.workers
-        )
-        means = [table.leaf(start, g.shape) for start, g in zip(bucket.starts, grads, strict=True)]
-        return table, [after_dense(b, mean, *rule) for b, mean in zip(held, means, strict=True)]
-
-
 def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
     if workers.size > 1 and grads and all(map(workers.shares, grads.values())):
         raise ValueError(
@@ -271,16 +193,6 @@ def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
             f"nothing to save. Differentiate by jax.lax.pcast(params, {workers.axis!r}, "
             "to='varying') instead, or use optx.data_parallel."
         )
-
-
-def _when(due: jax.Array | None, change: Callable[[_Result], _Result], result: _Result) -> _Result:
-    if isinstance(due, Tracer):
-        return lax.cond(due, change, lambda same: same, result)
-    return change(result) if due is None or due else result  # Outside jit, compile nothing anew.
-
-
-def _zeros(like: jax.Array) -> jax.Array:
-    return jnp.zeros(np.shape(like), wide_dtype(like))
 
 
 def _by_path(tree: Tree) -> dict[Path, Any]:

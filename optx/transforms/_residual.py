@@ -2,12 +2,10 @@
 
 import jax
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
 
 from optx._numerics import cast, scalar_dtype
 from optx._settings import FRACTION, Check, Scalar, is_plain_zero
-from optx.transforms._search import take
+from optx.transforms._indexing import put, take
 from optx.transforms._select import largest
 from optx.transforms._sparse import SparseGrad, check_k, check_real
 from optx.transforms._wire import WIRES, Wire
@@ -93,27 +91,12 @@ def built_up(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool
 @jax.jit(static_argnums=2)
 def taken_out(buffers: Buffers, indices: jax.Array, wire: Wire) -> tuple[Buffers, jax.Array]:
     """The buffers once v's entries at `indices` have left, and the values that travel."""
-
-    def put(x: jax.Array, values: jax.Array | float) -> jax.Array:
-        # In the leaf's own shape. Through a reshape, XLA would not update the state in place.
-        slots = jnp.atleast_1d(x).at[_unravelled(indices, x.shape)]
-        flags = {"unique_indices": True, "indices_are_sorted": True, "wrap_negative_indices": False}
-        return slots.set(values, mode="promise_in_bounds", **flags).reshape(x.shape)
-
     u, v = buffers
     values = take(v.ravel(), indices)
     sent = wire.rounded(values)
     # Computed even when it is zero: that orders the read before the write, and spares a copy of v.
     rest = jnp.where(jnp.isfinite(values), values - sent, 0)
-    return (None if u is None else put(u, 0.0), put(v, rest)), sent
-
-
-def _unravelled(indices: jax.Array, shape: tuple[int, ...]) -> tuple[jax.Array, ...]:
-    inner = []
-    for length in map(np.int32, shape[:0:-1]):
-        inner.append(lax.rem(indices, length))
-        indices = lax.div(indices, length)
-    return indices, *inner[::-1]
+    return (None if u is None else put(u, indices, 0.0), put(v, indices, rest)), sent
 
 
 @jax.jit(static_argnums=3)

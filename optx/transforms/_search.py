@@ -11,6 +11,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx.transforms._indexing import stored, take
+
 _WORD = 32
 _TILE = _WORD * _WORD  # A CPU fuses a comparison into a sum only over axes of 32 at most.
 
@@ -50,7 +52,7 @@ def _kth(tiles: jax.Array, owner: np.ndarray, k: np.ndarray, bits: int) -> jax.A
         trials = known[None] | (digits << shift)[:, None]
         return jnp.where(jax.vmap(enough)(trials), trials, known[None]).max(axis=0), None
 
-    shifts = np.array([*range(8 * tiles.dtype.itemsize - 1 - bits, 0, -bits), 0], tiles.dtype)
+    shifts = jnp.array([*range(8 * tiles.dtype.itemsize - 1 - bits, 0, -bits), 0], tiles.dtype)
     return lax.scan(refine, jnp.zeros_like(tiles[: len(k), 0, 0]), shifts)[0]
 
 
@@ -101,18 +103,3 @@ def _ones(words: jax.Array) -> jax.Array:
 
 def _before(counts: np.ndarray) -> np.ndarray:
     return (np.cumsum(counts) - counts).astype(np.int32)
-
-
-def stored(x: jax.Array) -> jax.Array:
-    """`x`, computed once. XLA would repeat all its arithmetic in every gather that it indexes.
-
-    A scatter is never fused into its readers. `optimization_barrier` does not hold on a CPU.
-    """
-    flat = jnp.zeros(x.size, x.dtype).at[jnp.arange(x.size, dtype=jnp.int32)]
-    flags = {"unique_indices": True, "wrap_negative_indices": False}
-    return flat.set(x.ravel(), mode="promise_in_bounds", **flags).reshape(x.shape)
-
-
-def take(x: jax.Array, indices: jax.Array | np.ndarray) -> jax.Array:
-    """`x[indices]`, for indices that are known to be in range."""
-    return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -12,7 +12,7 @@ from jax import lax
 from jax.core import Tracer
 
 from optx._settings import Check
-from optx.transforms._search import take
+from optx.transforms._indexing import take
 from optx.transforms._select import largest
 
 MAX_SIZE = 2**31 - 1024  # Indices are int32, and the selection pads to whole tiles.
@@ -110,6 +110,15 @@ def check_real(call: str, name: str, x: Any) -> None:
             f"Try jnp.asarray({name}, jnp.float32), or the real and imaginary parts stacked."
         )
     check_size(call, name, x.size)
+    check_unsharded(call, name, x)
+
+
+def check_unsharded(call: str, name: str, x: Any) -> None:
+    if isinstance(x, jax.Array) and any(spec := jax.typeof(x).sharding.spec):
+        raise ValueError(
+            f"{call}: {name} is sharded as {spec}, but the selection needs it whole on each "
+            "device. Replicate it, or call this inside shard_map to select from each shard."
+        )
 
 
 def check_size(call: str, name: str, size: int) -> None:
