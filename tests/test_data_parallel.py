@@ -52,6 +52,19 @@ def test_a_restored_run_has_the_same_bits(scaled):
     assert len({worker.tobytes() for worker in residuals}) == 4
 
 
+@pytest.mark.lenient
+def test_orbax_restores_each_workers_residual_in_its_place(scaled, tmp_path):
+    checkpoint = pytest.importorskip("orbax.checkpoint")
+    init, step = scaled
+    history = gradients(4, 4)
+    params, state = train(step, zeros(), init(zeros()), history[:3])
+    with checkpoint.StandardCheckpointer() as files:
+        files.save(tmp_path / "state", state)
+        files.wait_until_finished()
+        restored = files.restore(tmp_path / "state", init(zeros()))
+    assert_same_bits(step(params, restored, history[3]), step(params, state, history[3]))
+
+
 @pytest.mark.parametrize("workers", [2, 8])
 def test_a_state_of_another_number_of_workers_is_refused(scaled, workers):
     _, step = optx.data_parallel(linear_loss, SCALED, mesh_of(workers))

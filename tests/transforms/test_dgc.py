@@ -254,6 +254,15 @@ def test_gradients_that_shard_map_has_summed_already_are_refused():
         jax.eval_shape(step, params, jnp.ones((2, 3)))
 
 
+def test_a_leaf_that_is_sharded_by_type_is_refused():
+    split = jax.NamedSharding(mesh_of(2, jax.sharding.AxisType.Explicit), jax.P(AXIS))
+    tx, grads = optx.dgc(min_size=4), {"w": jax.device_put(jnp.ones(4), split)}
+    with pytest.raises(ValueError, match=r"\['w'\] is sharded as"):
+        tx.update(grads, tx.init(grads))
+    with pytest.raises(ValueError, match="x is sharded as"):
+        optx.top_k_magnitude(grads["w"], 1)
+
+
 def shared(**settings):
     return optx.dgc(axis_name=AXIS, **settings)
 
