@@ -101,7 +101,8 @@ def explain(state: Any, params: Tree) -> str:
         since = steps - int(record.steps_at_skip)
         when = f"{since} good step{'s' * (since > 1)} ago" if since else "the latest"
         call = int(record.steps_at_skip) + skipped
-        lines.append(f"The last skip was call {call}, {when}: {_CAUSES[Fault(record.fault)]}.")
+        cause = _CAUSES[Fault(int(record.fault))]
+        lines.append(f"The last skip was call {call}, {when}: {cause}.")
         faults = zip(leaves, record.leaf_faults, strict=False)
         lines += _listed([f"{leaf_name(p)}: {_LEAF_CAUSES[Fault(f)]}" for (p, _), f in faults if f])
         lines.append(_advice(record, scale))
@@ -112,7 +113,7 @@ def explain(state: Any, params: Tree) -> str:
 
 
 def _advice(record: SkipRecord, scale: Any) -> str:
-    streak, fault = int(record.consecutive_skipped), Fault(record.fault)
+    streak, fault = int(record.consecutive_skipped), Fault(int(record.fault))
     if fault == Fault.EXTRA:
         remedy = "check how that argument is computed."
     elif fault in (Fault.UPDATE, Fault.STATE):
