@@ -1,6 +1,9 @@
 """Run Python in other processes, for a bounded time."""
 
 import contextlib
+import os
+import pickle
+import socket
 import subprocess
 import sys
 import time
@@ -8,6 +11,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 LIMIT = 600
+# For workers that talk over loopback, with one CPU device each.
+WORKER_ENV = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
+WORKER_ENV |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
 
 
 def python(*arguments, executable=sys.executable, folder=ROOT, **options):
@@ -21,9 +27,11 @@ def python(*arguments, executable=sys.executable, folder=ROOT, **options):
 
 
 @contextlib.contextmanager
-def started(*commands):
+def started(*commands, env=None):
     """A Python process for each list of arguments. Those still running at the end are killed."""
-    processes = [subprocess.Popen([sys.executable, *map(str, c)], cwd=ROOT) for c in commands]
+    processes = [
+        subprocess.Popen([sys.executable, *map(str, c)], cwd=ROOT, env=env) for c in commands
+    ]
     try:
         yield processes
     finally:
@@ -32,15 +40,29 @@ def started(*commands):
             process.wait()
 
 
-def kill_once(happened, *commands):
+def kill_once(happened, *commands, env=None):
     """Start the processes, and kill them without warning as soon as `happened()`."""
-    with started(*commands) as processes:
+    with started(*commands, env=env) as processes:
         deadline = time.monotonic() + LIMIT
         while not happened():
             assert time.monotonic() < deadline
             assert all(process.poll() is None for process in processes)
             time.sleep(0.01)
     assert all(process.returncode != 0 for process in processes)
+
+
+def two_workers(module, folder):
+    """The commands of ranks 0 and 1, with a free port on loopback to meet at."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        address = "{}:{}".format(*probe.getsockname())
+    return [["-m", module, rank, address, folder] for rank in (0, 1)]
+
+
+def run_two_workers(module, folder):
+    """What each of the two pickled into `folder`."""
+    with started(*two_workers(module, folder), env=WORKER_ENV) as processes:
+        assert [process.wait(LIMIT) for process in processes] == [0, 0]
+    return [pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in (0, 1)]
 
 
 def checkpoints(folder):

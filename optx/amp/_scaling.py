@@ -107,7 +107,8 @@ def find_scale(call: str, state: Any) -> LossScaleState | None:
         return unboxed(found[0])
     # Every state of ours or of optax has a NamedTuple in it. Parameters seldom do.
     is_record = lambda node: hasattr(node, "_fields")
-    if hasattr(state, "init") or not any(map(is_record, jax.tree.leaves(state, is_record))):
+    nodes = jax.tree.leaves(state, is_record)
+    if hasattr(state, "init") or (nodes and not any(map(is_record, nodes))):
         raise TypeError(
             f"{call}: state must be the optimizer's state, from tx.init(params) or tx.update, "
             f"got {_describe(state)}."
