@@ -42,7 +42,7 @@ def namespaces():
 
 
 def measure(names):
-    """What rank 0 saw: for each contender, the seconds and the bytes sent of each round."""
+    """What rank 0 saw: for each contender, each round's seconds, CPU seconds and bytes sent."""
     env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
     env["JAX_PLATFORMS"] = "cpu"
     worker = "unshare", "--uts", sys.executable, "-m", "benchmarks.dgc_link"
@@ -79,13 +79,21 @@ def link():
         (
             who,
             f"{1e3 * statistics.median(seconds):.0f}",
+            f"{1e3 * statistics.median(busy):.0f}",
             f"{ratio(results['dense'][0], seconds):.1f}×",
             f"{statistics.median(sent):,.0f}",
             f"{counted[who]:,}",
         )
-        for who, (seconds, sent) in results.items()
+        for who, (seconds, busy, sent) in results.items()
     ]
-    header = "Exchange", "ms", "Speed against dense", "Interface's bytes sent", "dgc_traffic"
+    header = (
+        "Exchange",
+        "ms",
+        "CPU ms",
+        "Speed against dense",
+        "Interface's bytes sent",
+        "dgc_traffic",
+    )
     title = f"Exchange and guarded update at 1 Gbit/s, {trees.size(SHAPES) / 1e6:.0f}M parameters"
     print_table(title, header, rows)
 
@@ -123,6 +131,8 @@ def runner(mesh, wire):
 
 
 def work(rank):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[rank::2] or cores)  # Its own half, as if on a host of its own.
     socket.sethostname(ADDRESSES[rank])  # Gloo listens on the address that the host's name has.
     jax.distributed.initialize(
         f"{ADDRESSES[0]}:7700", 2, rank, cluster_detection_method="deactivate"
@@ -138,16 +148,17 @@ def work(rank):
         )
     )
     counter = Path(f"/sys/class/net/{DEVICE}/statistics/tx_bytes")
-    results = {who: ([], []) for who in runs}
+    meters = lambda: (time.perf_counter(), time.process_time(), int(counter.read_text()))
+    results = {who: ([], [], []) for who in runs}
     for turn in range(-2, ROUNDS):
         for who, run in runs.items():
             barrier().block_until_ready()
-            before, start = int(counter.read_text()), time.perf_counter()
+            before = meters()
             run()
             barrier().block_until_ready()  # So the time is the slower worker's.
             if turn >= 0:
-                results[who][0].append(time.perf_counter() - start)
-                results[who][1].append(int(counter.read_text()) - before)
+                for column, start, end in zip(results[who], before, meters(), strict=True):
+                    column.append(end - start)
     print(json.dumps(results))
 
 
