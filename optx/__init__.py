@@ -12,14 +12,14 @@ from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
 from optx.transforms._clip import clip_by_global_norm, clip_by_norm, clip_by_value
 from optx.transforms._decay import add_decayed_weights
-from optx.transforms._dgc import dgc
+from optx.transforms._dgc.residual import dgc_step
+from optx.transforms._dgc.sparse import SparseGrad, top_k_magnitude
+from optx.transforms._dgc.stage import dgc
+from optx.transforms._dgc.traffic import dgc_traffic
 from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
 from optx.transforms._partition import freeze, partition
-from optx.transforms._residual import dgc_step
 from optx.transforms._scale import scale, scale_by_learning_rate
 from optx.transforms._sgd import sgd, trace
-from optx.transforms._sparse import SparseGrad, top_k_magnitude
-from optx.transforms._traffic import dgc_traffic
 
 __version__ = "0.1.0"
 

@@ -1,18 +1,16 @@
 """Real processes, which talk over loopback."""
 
-import os
-import pickle
-import socket
-import subprocess
+import re
 import sys
-from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
 import optx
-from tests.helpers import assert_close, assert_same_bits
+from tests import killed_workers
+from tests.helpers import assert_close, assert_same_bits, bits
+from tests.processes import WORKER_ENV, checkpoints, kill_once, python, run_two_workers, two_workers
 from tests.two_processes import BAD_STEP, SETTINGS, STEPS
 from tests.workers import gradients, simulate
 
@@ -20,21 +18,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs jaxlib's 
 
 
 def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        address = "{}:{}".format(*probe.getsockname())
-    env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    env |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
-    command = lambda rank: [sys.executable, "-m", "tests.two_processes", rank, address, tmp_path]
-    root = Path(__file__).parents[1]
-    children = [subprocess.Popen(command(rank), cwd=root, env=env) for rank in "01"]
-    try:
-        assert [child.wait(timeout=240) for child in children] == [0, 0]
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
-
-    results = [pickle.loads((tmp_path / f"{rank}.pickle").read_bytes()) for rank in "01"]
+    results = run_two_workers("tests.two_processes", tmp_path)
     for straight, resumed in results:
         assert_same_bits(resumed, straight)
     (params, state), (other_params, other_state) = (straight for straight, _ in results)
@@ -47,3 +31,29 @@ def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
     assert_close(params, jax.tree.map(lambda *steps: -sum(steps), *means), atol=1e-5)
     held = np.concatenate([own.inner[1].v["w"] for own in (state, other_state)])
     assert_close(held, residuals["w"], atol=1e-5)
+
+
+def test_two_dgc_workers_are_killed_and_resume_to_the_same_bits(tmp_path):
+    (_, first), (_, second) = run_two_workers(killed_workers.__name__, tmp_path / "whole")
+    assert_same_bits(first[0], second[0])
+    assert bits(first[1]) != bits(second[1])  # Each has a residual of its own to lose.
+    assert optx.report(first[1]).skipped == killed_workers.STEPS // 7
+
+    cut = tmp_path / "cut"
+    kill_once(
+        lambda: checkpoints(cut / "checkpoints"),
+        *two_workers(killed_workers.__name__, cut),
+        env=WORKER_ENV,
+    )
+    for (done, resumed), whole in zip(
+        run_two_workers(killed_workers.__name__, cut), (first, second), strict=True
+    ):
+        assert 0 < done < killed_workers.STEPS
+        assert_same_bits(resumed, whole)
+
+
+def test_the_example_ends_with_the_same_parameters_in_each_process():
+    printed = python("-m", "examples.dgc_processes", "--steps", 200, env=WORKER_ENV)
+    first, second = re.findall(r"([\d.]+)% of test digits right, parameters (\w{12})", printed)
+    assert first == second
+    assert float(first[0]) > 85

@@ -7,8 +7,8 @@ import optax
 import pytest
 
 import optx
-from optx.transforms._dgc import DGCState
-from optx.transforms._exchange import buckets
+from optx.transforms._dgc.exchange import buckets
+from optx.transforms._dgc.stage import DGCState
 from tests.helpers import assert_close, assert_no_update, assert_same_bits, find
 from tests.workers import AXIS, RAMP, by_hand, collectives, gradients, mesh_of, simulate, zeros
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx.transforms._sparse import SparseGrad
+from optx.transforms._dgc.sparse import SparseGrad
 
 _PAGE_BITS = 16
 _LOW = np.uint32(2**_PAGE_BITS - 1)

@@ -13,9 +13,9 @@ from jax import lax
 from optx._numerics import wide_dtype
 from optx._trees import Path
 from optx._workers import Workers
-from optx.transforms._indexing import take
-from optx.transforms._sparse import MAX_SIZE, SparseGrad
-from optx.transforms._wire import Wire
+from optx.transforms._dgc.indexing import take
+from optx.transforms._dgc.sparse import MAX_SIZE, SparseGrad
+from optx.transforms._dgc.wire import Wire
 
 ROW = 32
 

@@ -13,16 +13,12 @@ from optx._protocol import Context, Flow, GradientTransformation, Stage
 from optx._settings import Check, Scalar, is_plain_zero
 from optx._trees import Path, Tree, check_alike, drop, is_none, leaf_name, paths
 from optx._workers import Workers
-from optx.transforms._compression import Compression
-from optx.transforms._exchange import (
-    buckets,
-)
-from optx.transforms._residual import (
-    checked_momentum,
-)
-from optx.transforms._round import Round, zero_mean
+from optx.transforms._dgc.compression import Compression
+from optx.transforms._dgc.exchange import buckets
+from optx.transforms._dgc.residual import checked_momentum
+from optx.transforms._dgc.round import Round, zero_mean
+from optx.transforms._dgc.sparse import check_unsharded
 from optx.transforms._sgd import momentum_step
-from optx.transforms._sparse import check_unsharded
 
 
 class DGCState(NamedTuple):

@@ -5,10 +5,10 @@ import jax.numpy as jnp
 
 from optx._numerics import cast, scalar_dtype
 from optx._settings import FRACTION, Check, Scalar, is_plain_zero
-from optx.transforms._indexing import put, take
-from optx.transforms._select import largest
-from optx.transforms._sparse import SparseGrad, check_k, check_real
-from optx.transforms._wire import WIRES, Wire
+from optx.transforms._dgc.indexing import put, take
+from optx.transforms._dgc.select import largest
+from optx.transforms._dgc.sparse import SparseGrad, check_k, check_real
+from optx.transforms._dgc.wire import WIRES, Wire
 
 Buffers = tuple[jax.Array | None, jax.Array]  # u, which is None without momentum, and v.
 

@@ -15,8 +15,8 @@ from optx._numerics import wide_dtype
 from optx._protocol import Flow
 from optx._settings import Scalar
 from optx._workers import Workers
-from optx.transforms._compression import bucket_entries, entries
-from optx.transforms._exchange import (
+from optx.transforms._dgc.compression import bucket_entries, entries
+from optx.transforms._dgc.exchange import (
     Bucket,
     Table,
     dense_mean,
@@ -24,10 +24,10 @@ from optx.transforms._exchange import (
     rows_needed,
     sparse_mean,
 )
-from optx.transforms._residual import Buffers, after_dense, built_up, dense_share, taken_out
-from optx.transforms._select import largest
-from optx.transforms._sparse import SparseGrad
-from optx.transforms._wire import Wire
+from optx.transforms._dgc.residual import Buffers, after_dense, built_up, dense_share, taken_out
+from optx.transforms._dgc.select import largest
+from optx.transforms._dgc.sparse import SparseGrad
+from optx.transforms._dgc.wire import Wire
 
 
 class Outcome(NamedTuple):

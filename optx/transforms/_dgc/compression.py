@@ -10,9 +10,9 @@ import numpy as np
 from optx._numerics import INT32_MAX
 from optx._settings import FRACTION, Check
 from optx._trees import Path, Tree, leaf_name
-from optx.transforms._exchange import Bucket
-from optx.transforms._sparse import check_size
-from optx.transforms._wire import WIRES, Wire
+from optx.transforms._dgc.exchange import Bucket
+from optx.transforms._dgc.sparse import check_size
+from optx.transforms._dgc.wire import WIRES, Wire
 
 
 class Compression(NamedTuple):

@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx.transforms._indexing import stored, take
-from optx.transforms._search import search
+from optx.transforms._dgc.indexing import stored, take
+from optx.transforms._dgc.search import search
 
 _MIN_BLOCK = 4
 _MAX_BLOCK = 32  # Past this, a CPU writes the keys to memory before it takes their maxima.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx.transforms._indexing import stored, take
+from optx.transforms._dgc.indexing import stored, take
 
 _WORD = 32
 _TILE = _WORD * _WORD  # A CPU fuses a comparison into a sum only over axes of 32 at most.

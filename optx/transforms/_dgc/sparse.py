@@ -12,8 +12,8 @@ from jax import lax
 from jax.core import Tracer
 
 from optx._settings import Check
-from optx.transforms._indexing import take
-from optx.transforms._select import largest
+from optx.transforms._dgc.indexing import take
+from optx.transforms._dgc.select import largest
 
 MAX_SIZE = 2**31 - 1024  # Indices are int32, and the selection pads to whole tiles.
 

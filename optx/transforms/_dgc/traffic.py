@@ -9,8 +9,8 @@ import numpy as np
 from optx._numerics import wide_dtype
 from optx._settings import Check
 from optx._trees import Tree, trainable
-from optx.transforms._compression import Compression, bucket_entries
-from optx.transforms._exchange import buckets
+from optx.transforms._dgc.compression import Compression, bucket_entries
+from optx.transforms._dgc.exchange import buckets
 
 
 class Traffic(NamedTuple):

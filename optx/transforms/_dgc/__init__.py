@@ -1,0 +1,1 @@
+"""Deep Gradient Compression. `stage` is the transform, and `round` one exchange."""

@@ -1,0 +1,92 @@
+"""A transform for each stored format. `python -m tests.saved_states` saves those that lack a file.
+
+Never change a transform here or rewrite its files: they stand for users' checkpoints.
+"""
+
+import json
+import pickle
+from pathlib import Path
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import serialization
+
+import optx
+from optx import amp
+
+FOLDER = Path(__file__).parent / "data" / "saved"
+SCALE = amp.dynamic_loss_scale(64, growth_interval=5, backoff_interval=2)
+RATE = optx.piecewise_constant([3], [0.02, 0.01])
+DGC = {"sparsity": (0.75,), "min_size": 8}
+GROUPS = {"w": optx.sgd(RATE, momentum=0.9), "b": optx.freeze()}
+# The transform, and the dtype and width of the parameter "w".
+FORMATS = {
+    "adam": (optx.adam(RATE, amsgrad=True), jnp.float32, 4),
+    "nadam": (optx.chain(SCALE, optx.clip_by_global_norm(1), optx.nadam(RATE)), jnp.float32, 4),
+    "parts": (optx.chain(amp.static_loss_scale(2), optx.sgd(1), optx.scale(RATE)), jnp.float32, 4),
+    "groups": (
+        optx.chain(optx.accumulate(optx.partition(GROUPS, {"w": "w", "b": "b"}), 2)),
+        jnp.float32,
+        4,
+    ),
+    "masters": (amp.master_weights(optx.chain(SCALE, optx.adamw(RATE))), jnp.float16, 4),
+    "bfloat16_16": (
+        amp.master_weights(optx.adam(RATE, state_dtype="bfloat16"), extra_bits=16),
+        jnp.bfloat16,
+        4,
+    ),
+    "int8_8": (
+        amp.master_weights(optx.adam(RATE, state_dtype="int8"), extra_bits=8),
+        jnp.float16,
+        1028,
+    ),
+    "dgc": (optx.chain(optx.dgc(**DGC, wire="compact"), optx.sgd(RATE)), jnp.float32, 4),
+    "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
+}
+
+
+def trainer(name):
+    """Fresh parameters and state, and `step(params, state, seed)` on a gradient from `seed`."""
+    tx, dtype, width = FORMATS[name]
+    # A fixed formula, as a generator's stream may change between versions of NumPy.
+    wave = lambda seed, *shape: np.sin(seed + np.arange(np.prod(shape)) ** 2.0).reshape(shape)
+    params = {"w": jnp.asarray(wave(0, 4, width), dtype), "b": jnp.float32(wave(1, 3))}
+    rows = lambda seed: {
+        "w": np.float32(wave(seed, 2, 4, width)),
+        "b": np.float32(wave(seed, 2, 3)),
+    }
+    if name == "dgc_workers":
+        loss = lambda params, x: sum(jnp.sum(params[k] * x[k][0]) for k in params)
+        init, step = optx.data_parallel(loss, tx, jax.make_mesh((2,), ("x",)))
+        return (params, init(params)), lambda p, s, seed: step(p, s, rows(seed))[:2]
+
+    def step(params, state, seed):
+        updates, state = tx.update(jax.tree.map(lambda x: x[0], rows(seed)), state, params)
+        return optx.apply_updates(params, updates), state
+
+    return (params, tx.init(params)), step
+
+
+def save(name):
+    """The state after three good steps and, under a guard, a skip; and one step later."""
+    carry, step = trainer(name)
+    for seed in (2, 3, 4, *[np.nan] * hasattr(carry[1], "record")):
+        carry = step(*carry, seed)
+    saved = jax.device_get(carry)
+    (FOLDER / f"{name}.msgpack").write_bytes(serialization.to_bytes(saved))
+    (FOLDER / f"{name}.pickle").write_bytes(
+        pickle.dumps((saved, jax.device_get(step(*carry, 5)[0])), 4)
+    )
+    if name == "nadam":
+        (FOLDER / "loss_scale.json").write_text(
+            json.dumps(amp.state_dict(carry[1]), indent=1) + "\n"
+        )
+
+
+if __name__ == "__main__":
+    jax.config.update("jax_num_cpu_devices", 2)
+    FOLDER.mkdir(exist_ok=True)
+    for name in FORMATS:
+        if not (FOLDER / f"{name}.msgpack").exists():
+            save(name)
