@@ -47,7 +47,8 @@ def digits_task():
 def language_task():
     loss = models.transformer_loss
     data = split(models.characters(32), 0.05)
-    return Task(models.init_transformer, loss, loss, *data, 4, 8000, 0.05)
+    # Among 0.05, 0.1, 0.2 and 0.4, this rate is the best for dense and compressed training alike.
+    return Task(models.init_transformer, loss, loss, *data, 4, 8000, 0.1)
 
 
 def optimizer(task, settings):

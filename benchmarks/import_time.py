@@ -1,5 +1,6 @@
 """What `import optx` adds to `import jax`, in fresh interpreters."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -13,7 +14,8 @@ a = now(); import jax; b = now(); import optx; print(b - a, now() - b)
 
 
 def importing():
-    run = lambda: subprocess.check_output([sys.executable, "-c", SCRIPT], text=True).split()
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": ""}
+    run = lambda: subprocess.check_output([sys.executable, "-c", SCRIPT], env=env).split()
     run()  # Writes the bytecode, as an install does.
     jax, optx = zip(*(map(float, run()) for _ in range(15)), strict=True)
     times = (f"{1e3 * statistics.median(seconds):.0f}" for seconds in (jax, optx))
