@@ -17,7 +17,7 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
     addition would flush, and the derivative is still that of the sum. A leaf whose update is None
     or float0 is returned as it is.
 
-    Example:
+    Examples:
         >>> params = jnp.ones(2, jnp.float16)
         >>> optx.apply_updates(params, jnp.array([0.5, -0.0]))
         Array([1.5, 1. ], dtype=float16)

@@ -25,7 +25,7 @@ def chain(*stages: Transform, check_updates: bool = False) -> GradientTransforma
             value of its state non-finite. This costs time and a second copy of the state. If any
             nested chain asks for it, the whole transform is checked.
 
-    Example:
+    Examples:
         >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))
         >>> state = tx.init(jnp.zeros(2))
         >>> updates, state = tx.update(jnp.array([jnp.inf, 4.0]), state)

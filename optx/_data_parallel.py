@@ -40,7 +40,7 @@ def data_parallel(
         `has_aux` it is `(loss, aux)`, and `aux` is stacked by worker. `step` is compiled, and
         donates nothing unless you wrap it in `jax.jit(step, donate_argnums=(0, 1))`.
 
-    Example:
+    Examples:
         >>> mesh = jax.make_mesh((2,), ("workers",))
         >>> tx = optx.chain(optx.dgc(axis_name="workers"), optx.sgd(0.5))
         >>> init, step = optx.data_parallel(lambda w, x: jnp.mean(w * x), tx, mesh)

@@ -20,7 +20,7 @@ class GradientTransformation(NamedTuple):
         init: `init(params) -> state`.
         update: `update(updates, state, params=None, **extra) -> (updates, state)`.
 
-    Example:
+    Examples:
         >>> def update(updates, state, params=None, **extra):
         ...     return jax.tree.map(jnp.sign, updates), state
         >>> tx = optx.chain(optx.GradientTransformation(lambda params: (), update), optx.sgd(0.5))

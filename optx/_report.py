@@ -55,7 +55,7 @@ def report(state: Any) -> Report:
         state: The state of a transform that holds a chain, or any pytree around it, such as a
             Flax `TrainState` or `nnx.Optimizer`.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.chain(optx.sgd(0.1)), jnp.array([3.0, 4.0])
         >>> _, state = tx.update(grads, tx.init(grads))
         >>> float(optx.report(state).grad_norm)
@@ -80,7 +80,7 @@ def explain(state: Any, params: Tree) -> str:
         state: As for `report`, but outside `jit`.
         params: The parameters, which give the leaves their names.
 
-    Example:
+    Examples:
         >>> tx, params = optx.chain(optx.sgd(0.1)), {"b": jnp.ones(2), "w": jnp.ones(2)}
         >>> _, state = tx.update({**params, "w": jnp.array([1, jnp.nan])}, tx.init(params))
         >>> print(optx.explain(state, params))  # doctest: +ELLIPSIS

@@ -19,7 +19,7 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[Scalar]) -> S
         values: One more than there are boundaries. They are rates as in Paddle's
             `PiecewiseDecay`, not factors as in optax.
 
-    Example:
+    Examples:
         >>> schedule = optx.piecewise_constant([2], [1.0, 0.5])
         >>> [float(schedule(count)) for count in range(4)]
         [1.0, 1.0, 0.5, 0.5]
@@ -51,7 +51,7 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
         total_steps: The count at which `end` is reached, warm-up included.
         end: The final rate.
 
-    Example:
+    Examples:
         >>> schedule = optx.warmup_cosine(1.0, warmup_steps=2, total_steps=4)
         >>> [round(float(schedule(count)), 3) for count in range(6)]
         [0.0, 0.5, 1.0, 0.5, 0.0, 0.0]

@@ -15,7 +15,7 @@ def per_worker(state: Any) -> Tree:
     of an `accumulate` around it. Use it for the specs of your own `shard_map`, for the axes of a
     `vmap`, or to know what each process must save. It reads only the structure of `state`.
 
-    Example:
+    Examples:
         >>> tx = optx.dgc(min_size=4, axis_name="workers")
         >>> marks = optx.per_worker(tx.init({"b": jnp.ones(2), "w": jnp.ones(4)}))
         >>> marks.count, marks.u

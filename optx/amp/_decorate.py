@@ -44,7 +44,7 @@ def decorate(
             default those of rank below 2, such as biases and the scales of norms.
         master_weights: Whether to add master weights. Without them small updates are lost.
 
-    Example:
+    Examples:
         >>> params = {"w": jnp.full((1, 1), 1 / 3), "b": jnp.zeros(1)}
         >>> half, tx = optx.amp.decorate(params, optx.adam(), level="O2")
         >>> half["w"].dtype.name, half["b"].dtype.name

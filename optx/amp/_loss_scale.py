@@ -65,7 +65,7 @@ def dynamic_loss_scale(
         min_scale: Backoff stops here. At least 2**-126.
         max_scale: Growth that would pass this keeps the scale instead. At most 2**126.
 
-    Example:
+    Examples:
         >>> tx = optx.chain(optx.amp.dynamic_loss_scale(1024), optx.sgd(1.0))
         >>> _, state = tx.update(jnp.array(jnp.inf), tx.init(0.0))
         >>> float(optx.report(state).loss_scale)
@@ -92,7 +92,7 @@ def dynamic_loss_scale(
 def static_loss_scale(scale: float) -> GradientTransformation:
     """The first stage of a chain: unscale by a fixed `scale`. Bad steps are still skipped.
 
-    Example:
+    Examples:
         >>> tx = optx.chain(optx.amp.static_loss_scale(128), optx.sgd(1.0))
         >>> float(tx.update(jnp.array(256.0), tx.init(0.0))[0])
         -2.0

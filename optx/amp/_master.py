@@ -47,7 +47,7 @@ def master_weights(inner: Transform, *, extra_bits: int | None = None) -> Gradie
             many bits, instead of a 32-bit copy. A change that you make to a parameter then keeps
             the old remainder, which is half a unit in the new value's last place at most.
 
-    Example:
+    Examples:
         >>> tx, w = optx.amp.master_weights(optx.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
         >>> updates, state = tx.update(jnp.ones_like(w), tx.init(w), w)
         >>> w = optx.apply_updates(w, updates)
@@ -66,7 +66,7 @@ def master_params(state: Any, params: Tree) -> Tree:
 
     The arrays are new, so they outlive a `state` and `params` that are donated.
 
-    Example:
+    Examples:
         >>> w = jnp.ones(2, jnp.float16)
         >>> optx.amp.master_params(optx.amp.master_weights(optx.adam()).init(w), w)
         Array([1., 1.], dtype=float32)

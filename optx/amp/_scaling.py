@@ -17,7 +17,7 @@ from optx.amp._loss_scale import LossScaleState, inverse
 def scale_loss(loss: Any, state: Any) -> jax.Array:
     """`loss` times the scale, in float32 or wider. Without a scale, the loss itself.
 
-    Example:
+    Examples:
         >>> state = optx.chain(optx.amp.static_loss_scale(2**16)).init(0.0)
         >>> optx.amp.scale_loss(jnp.float16(2), state)
         Array(131072., dtype=float32)
@@ -41,7 +41,7 @@ def value_and_grad(
         state: The state that the gradients will be passed to `update` with.
         has_aux: Whether `fn` returns a pair.
 
-    Example:
+    Examples:
         >>> state = optx.chain(optx.amp.static_loss_scale(8)).init(0.0)
         >>> [float(x) for x in optx.amp.value_and_grad(jnp.square, state)(3.0)]
         [9.0, 48.0]
@@ -85,7 +85,7 @@ def unscale(grads: Tree, state: Any) -> Tree:
 
     Pass the state that scaled the loss, not the one that `update` returned.
 
-    Example:
+    Examples:
         >>> state = optx.chain(optx.amp.static_loss_scale(8)).init(0.0)
         >>> float(optx.amp.unscale(jnp.float16(48), state))
         6.0

@@ -39,7 +39,7 @@ def state_dict(state: Any) -> dict[str, Any]:
     The values are plain Python, so the dict goes through JSON. As in Paddle, `scale` is a sequence
     of one number. The bounds `min_scale` and `max_scale` have no key, and are not saved.
 
-    Example:
+    Examples:
         >>> state = optx.chain(optx.amp.dynamic_loss_scale(1024)).init(0.0)
         >>> optx.amp.state_dict(state)["scale"]
         [1024.0]
@@ -58,7 +58,7 @@ def load_state_dict(state: Any, d: Mapping[str, Any]) -> Any:
         state: An optimizer's state with a loss scale. Its bounds stay, and must hold the new scale.
         d: From `state_dict`, or from the `GradScaler` of Paddle or torch.
 
-    Example:
+    Examples:
         >>> state = optx.chain(optx.amp.dynamic_loss_scale()).init(0.0)
         >>> saved = {**optx.amp.state_dict(state), "scale": 128.0}
         >>> float(optx.report(optx.amp.load_state_dict(state, saved)).loss_scale)

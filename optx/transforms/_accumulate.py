@@ -44,7 +44,7 @@ def accumulate(inner: Transform, every: int) -> GradientTransformation:
     `update(..., batch_weight=tokens)` weights the mean, for micro-batches of unequal size. A chain
     skips a micro-batch whose weight is negative or not finite. If all weights are 0, the mean is 0.
 
-    Example:
+    Examples:
         >>> tx = optx.accumulate(optx.sgd(1.0), every=2)
         >>> first, state = tx.update(jnp.array(1.0), tx.init(0.0), batch_weight=1)
         >>> second, state = tx.update(jnp.array(3.0), state, batch_weight=3)

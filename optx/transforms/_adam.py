@@ -55,7 +55,7 @@ def adam(
         state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about
             2 bytes a parameter instead of 8, rounded stochastically. Arithmetic stays float32.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.adam(0.5), jnp.array([300.0, 0.0, -0.1])
         >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
         [-0.5, -0.0, 0.5]
@@ -84,7 +84,7 @@ def adamw(
     The default $\lambda$ is Paddle's and torch's; optax's is 1e-4. `mask` picks the leaves that
     decay, as for `add_decayed_weights`.
 
-    Example:
+    Examples:
         >>> tx, params = optx.adamw(0.5, weight_decay=0.25), jnp.array([8.0])
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
         [-1.0]
@@ -106,7 +106,7 @@ def scale_by_adam(
 ) -> GradientTransformation:
     """The direction of `adam`, without its rate, sign or decay.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.scale_by_adam(), jnp.array([300.0])
         >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
         [1.0]

@@ -20,7 +20,7 @@ _NUMBER = Range("a number or an infinity", lambda x: not math.isnan(x))
 def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
     """Clamp every element to [`low`, `high`]. Complex leaves are refused.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.clip_by_value(-1, 2), jnp.array([-3.0, 0.5, 4.0])
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [-1.0, 0.5, 2.0]
@@ -41,7 +41,7 @@ def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
 def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
     """Shrink each leaf, on its own, to a Euclidean norm of `max_norm` at most.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.clip_by_norm(2.5), [jnp.array([3.0, 4.0]), jnp.array([1.0])]
         >>> [u.tolist() for u in tx.update(grads, tx.init(grads))[0]]
         [[1.5, 2.0], [1.0]]
@@ -60,7 +60,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
 
     At the head of a chain, or right after its loss scale, it reuses the guard's norm and is free.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.clip_by_global_norm(2.5), [jnp.array(3.0), jnp.array(4.0)]
         >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]
         [1.5, 2.0]

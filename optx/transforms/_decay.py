@@ -28,7 +28,7 @@ def add_decayed_weights(
         mask: True for the leaves that decay: a tree of bools, a prefix of one, or a function
             from the parameters to either. By default all decay.
 
-    Example:
+    Examples:
         >>> tx, params = optx.add_decayed_weights(0.5, penalty="l1"), jnp.array([-3.0, 0.0, 2.0])
         >>> tx.update(jnp.zeros(3), tx.init(params), params)[0].tolist()
         [-0.5, 0.0, 0.5]

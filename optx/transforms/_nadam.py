@@ -60,7 +60,7 @@ def nadam(
         weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `nadamw`.
         state_dtype: "bfloat16" or "int8", for compact moments as in `adam`.
 
-    Example:
+    Examples:
         >>> tx, grad = optx.nadam(1.0), jnp.array(1.0)
         >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
         -1.0565
@@ -85,7 +85,7 @@ def nadamw(
 ) -> GradientTransformation:
     """`nadam` with the decoupled decay and the `mask` of `adamw`.
 
-    Example:
+    Examples:
         >>> tx, params = optx.nadamw(0.5, weight_decay=0.25), jnp.array([8.0])
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
         [-1.0]
@@ -104,7 +104,7 @@ def scale_by_nadam(
 ) -> GradientTransformation:
     """The direction of `nadam`, without its rate, sign or decay.
 
-    Example:
+    Examples:
         >>> tx, grad = optx.scale_by_nadam(), jnp.array(1.0)
         >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
         1.0565

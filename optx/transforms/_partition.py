@@ -33,7 +33,7 @@ def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTrans
         labels: A tree of labels like the parameters, a prefix of one, or a function from the
             parameters to either.
 
-    Example:
+    Examples:
         >>> tx = optx.partition({"on": optx.sgd(0.5), "off": optx.freeze()}, ["on", "off"])
         >>> grads = [jnp.array(1.0), jnp.array(1.0)]
         >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]
@@ -56,7 +56,7 @@ def freeze() -> GradientTransformation:
     The guard and every stage, before the partition too, see zeros for these leaves. So their infs
     skip nothing, they add nothing to a global norm, and XLA drops their backward pass.
 
-    Example:
+    Examples:
         >>> tx = optx.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
         >>> grads = [jnp.array(jnp.inf), jnp.array(2.0)]
         >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]

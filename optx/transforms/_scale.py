@@ -18,7 +18,7 @@ class ScheduleState(NamedTuple):
 def scale(factor: Rate) -> GradientTransformation:
     """Multiply the updates by `factor`: a number of either sign, a JAX scalar or a schedule.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.scale(-2), jnp.array([1.0, 2.0])
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [-2.0, -4.0]
@@ -29,7 +29,7 @@ def scale(factor: Rate) -> GradientTransformation:
 def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
     """Multiply the updates by minus `learning_rate`, which turns a direction into a descent.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.scale_by_learning_rate(0.5), jnp.array([1.0, 2.0])
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [-0.5, -1.0]

@@ -34,7 +34,7 @@ def sgd(
         nesterov: Step by $-\eta\,(g + \mu b)$ instead. It needs momentum.
         weight_decay: $\lambda \ge 0$: coupled L2 decay.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.sgd(0.5, momentum=0.5), jnp.array([1.0])
         >>> _, state = tx.update(grads, tx.init(grads))
         >>> tx.update(grads, state)[0].tolist()
@@ -46,7 +46,7 @@ def sgd(
 def trace(decay: Scalar, *, nesterov: bool = False) -> GradientTransformation:
     """The direction of `sgd` with `momentum=decay`, without its rate or sign.
 
-    Example:
+    Examples:
         >>> tx, grads = optx.trace(0.5, nesterov=True), jnp.array([1.0])
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [1.5]

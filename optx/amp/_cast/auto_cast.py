@@ -49,7 +49,7 @@ def auto_cast(
     Returns:
         A function with the signature of `fn`.
 
-    Example:
+    Examples:
         >>> x, w = jnp.full((1, 2), 1 / 3), jnp.ones((2, 1))
         >>> y = optx.amp.auto_cast(jnp.matmul)(x, w)
         >>> y.dtype.name, y.item()  # Computed in float16.

@@ -100,7 +100,7 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
         A table to print, with the attributes `rows` and `low_share`. FLOPs count every step of a
         `scan`, every branch of a `cond`, and one step of a `while_loop`.
 
-    Example:
+    Examples:
         >>> loss = lambda w, x: jnp.exp(x @ w).sum()
         >>> table = optx.amp.describe(optx.amp.auto_cast(loss), jnp.ones((4, 2)), jnp.ones((8, 4)))
         >>> for row in table.rows:

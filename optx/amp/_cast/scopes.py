@@ -33,7 +33,7 @@ def full_precision() -> Generator[None]:
     Use it as a context manager, or as the decorator `@full_precision()`. Low values that enter the
     region are widened first. Outside `auto_cast` it has no effect on any result.
 
-    Example:
+    Examples:
         >>> def scores(q, k):
         ...     with optx.amp.full_precision():
         ...         return q @ k.T

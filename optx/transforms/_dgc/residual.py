@@ -41,7 +41,7 @@ def dgc_step(
     Returns:
         The new `u` and `v`, and the entries to send, all in float32 or wider.
 
-    Example:
+    Examples:
         >>> zeros, grad = jnp.zeros(3), jnp.array([1.0, -4.0, 2.0])
         >>> u, v, sent = optx.dgc_step(zeros, zeros, grad, 1, momentum=0.9, nesterov=False)
         >>> v.tolist(), sent.to_dense(3).tolist()

@@ -25,7 +25,7 @@ class SparseGrad(NamedTuple):
         indices: int32 positions in the flattened array. A negative one marks an unused slot.
         values: The signed values at those positions.
 
-    Example:
+    Examples:
         >>> sparse = optx.SparseGrad(jnp.array([3, 0]), jnp.array([-2.0, 1.0]))
         >>> optx.SparseGrad.decode(sparse.encode()).to_dense((2, 2)).tolist()
         [[1.0, 0.0], [0.0, -2.0]]
@@ -87,7 +87,7 @@ def top_k_magnitude(x: jax.Array, k: int) -> SparseGrad:
         x: A real floating array of any shape.
         k: A plain integer, from 1 to `x.size`.
 
-    Example:
+    Examples:
         >>> top = optx.top_k_magnitude(jnp.array([[1.0, -5.0], [3.0, 0.0]]), 2)
         >>> top.to_dense((2, 2)).tolist()
         [[0.0, -5.0], [3.0, 0.0]]

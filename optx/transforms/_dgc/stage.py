@@ -72,7 +72,7 @@ def dgc(
         wire: "exact" sends 8 bytes an entry. "compact" sends about 4, with bfloat16 values, and
             keeps what rounding loses in the residual.
 
-    Example:
+    Examples:
         >>> tx = optx.chain(optx.dgc(momentum=0, sparsity=(0.75,), min_size=4), optx.sgd(1.0))
         >>> grads = jnp.array([1.0, 3.0, 4.0, 0.0])
         >>> first, state = tx.update(grads, tx.init(grads))

@@ -58,7 +58,7 @@ def dgc_traffic(
         A NamedTuple of integers: `sent`, `received`, `dense_sent`, `dense_received`, and, for the
         compressed leaves alone, `payload` and `dense_payload`.
 
-    Example:
+    Examples:
         >>> traffic = optx.dgc_traffic(jnp.zeros((1000, 1000)), workers=4, sparsity=0.999)
         >>> traffic.sent, traffic.received, traffic.dense_received
         (8000, 24000, 6000000)
