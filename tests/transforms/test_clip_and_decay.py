@@ -24,6 +24,7 @@ def test_norm_clips_at_the_extremes(clip, wrap):
 def test_a_clip_sees_true_gradients(clip, scale):
     tx = optx.chain(amp.static_loss_scale(scale), clip(1))
     assert_close(first_update(tx, scale * jnp.array([3.0, 4.0])), [0.6, 0.8])
+    assert_close(first_update(tx, scale * jnp.array([0.3, 0.4])), [0.3, 0.4])
 
 
 @pytest.mark.parametrize(
