@@ -12,7 +12,7 @@ from optx._trees import Tree
 
 def seeds(tree: Tree, count: jax.Array, stream: int) -> Tree:
     """A `(step seed, leaf seed)` pair for each leaf. Each `stream` has noise of its own."""
-    step = _mix(count.astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
+    step = _mix(jnp.asarray(count).astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
     structure = jax.tree.structure(tree)
     offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(structure.num_leaves)]
     return structure.unflatten([(step, offset) for offset in offsets])
