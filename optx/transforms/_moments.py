@@ -125,9 +125,8 @@ def _step(
 ) -> tuple[jax.Array, Stored, Stored, Stored | None]:
     m, v, compact = load(mu), load(nu), format_of(mu) != "float32"
     dtype = wide_dtype(raw) if compact else m.dtype
-    if (
-        dtype != m.dtype
-    ):  # The guard passes float64 values whose square a compact state cannot hold.
+    if dtype != m.dtype:
+        # The guard passes float64 values whose square a compact state cannot hold.
         raw, factor = jnp.clip(rescaled(raw, factor, None), -1e19, 1e19).astype(m.dtype), None
     grad = cast(rescaled(raw, factor, None), m.dtype)
     c, real = (jax.tree.map(lambda x, y=y: cast(x, y.dtype), coefficients) for y in (m, v))
