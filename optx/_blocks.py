@@ -33,6 +33,18 @@ class Blocks(NamedTuple):
         cuts = -(-part // _LONGEST)
         return cls(shape, axis, parts, cuts, -(-part // cuts))
 
+    def shard_evenly(self, x: jax.Array) -> bool:
+        """Whether every shard of `x` along the block axis will hold the same number of blocks.
+
+        Only an explicit mesh tells the number of shards, so otherwise all possible ones are tried.
+        """
+        length, sharding = self.shape[self.axis], jax.typeof(x).sharding
+        if sharding.mesh.explicit_axes:
+            counts = [length // sharding.shard_shape(self.shape)[self.axis]]
+        else:
+            counts = [n for n in range(2, jax.device_count() + 1) if length % n == 0]
+        return all(self.parts * self.cuts % n == 0 for n in counts)
+
     def reduce(self, fn: Callable[[jax.Array, int], jax.Array], x: jax.Array) -> jax.Array:
         """`fn(blocks, axis)`, which gives one value a block. A short block is filled with zeros."""
 

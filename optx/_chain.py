@@ -22,8 +22,9 @@ def chain(*stages: Transform, check_updates: bool = False) -> GradientTransforma
     Args:
         *stages: Transforms of optx, of optax, or your own. A loss scale must be the first.
         check_updates: Also skip when a stage produces a non-finite update, or turns a finite
-            value of its state non-finite. This costs time and a second copy of the state. If any
-            nested chain asks for it, the whole transform is checked.
+            value of its state non-finite. The step is then computed twice, first as a trial. If
+            any nested chain asks for it, the whole transform is checked. If the mean of an
+            `accumulate` is the cause, its micro-batches are dropped.
 
     Examples:
         >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))
@@ -84,13 +85,8 @@ class _Chain(Stage):
         return states
 
     def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
-        if len(state) != len(self.children):
-            raise ValueError(
-                f"chain: the state is for {len(state)} stages, but there are "
-                f"{len(self.children)}. Use the state that this chain's init(params) returned."
-            )
-        states = []
-        for child, old in zip(self.children, state, strict=True):
-            flow, new = child.run(flow, old, ctx)
+        states, stages = [], [(c.name, old) for c, old in zip(self.children, state, strict=True)]
+        for i, (child, old) in enumerate(zip(self.children, state, strict=True)):
+            flow, new = child.run(flow, old, ctx._replace(later=(*stages[i + 1 :], *ctx.later)))
             states.append(new)
         return flow, tuple(states)

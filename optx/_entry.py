@@ -3,23 +3,23 @@
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
+from optx._arguments import (
+    floating_gradients,
+    no_update_in_float8,
+    paired_gradients,
+    without_gradient,
+)
 from optx._foreign import Foreign
 from optx._guard import Guard, GuardState
-from optx._numerics import cast, wide_dtype
+from optx._hidden import note_call
+from optx._numerics import narrow_leaves, pinned
 from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
-from optx._trees import (
-    Tree,
-    check_alike,
-    check_pairs,
-    is_float0,
-    is_trainable,
-    leaf_name,
-    overlay,
-    trainable,
-)
+from optx._state_check import StateCheck
+from optx._trees import Path, Tree, drop, is_none, leaf_name, overlay, paths, trainable
 
 
 def transformation(stage: Stage) -> GradientTransformation:
@@ -53,50 +53,66 @@ class _Entry:
         self.guarded = any(held.guards for held in stage.walk())
         self.scaled = any(held.scaler for held in stage.walk())
         self.body = Guard(stage) if self.guarded or self.scaled else stage
+        self.check = StateCheck(stage.name, self.body.init)
 
     def init(self, params: Tree) -> Any:
-        return _on_mesh_of(params, self.body.init(trainable(params)))
+        # Only the state's shapes matter to a caller who passes shapes, so zeros stand in for them.
+        array = lambda x: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x
+        params = jax.tree.map(array, trainable(params))
+        return _on_mesh_of(params, self.body.init(params))
 
     def update(
         self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
     ) -> tuple[Tree, Any]:
+        call = self.stage.name
         if self.scaled and not self.guarded:
             raise ValueError(
-                f"{self.stage.name}: no optx.chain holds this loss scale, so an overflow would not "
+                f"{call}: no optx.chain holds this loss scale, so an overflow would not "
                 "be skipped. Make it the first stage of one: optx.chain(loss_scale, ...)."
             )
-        grads, params = self._checked(updates, params)
-        given = grads if params is None else params
-        ctx = Context(params, given, extra, self.stage.frozen(given))
-        flow, state = self.body.run(Flow(grads).zeroed(ctx.frozen), state, ctx)
-        return overlay(updates, flow.settle()), state
-
-    def _checked(self, updates: Tree, params: Tree | None) -> tuple[Tree, Tree | None]:
-        """The floating leaves of the gradients and parameters, once they are known to fit."""
-        call = self.stage.name
         if type(updates) in {GuardState, self.stage.state_type} - {tuple, object}:
             raise TypeError(
                 f"{call}: got a state in place of the gradients. "
                 "The order is tx.update(grads, state, params)."
             )
-        if params is not None:
-            check_pairs(call, "gradients", updates, params)
-            grads, params = trainable(updates), trainable(params)
-            check_alike(call, ("gradients", "parameters"), grads, params)
-            return jax.tree.map(_fitted, grads, params), params
-        for path, g in jax.tree.leaves_with_path(updates):
-            if not is_trainable(g) and not is_float0(g):
+        if params is None:
+            given = grads = floating_gradients(call, updates)
+            constants = frozenset()
+            if error := self.check.error(state, grads, from_gradients=True):
+                raise error
+        else:
+            grads = paired_gradients(call, updates, params)
+            grads, given, constants = self._trained(grads, state, trainable(params))
+            params = overlay(given, pinned(narrow_leaves(given)))
+
+        ctx = Context(params, given, extra, self.stage.frozen(given) | constants)
+        note_call(self.stage, ctx)
+        flow, state = self.body.run(Flow(pinned(grads)).zeroed(ctx.frozen), state, ctx)
+        frozen = drop(given, set(paths(given)) - ctx.frozen)
+        results = overlay(flow.settle(), jax.tree.map(no_update_in_float8, frozen))
+        return overlay(updates, drop(results, constants)), state
+
+    def _trained(self, grads: Tree, state: Any, params: Tree) -> tuple[Tree, Tree, frozenset[Path]]:
+        """The gradients and the parameters that the state is for, and the constants among them.
+
+        A parameter whose gradient is None does not train, and as a rule `init` has not seen it. But
+        if `init` got a whole Equinox model, the state has room for numbers such as a dropout rate.
+        """
+        idle = without_gradient(grads, params)
+        trained = drop(params, idle)
+        if not (error := self.check.error(state, trained)):
+            return grads, trained, frozenset()
+        if not idle or self.check.error(state, params):
+            raise error
+        for path, param in idle.items():
+            if not jax.typeof(param).weak_type:
                 raise ValueError(
-                    f"{call}: the gradient of {leaf_name(path)} must be floating, float0 or None, "
-                    f"got {getattr(g, 'dtype', type(g).__name__)}. "
-                    "The order is tx.update(grads, state, params)."
+                    f"{self.stage.name}: the gradient of {leaf_name(path)} is None, but the state "
+                    "was made to train it. Leave it out of the parameters that init gets, or send "
+                    "it to freeze() with partition."
                 )
-        return trainable(updates), None
-
-
-def _fitted(grad: Any, param: Any) -> Any:
-    """A gradient in the precision of its parameter's state, so the guard judges what is stored."""
-    return grad if wide_dtype(grad) == wide_dtype(param) else cast(grad, wide_dtype(param))
+        filled = lambda g, p: jnp.zeros_like(p) if g is None and p is not None else g
+        return jax.tree.map(filled, grads, params, is_leaf=is_none), params, frozenset(idle)
 
 
 def _on_mesh_of(params: Tree, state: Any) -> Any:

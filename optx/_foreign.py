@@ -7,7 +7,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from optx._arguments import per_example_error
 from optx._guard import GuardState
+from optx._hidden import checking_hidden_calls
 from optx._numerics import cast, keep, widen
 from optx._protocol import Context, Flow, Stage
 from optx._trees import Path, Tree, check_alike, find, is_trainable, leaf_name
@@ -17,6 +19,7 @@ class Foreign(Stage):
     """It knows nothing of the verdict, so it always runs, and its state is selected afterwards."""
 
     state_type = object
+    runs_once = True
 
     def __init__(self, name: str, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         self.name, self.their_init, self.their_update = name, init, update
@@ -43,14 +46,23 @@ class Foreign(Stage):
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         extra = {k: v for k, v in ctx.extra.items() if self.takes_any or k in self.takes}
-        result = self.their_update(flow.values(), state, jax.tree.map(widen, ctx.params), **extra)
+        params = jax.tree.map(widen, ctx.params)
+        with checking_hidden_calls(self.name, ctx):
+            result = self.their_update(flow.values(), state, params, **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(
                 f"{self.name} must return (updates, state), got a {type(result).__name__}."
             )
         updates, new = result
+        if error := per_example_error(self.name, flow.tree, updates):
+            raise ValueError(error)
         check_alike(self.name, ("updates it returned", "gradients"), updates, flow.tree)
         check_alike(self.name, ("state it returned", "state it was given"), new, state)
+        if ctx.late:
+            # A chain in there has a guard of its own. If that skips, the whole step must.
+            for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
+                skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
+                ctx.late.veto(keep(ctx.ok, skipped.any(), False))
         return Flow(updates), keep(
             ctx.ok, jax.tree.map_with_path(self._as_before, new, state), state
         )

@@ -1,15 +1,26 @@
 """The one verdict on a step, and the record that it leaves."""
 
 import enum
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optx._norms import leaf_squares
-from optx._numerics import all_of, cast, increment, keep, safe_sqrt, scalar_dtype, zero_count
-from optx._protocol import Context, Flow, Stage, wrong_state
-from optx._trees import Path, Tree, is_trainable, paths
+from optx._late_faults import LateFaults, without_closed_windows
+from optx._norms import leaf_squares, norm_from
+from optx._numerics import (
+    all_of,
+    cast,
+    distinct,
+    increment,
+    keep,
+    safe_sqrt,
+    scalar_dtype,
+    zero_count,
+)
+from optx._protocol import Context, Flow, Stage
+from optx._trees import Tree, paths
 from optx._workers import Workers, workers_differ
 
 
@@ -22,6 +33,7 @@ class Fault(enum.IntEnum):
     EXTRA = 3  # An extra argument of `update` that a stage cannot take.
     UPDATE = 4
     STATE = 5
+    EMPTY = 6  # Non-finite gradients from a micro-batch of weight 0, such as a mean over no tokens.
 
 
 class SkipRecord(NamedTuple):
@@ -33,6 +45,8 @@ class SkipRecord(NamedTuple):
     fault: jax.Array
     leaf_faults: jax.Array  # A `Fault` for each trainable leaf, in tree order; at least one slot.
 
+    set_by = MappingProxyType({"leaf_faults": "number of floating leaves"})
+
 
 class GuardState(NamedTuple):
     """The state of a transform that holds a chain. Only `inner` stands still on a bad step."""
@@ -40,6 +54,8 @@ class GuardState(NamedTuple):
     record: SkipRecord
     loss_scale: Any  # None without one.
     inner: Any
+
+    set_by = MappingProxyType({"loss_scale": "loss scale"})
 
 
 class Guard:
@@ -71,25 +87,34 @@ class Guard:
         return GuardState(record, self.scaler and self.scaler.init(), inner)
 
     def run(self, flow: Flow, state: GuardState, ctx: Context) -> tuple[Flow, GuardState]:
-        self._check_state(state, flow.tree)
         if self.scaler:
             flow = self.scaler.unscale(flow.tree, state.loss_scale)
         workers = Workers.along(self.exchange.name, self.exchange.axis_name)
         own, norm, fault, leaf_faults = self._judge(
             flow, ctx, state.record.grad_norm.dtype, workers
         )
+        overflowed = (fault == Fault.OVERFLOW.value) | (fault == Fault.NAN.value)
 
-        watcher = _Watcher(paths(flow.tree)) if self.checks_updates else None
-        ctx = ctx._replace(ok=fault == 0, watch=watcher and watcher.watch)
-        flow, inner = self.stage.run(flow._replace(norm=own), state.inner, ctx)
-        if watcher:
+        late = LateFaults(paths(flow.tree), self.checks_updates)
+        grads, ctx = flow._replace(norm=own), ctx._replace(ok=fault == 0)
+        flow, inner = self.stage.run(grads, state.inner, ctx._replace(late=late))
+        if late.possible:
+            updates, vetoed, bad_state, blamed = late.agreed(inner, state.inner, workers)
+            found = _code_if(bad_state, Fault.STATE)
+            found = jnp.where(updates.any() | vetoed, _code(Fault.UPDATE), found)
             fault, leaf_faults = keep(
-                ctx.ok, watcher.judge(inner, state.inner, workers), (fault, leaf_faults)
+                ctx.ok, (found, _code_if(updates, Fault.UPDATE)), (fault, leaf_faults)
             )
-            inner = keep(fault == 0, inner, state.inner)
+            # That run was only a trial. Selecting between its state and the old one would hold both
+            # in memory, with the updates. A second run that knows the verdict works in place.
+            grads, old, params = distinct((grads, state.inner, ctx.params))
+            ctx = ctx._replace(params=params, ok=fault == 0, trial_results=iter(late.results))
+            trial = inner
+            flow, inner = self.stage.run(grads, old, ctx)
+            inner = without_closed_windows(inner, trial, blamed)
 
         ok = fault == 0
-        loss_scale = self.scaler and self.scaler.advance(state.loss_scale, ok)
+        loss_scale = self.scaler and self.scaler.advance(state.loss_scale, ok, overflowed)
         record = _recorded(state.record, norm, fault, leaf_faults)
         return flow._replace(live=all_of(ok, flow.live)), GuardState(record, loss_scale, inner)
 
@@ -98,65 +123,37 @@ class Guard:
     ) -> tuple[jax.Array, ...]:
         """The true gradients' norm here and over all workers, the step's fault, and each leaf's."""
         leaves = [None if p in ctx.frozen else g for p, g in jax.tree.leaves_with_path(flow.tree)]
-        squares = leaf_squares(leaves or [None], self.by_blocks).astype(dtype)
-        total = jnp.sum(squares)
-        own = norm = safe_sqrt(total) * (1 if flow.factor is None else flow.factor.astype(dtype))
-        admitted = all_of(*(stage.admits(ctx.extra) for stage in self.stage.walk()))
+        squares = leaf_squares(leaves or [None], flow.factor, self.by_blocks).astype(dtype)
+        own = norm = norm_from(jnp.sum(squares), flow.factor)
+
+        weights = (stage.batch_weight(ctx.extra) for stage in self.stage.walk())
+        weight = next((w for w in weights if w is not None), None)
+        square = counted = own * own
+        refused = jnp.zeros((), dtype)
+        if weight is not None:
+            counted = jnp.where(weight == 0, 0, square)
+            refused = cast(~(jnp.isfinite(weight) & (weight >= 0)), dtype)
         if workers.axis is not None:  # One worker's inf or NaN survives a mean.
-            refused = cast(admitted is not None and ~admitted, dtype)
-            means = workers.mean(jnp.append(squares, jnp.stack([total, own * own, refused])))
-            squares, (total, square, refused) = means[:-3], means[-3:]
-            norm, admitted = safe_sqrt(square), refused == 0
-        fault = jnp.maximum(_fault_of(total), _fault_of(norm * norm))
-        if admitted is not None:
-            fault = jnp.where(admitted, fault, _code(Fault.EXTRA))
+            means = workers.mean(jnp.append(squares, jnp.stack([square, counted, refused])))
+            squares, (square, counted, refused) = means[:-3], means[-3:]
+            norm = safe_sqrt(square)
+        fault = _fault_of(counted)
+        if weight is not None:
+            fault = jnp.where(fault == 0, _code_if(~jnp.isfinite(square), Fault.EMPTY), fault)
+            fault = jnp.where(refused == 0, fault, _code(Fault.EXTRA))
         return own, norm, fault, _fault_of(squares)
-
-    def _check_state(self, state: GuardState, grads: Tree) -> None:
-        name = self.stage.name
-        if not isinstance(state, GuardState):
-            raise wrong_state(name, state)
-        if (state.loss_scale is None) != (self.scaler is None):
-            has, lacks = ("transform", "state") if self.scaler else ("state", "transform")
-            raise ValueError(
-                f"{name}: the {has} has a loss scale but the {lacks} has none. "
-                "Use the state that this transform's init(params) returned."
-            )
-        leaves, slots = len(jax.tree.leaves(grads)), state.record.leaf_faults.shape
-        if (max(leaves, 1),) != slots:
-            raise ValueError(
-                f"{name}: the gradients have {leaves} floating leaves, but the state was made for "
-                f"{slots[-1]}. Pass the same tree to init and update; with params as the third "
-                "argument, the error names the leaf."
-            )
-
-
-class _Watcher:
-    """Gathers what `check_updates` looks at while the stages run."""
-
-    def __init__(self, leaves: list[Path]) -> None:
-        self.bad = dict.fromkeys(leaves or [()], jnp.asarray(False))
-
-    def watch(self, updates: Tree, live: jax.Array | None) -> None:
-        for path, update in jax.tree.leaves_with_path(updates):
-            self.bad[path] |= keep(live, ~jnp.isfinite(update).all(), False)
-
-    def judge(self, new: Any, old: Any, workers: Workers) -> tuple[jax.Array, jax.Array]:
-        # A value that was never finite is no fault: a best loss may well start at inf.
-        pairs = zip(jax.tree.leaves(new), jax.tree.leaves(old), strict=True)
-        spoilt = [(jnp.isfinite(o) & ~jnp.isfinite(n)).any() for n, o in pairs if is_trainable(n)]
-        bad = workers.any(jnp.stack([*self.bad.values(), jnp.array(spoilt, bool).any()]))
-        leaf_faults = _code(Fault.UPDATE) * bad[:-1].astype(jnp.int8)
-        state_fault = _code(Fault.STATE) * bad[-1].astype(jnp.int8)
-        return jnp.where(leaf_faults.any(), _code(Fault.UPDATE), state_fault), leaf_faults
 
 
 def _code(fault: Fault) -> jax.Array:
     return cast(int(fault), jnp.int8)
 
 
+def _code_if(flag: jax.Array, fault: Fault) -> jax.Array:
+    return jnp.where(flag, _code(fault), _code(Fault.NONE))
+
+
 def _fault_of(squares: jax.Array) -> jax.Array:
-    overflow = jnp.where(jnp.isinf(squares), _code(Fault.OVERFLOW), _code(Fault.NONE))
+    overflow = _code_if(jnp.isinf(squares), Fault.OVERFLOW)
     return jnp.where(jnp.isnan(squares), _code(Fault.NAN), overflow)
 
 

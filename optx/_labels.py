@@ -6,6 +6,7 @@ import jax
 import numpy as np
 from jax.core import Tracer
 
+from optx._boxes import without_nnx_boxes
 from optx._trees import Path, Tree, is_none, leaf_name, names, paths
 
 
@@ -18,7 +19,7 @@ def is_function(spec: Any) -> bool:
 
 def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     """Each leaf's entry in `spec`: a tree like `params`, a prefix of it, or a function of it."""
-    tree = spec(_without_boxes(params)) if is_function(spec) else spec
+    tree = spec(without_nnx_boxes(params)) if is_function(spec) else spec
     entries = {names(path): (path, entry) for path, entry in jax.tree.leaves_with_path(tree)}
     found = {}
     for path in paths(params):
@@ -55,12 +56,6 @@ def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Pa
                 f"{leaf_name(path)}. Try jax.tree.map(lambda x: x.ndim > 1, params)."
             )
     return {path for path, entry in entries.items() if not entry}
-
-
-def _without_boxes(params: Tree) -> Tree:
-    """NNX's `Variable`s opened, so that a function sees the same paths at `init` and `update`."""
-    is_box = lambda node: hasattr(node, "get_value") and hasattr(node, "get_metadata")
-    return jax.tree.map(lambda x: x.get_value() if is_box(x) else x, params, is_leaf=is_box)
 
 
 def _prefixes(path: Path) -> list[tuple[str, ...]]:

@@ -9,16 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from optx._trees import Tree
 
 INT32_MAX = 2**31 - 1
+_PINNED = jnp.float16, jnp.bfloat16, jnp.float32
 
 
 def wide_dtype(x: Any) -> np.dtype:
     """The dtype to compute in for the array `x`: its own, or float32 if that is wider."""
     dtype = jnp.result_type(x)
     return dtype if dtype.itemsize >= 4 else np.dtype("float32")
+
+
+def narrow_leaves(tree: Tree) -> Tree:
+    """`tree` with None at the leaves that are float32 or wider."""
+    return jax.tree.map(lambda x: x if jnp.result_type(x).itemsize < 4 else None, tree)
 
 
 def real_dtype(x: Any) -> np.dtype:
@@ -103,3 +110,29 @@ def in_memory_on_cpu(x: jax.Array) -> jax.Array:
     jax 0.10 drops the request before it fuses, to no harm.
     """
     return jax.lax.platform_dependent(x, cpu=jax.lax.optimization_barrier, default=lambda x: x)
+
+
+def pinned(tree: Tree) -> Tree:
+    """`tree`, in a form that makes every reader of a leaf see the same value on a GPU.
+
+    The GPU compiler deletes a cast to half precision that is cast back, and decides that reader by
+    reader. So the guard could see a finite float32 value where a later stage sees a float16 inf.
+    A `reduce_precision` to the leaf's own precision prevents that, and is then compiled away.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    at_risk = lambda x: isinstance(x, Tracer) and x.dtype in _PINNED
+    chosen = [x for x in leaves if at_risk(x)]
+    done = iter(_pinned(chosen) if chosen else ())
+    return structure.unflatten([next(done) if at_risk(x) else x for x in leaves])
+
+
+@jax.jit
+def _pinned(leaves: list[jax.Array]) -> list[jax.Array]:
+    pin = lambda x: jax.lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return jax.lax.platform_dependent(leaves, cpu=list, default=lambda xs: list(map(pin, xs)))
+
+
+def distinct(tree: Tree) -> Tree:
+    """`tree`, such that XLA repeats a computation on it instead of keeping an earlier result."""
+    is_large = lambda x: isinstance(x, Tracer) and x.ndim
+    return jax.tree.map(lambda x: jax.lax.optimization_barrier(x) if is_large(x) else x, tree)

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from optx._numerics import all_of, rescaled
+from optx._late_faults import LateFaults, is_window
+from optx._numerics import all_of, keep, rescaled
 from optx._trees import Path, Tree, drop
 
 
@@ -49,7 +50,8 @@ class EmptyState(NamedTuple):
 class Flow(NamedTuple):
     """Updates on their way between stages, standing for `factor * tree`.
 
-    The factor stays apart so that unscaling and clipping cost no pass over the tree.
+    The factor stays apart so that unscaling and clipping cost no pass over the tree. Only they
+    may set it, so it is never negative, and norms can be taken of the tree and multiplied by it.
     """
 
     tree: Tree
@@ -66,8 +68,12 @@ class Flow(NamedTuple):
         live = all_of(ok, self.live)
         return jax.tree.map(lambda x: rescaled(x, self.factor, live), self.tree)
 
+    def multiplied(self, rate: jax.Array) -> "Flow":
+        """The flow times a number of any sign and size, which is applied now and not kept apart."""
+        return Flow(Flow(self.values(), rate).values())
+
     def times(self, factor: jax.Array) -> "Flow":
-        """Fold in one more factor."""
+        """Fold in a clip's factor, which is in [0, 1]."""
         if self.factor is not None:
             factor = factor * self.factor.astype(factor.dtype)
         return Flow(self.tree, factor)
@@ -88,7 +94,10 @@ class Context(NamedTuple):
     extra: Mapping[str, Any]
     frozen: frozenset[Path]
     ok: jax.Array | None = None  # Where false, state must keep its bits. None outside a chain.
-    watch: Callable[[Tree, jax.Array | None], None] | None = None  # Set by `check_updates`.
+    late: LateFaults | None = None  # None outside a chain.
+    # After a trial run for late faults: what each stage that `runs_once` returned, in order.
+    trial_results: Iterator[tuple[Flow, Any]] | None = None
+    later: tuple[tuple[str, Any], ...] = ()  # The name and state of each stage that follows.
 
     def require_params(self, call: str) -> Tree:
         if self.params is None:
@@ -104,7 +113,7 @@ class Scaler(Protocol):
 
     def init(self) -> Any: ...
     def unscale(self, grads: Tree, state: Any) -> Flow: ...
-    def advance(self, state: Any, ok: jax.Array) -> Any: ...
+    def advance(self, state: Any, ok: jax.Array, overflowed: jax.Array) -> Any: ...
 
 
 class Stage:
@@ -123,6 +132,9 @@ class Stage:
     guards: bool = False  # Whether holding this stage makes a transform skip bad steps.
     checks_updates: bool = False
     reads_blocks: bool = False  # Whether it reduces each gradient over its `Blocks`.
+    runs_once: bool = False  # Whether it may cost too much, or do too much, to run twice in a step.
+    needs_half: bool = False  # Whether it does nothing if it is given widened parameters.
+    takes: tuple[str, ...] = ()  # The extra arguments of `update` that it reads.
     scaler: Scaler | None = None
     final: str | None = None  # Why no stage may follow this one, and what to do instead.
     exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
@@ -138,8 +150,8 @@ class Stage:
         """The leaves that have no gradient."""
         return frozenset().union(*(child.frozen(params) for child in self.children))
 
-    def admits(self, extra: Mapping[str, Any]) -> jax.Array | None:
-        """False if an extra argument makes the step bad. None if it cannot."""
+    def batch_weight(self, extra: Mapping[str, Any]) -> jax.Array | None:
+        """The weight that this stage gives the micro-batch, for the guard to check, if any."""
         return None
 
     def flatten(self) -> tuple["Stage", ...]:
@@ -158,22 +170,26 @@ class Stage:
 
     def run(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         """`step`, under the rules that hold for every stage."""
-        if not isinstance(state, self.state_type):
-            raise wrong_state(self.name, state)
-        out, state = self.step(flow, state, ctx)
+        if self.runs_once and ctx.trial_results is not None:
+            out, new = next(ctx.trial_results)
+            return out, keep(ctx.ok, new, state)
+        late = ctx.late
+        seen_before = late and late.seen
+        out, new = self.step(flow, state, ctx)
         if out.tree is not flow.tree:
             out = out.zeroed(ctx.frozen)
-        if ctx.watch is not None:
-            ctx.watch(drop(out.values(), ctx.frozen), all_of(ctx.ok, out.live))
-        return out, state
+        if late and late.checks_updates:
+            late.check(drop(out.values(), ctx.frozen), all_of(ctx.ok, out.live))
+        if late and late.possible and self._holds_window(state):
+            late.blame(seen_before, new, state)
+        if late and self.runs_once:
+            late.results.append((out, new))
+        return out, new
 
-
-def wrong_state(call: str, state: Any) -> TypeError:
-    return TypeError(
-        f"{call}: got a {type(state).__name__} that is not this transform's state. The order is "
-        "tx.update(grads, state, params), with the state that this tx's init(params) returned. "
-        "Restore a checkpoint into that structure."
-    )
+    def _holds_window(self, state: Any) -> bool:
+        """Whether this stage accumulates micro-batches itself, or wraps one that does unseen."""
+        nodes = [state] if self.children else jax.tree.leaves(state, is_window)
+        return any(map(is_window, nodes))
 
 
 def refuse_loss_scale(call: str, inner: Stage) -> None:

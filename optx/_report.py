@@ -7,8 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
+from optx._boxes import unboxed
 from optx._guard import Fault, GuardState, SkipRecord
-from optx._trees import Tree, find, leaf_name, trainable, unboxed
+from optx._trees import Tree, find, leaf_name, trainable
 
 _STUCK = 3  # Skips in a row, with no backoff left to try, that count as a stuck run.
 _LISTED = 8
@@ -17,6 +18,7 @@ _CAUSES = {
     Fault.OVERFLOW: "the gradients held an inf, or were too large to square",
     Fault.NAN: "the gradients held a NaN",
     Fault.EXTRA: "an extra argument of update, such as batch_weight, was negative or not finite",
+    Fault.EMPTY: "the micro-batch had batch_weight=0, and gradients that were not finite",
     Fault.UPDATE: "a stage made a non-finite update from finite gradients",
     Fault.STATE: "a stage turned its state non-finite on finite gradients",
 }
@@ -91,6 +93,8 @@ def explain(state: Any, params: Tree) -> str:
     """
     record, scale = _read("explain", state)
     leaves = jax.tree.leaves_with_path(trainable(params))
+    if len(leaves) > np.size(record.leaf_faults):  # A whole Equinox model, with its dropout rates.
+        leaves = [(path, x) for path, x in leaves if not isinstance(x, float)] or leaves
     _check_readable(record, len(leaves))
     record, scale = jax.device_get((record, scale))
     steps, skipped = int(record.steps), int(record.skipped)
@@ -116,6 +120,8 @@ def _advice(record: SkipRecord, scale: Any) -> str:
     streak, fault = int(record.consecutive_skipped), Fault(int(record.fault))
     if fault == Fault.EXTRA:
         remedy = "check how that argument is computed."
+    elif fault == Fault.EMPTY:
+        remedy = "leave empty micro-batches out, or divide the loss by max(tokens, 1)."
     elif fault in (Fault.UPDATE, Fault.STATE):
         remedy = "check the schedules, and any stage that divides or takes a root."
     else:

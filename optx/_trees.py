@@ -65,19 +65,9 @@ def find(tree: Tree, kind: type[T]) -> list[T]:
     return [node for node in jax.tree.leaves(tree, is_leaf=is_kind) if is_kind(node)]
 
 
-def unboxed(node: T) -> T:
-    """A flat NamedTuple with bare arrays for fields, though a library such as NNX boxed them."""
-    return type(node)(*jax.tree.leaves(node))
-
-
 def names(path: Path) -> tuple[str, ...]:
     """A path whatever its containers, so that a dict can match a FrozenDict or a module."""
     return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
-
-
-def leaf_key(path: Path) -> tuple[str, ...]:
-    """`names` without the `.value` of such a box, which NNX has at `init` but not at `update`."""
-    return names(path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path)
 
 
 def check_alike(

@@ -8,12 +8,13 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
+from optx._boxes import leaf_key
 from optx._entry import as_stage, transformation
 from optx._labels import is_function, masked_out
 from optx._numerics import cast, widen
 from optx._protocol import Context, Flow, Stage
 from optx._settings import Check
-from optx._trees import Path, Tree, drop, find, leaf_key, leaf_name, paths, trainable
+from optx._trees import Path, Tree, drop, find, leaf_name, paths, trainable
 from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
 from optx.amp._master import Master, MasterState
 from optx.amp._master_formats import stored_for

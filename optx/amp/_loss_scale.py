@@ -23,8 +23,8 @@ class LossScaleState(NamedTuple):
 
     Attributes:
         scale: What the next loss is multiplied by.
-        good_steps: Good steps in a row, since the last skip or growth.
-        bad_steps: Skips in a row, since the last good step or backoff.
+        good_steps: Good steps since the last overflow or growth.
+        bad_steps: Overflows since the last good step or backoff.
         dynamic: False for a static scale, which never moves.
 
     The other fields are the arguments of `dynamic_loss_scale`.
@@ -52,14 +52,16 @@ def dynamic_loss_scale(
     min_scale: float = 1.0,
     max_scale: float = 2.0**24,
 ) -> GradientTransformation:
-    """The first stage of a chain: unscale the gradients, and adapt the scale to the skips.
+    """The first stage of a chain: unscale the gradients, and adapt the scale to overflows.
 
-    Get the scaled gradients from `value_and_grad` or `scale_loss`. The counters are Paddle's.
+    Get the scaled gradients from `value_and_grad` or `scale_loss`. The counters are Paddle's. An
+    overflow is a step whose gradients are not finite. A step that is skipped for any other cause
+    leaves the scale and its counters as they are.
 
     Args:
         init_scale: The first scale, within the two bounds.
         growth_factor: Multiplies the scale after `growth_interval` good steps in a row.
-        backoff_factor: Multiplies the scale after `backoff_interval` skips in a row.
+        backoff_factor: Multiplies the scale after `backoff_interval` overflows in a row.
         growth_interval: See `growth_factor`.
         backoff_interval: See `backoff_factor`. Every bad step is skipped, whatever this is.
         min_scale: Backoff stops here. At least 2**-126.
@@ -116,13 +118,11 @@ class _Scaler:
         return jax.tree.map(lambda x: jnp.array(x, dtypes[type(x)]), self.start)
 
     def unscale(self, grads: Tree, state: LossScaleState) -> Flow:
-        factor = inverse(state, grads)
-        if self.start.min_scale >= 1:
-            return Flow(grads, factor)
-        # Under a tiny scale the squares of the raw gradients could underflow, so enlarge them now.
-        return Flow(Flow(grads, jnp.maximum(factor, 1)).values(), jnp.minimum(factor, 1))
+        return Flow(grads, inverse(state, grads))
 
-    def advance(self, state: LossScaleState, ok: jax.Array) -> LossScaleState:
+    def advance(
+        self, state: LossScaleState, ok: jax.Array, overflowed: jax.Array
+    ) -> LossScaleState:
         good = jnp.where(ok, increment(state.good_steps), 0)
         bad = jnp.where(ok, 0, increment(state.bad_steps))
         grow, shrink = good >= state.growth_interval, bad >= state.backoff_interval
@@ -134,7 +134,8 @@ class _Scaler:
             jnp.where(grow, 0, good),
             jnp.where(shrink, 0, bad),
         )
-        scale, good, bad = keep(state.dynamic, moved, state[:3])
+        # A step that was skipped for another cause says nothing about the scale.
+        scale, good, bad = keep(state.dynamic & (ok | overflowed), moved, state[:3])
         return state._replace(scale=scale, good_steps=good, bad_steps=bad)
 
 

@@ -1,13 +1,15 @@
 """Master weights behind half-precision parameters."""
 
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
+from optx._boxes import leaf_key
 from optx._entry import as_stage, transformation
 from optx._noise import seeds
-from optx._numerics import all_of, increment, keep, wide_dtype, widen, zero_count
+from optx._numerics import all_of, increment, keep, narrow_leaves, pinned, widen, zero_count
 from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
 from optx._settings import Check
 from optx._trees import (
@@ -17,7 +19,6 @@ from optx._trees import (
     drop,
     find,
     is_trainable,
-    leaf_key,
     leaf_name,
     overlay,
     paths,
@@ -33,13 +34,16 @@ class MasterState(NamedTuple):
     master: Tree
     inner: Any
 
+    set_by = MappingProxyType({"master": "extra_bits"})
+
 
 def master_weights(inner: Transform, *, extra_bits: int | None = None) -> GradientTransformation:
     """Run `inner` on float32 copies of the half-precision parameters, so small updates add up.
 
-    After `apply_updates` each parameter is its master, rounded. If you change a parameter between
-    steps, your value wins and the master restarts from it. Leaves that are float32 or wider get
-    no copy. Wrap the whole chain in it, or make it the last stage; `update` needs `params`.
+    After `apply_updates` each parameter is its master, rounded. So the update of a half parameter
+    is zero until its master has moved far enough. If you change a parameter between steps, your
+    value wins and the master restarts from it. Leaves that are float32 or wider get no copy. Wrap
+    the whole chain in it, or make it the last stage; `update` needs `params`.
 
     Args:
         inner: The transform to run. It sees the masters as its parameters.
@@ -86,11 +90,12 @@ def master_params(state: Any, params: Tree) -> Tree:
     def full(path: Path, param: Any) -> Any:
         _, master = masters.pop(leaf_key(path), (None, None))
         if master is None:
-            return jnp.copy(widen(param)) if is_trainable(param) else param
+            is_array = is_trainable(param) and hasattr(param, "dtype")
+            return jnp.copy(widen(param)) if is_array else param
         check_alike(f"master_params at {leaf_name(path)}", ("params", "state"), param, master)
         return current(param, master)
 
-    result = jax.tree.map_with_path(full, params)
+    result = jax.tree.map_with_path(full, pinned(params))
     for path, _ in masters.values():
         raise ValueError(
             f"master_params: the state has a master for {leaf_name(path)}, but "
@@ -102,6 +107,7 @@ def master_params(state: Any, params: Tree) -> Tree:
 class Master(Stage):
     name = "master_weights"
     state_type = MasterState
+    needs_half = True
     final = (
         "it returns the exact step from each parameter to its master, which no stage may change. "
         "Move the later stages inside: master_weights(chain(...))."
@@ -117,8 +123,7 @@ class Master(Stage):
 
     def _half(self, params: Tree) -> Tree:
         """The leaves that have a master."""
-        half = lambda p: p if jnp.result_type(p) != wide_dtype(p) else None
-        return jax.tree.map(half, drop(params, self.frozen(params)))
+        return narrow_leaves(drop(params, self.frozen(params)))
 
     def init(self, params: Tree) -> MasterState:
         masters = jax.tree.map(lambda p: stored_for(p, p, self.dtype), self._half(params))
@@ -127,7 +132,6 @@ class Master(Stage):
     def step(self, flow: Flow, state: MasterState, ctx: Context) -> tuple[Flow, MasterState]:
         params = ctx.require_params(self.name)
         half = self._half(params)
-        self._check(half, state.master)
         full = overlay(params, jax.tree.map(current, half, state.master))
         flow, inner = self.inner.run(flow, state.inner, ctx._replace(params=full))
 
@@ -138,14 +142,3 @@ class Master(Stage):
         steps, masters = unzip(half, moved, 2)
         moves = keep(ok, increment(state.moves), state.moves)
         return Flow(overlay(updates, steps), live=flow.live), MasterState(moves, masters, inner)
-
-    def _check(self, half: Tree, masters: Tree) -> None:
-        check_alike(self.name, ("half-precision parameters", "masters"), half, masters)
-        bits = {dtype: f"extra_bits={bits}" for bits, dtype in DTYPES.items()}
-        for path, master in jax.tree.leaves_with_path(masters):
-            if master.dtype != self.dtype:
-                raise ValueError(
-                    f"master_weights: the state of {leaf_name(path)} was made with "
-                    f"{bits.get(master.dtype, master.dtype)}, but the transform has "
-                    f"{bits[self.dtype]}. Use the same setting, or call init again."
-                )

@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 
 from optx._noise import noise, uniform
-from optx._numerics import cast, in_memory_on_cpu, keep, widen
+from optx._numerics import cast, in_memory_on_cpu, keep, pinned, widen
 
 DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}  # By extra_bits.
 
@@ -38,21 +38,27 @@ def current(param: jax.Array, stored: jax.Array) -> jax.Array:
 def move(
     param: jax.Array, stored: jax.Array, update: jax.Array, seed: Any, ok: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """Add `update` to the master. Returns the update for `param`, and what to store."""
+    """Add `update` to the master. Returns the update for `param`, and what to store.
+
+    The update leads to the rounded master, so the sum is exact in the half dtype. Then it does no
+    harm if the GPU compiler deletes the cast of that sum, as it may between two steps of a program.
+    """
     base, update = widen(param), cast(update, jnp.float32)
+    finite = jnp.isfinite(base)  # An infinite parameter, as in an attention mask, stays as it is.
     if stored.dtype == jnp.float32:
-        # The master is the very sum that `apply_updates` will round, so the two cannot part.
-        master = keep(ok, base + (current(param, stored) - base + update), stored)
-        return master - base, master
+        # A sum with the parameter, so that it has no bits that `apply_updates` could not reach.
+        master = jnp.where(finite, base + (current(param, stored) - base + update), base)
+        master = keep(ok, master, stored)
+        return jnp.where(finite, _rounded(master, param.dtype) - base, 0), master
     master, odds = base + (_offset(param, stored) + update), None
     if stored.dtype == jnp.int8:
         # Rounded to nearest, 8 bits would lose any update below 2**-16 of a bfloat16 weight.
         odds = uniform(noise(param.shape, seed)[0])
         master = _over_the_midpoint(master, param.dtype, odds)
     master = in_memory_on_cpu(master)
-    step = master - base
-    landed = _rounded(base + step, param.dtype)
-    return step, keep(ok, _remainder(master, landed, param.dtype, stored.dtype, odds), stored)
+    landed = _rounded(master, param.dtype)
+    remainder = _remainder(master, landed, param.dtype, stored.dtype, odds)
+    return jnp.where(finite, landed - base, 0), keep(ok, remainder, stored)
 
 
 def _if_unchanged(param: jax.Array, master: jax.Array) -> jax.Array:
@@ -62,12 +68,10 @@ def _if_unchanged(param: jax.Array, master: jax.Array) -> jax.Array:
 
 def _rounded(x: jax.Array, half: Any) -> jax.Array:
     """`x.astype(half).astype(float32)`, in a form that the GPU compiler does not delete."""
-    info = jnp.finfo(half)
-    normal = lax.reduce_precision(x, info.nexp, info.nmant)
     if half == jnp.bfloat16:
-        return normal
-    spacing = float(info.smallest_subnormal)  # reduce_precision would flush these to zero.
-    return jnp.where(jnp.abs(x) < float(info.tiny), jnp.round(x / spacing) * spacing, normal)
+        return lax.reduce_precision(x, 8, 7)
+    # That would flush the subnormals of any other dtype.
+    return widen((pinned if half == jnp.float16 else lax.optimization_barrier)(x.astype(half)))
 
 
 def _unit(value: jax.Array, side: jax.Array, half: Any, dtype: Any) -> jax.Array:
@@ -102,7 +106,7 @@ def _remainder(
 ) -> jax.Array:
     offset = master - param
     unit = _unit(param, offset, half, dtype)
-    units = jnp.where(unit > 0, offset / unit, 0)
+    units = jnp.where((unit > 0) & jnp.isfinite(param), offset / unit, 0)
     if odds is None:
         units = jnp.round(units)
     else:

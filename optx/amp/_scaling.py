@@ -7,10 +7,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._numerics import cast, widen
+from optx._boxes import unboxed
+from optx._numerics import cast, pinned, widen
 from optx._protocol import Flow
 from optx._settings import Check
-from optx._trees import Tree, find, is_trainable, overlay, trainable, unboxed
+from optx._trees import Tree, find, is_trainable, overlay, trainable
 from optx.amp._loss_scale import LossScaleState, inverse
 
 
@@ -94,7 +95,7 @@ def unscale(grads: Tree, state: Any) -> Tree:
         raise TypeError(
             "unscale: got a state as the gradients. The order is unscale(grads, state)."
         )
-    scale, floats = find_scale("unscale", state), trainable(grads)
+    scale, floats = find_scale("unscale", state), pinned(trainable(grads))
     return overlay(grads, Flow(floats, scale and inverse(scale, floats)).values())
 
 

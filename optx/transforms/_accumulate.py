@@ -17,7 +17,7 @@ from optx._protocol import (
     refuse_loss_scale,
 )
 from optx._settings import NON_NEGATIVE, Check
-from optx._trees import Tree, check_alike, drop, overlay
+from optx._trees import Tree, drop, overlay
 from optx._workers import per_worker, workers_differ
 
 
@@ -33,6 +33,11 @@ class AccumulateState(NamedTuple):
         weight, mean = jax.tree.map(lambda _: own, (self.weight, self.mean))
         return AccumulateState(per_worker(self.pending), weight, mean, per_worker(self.inner))
 
+    def emptied_if_closed(self, after: "AccumulateState", flag: jax.Array) -> "AccumulateState":
+        """This state with no micro-batches, if `flag` and the step to `after` used them up."""
+        cleared = lambda x: jnp.where(flag & (after.pending == 0), 0, x)
+        return self._replace(pending=cleared(self.pending), weight=cleared(self.weight))
+
 
 def accumulate(inner: Transform, every: int) -> GradientTransformation:
     """Step `inner` on the mean gradient of `every` good micro-batches.
@@ -43,6 +48,7 @@ def accumulate(inner: Transform, every: int) -> GradientTransformation:
 
     `update(..., batch_weight=tokens)` weights the mean, for micro-batches of unequal size. A chain
     skips a micro-batch whose weight is negative or not finite. If all weights are 0, the mean is 0.
+    A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the loss scale.
 
     Examples:
         >>> tx = optx.accumulate(optx.sgd(1.0), every=2)
@@ -58,6 +64,7 @@ def accumulate(inner: Transform, every: int) -> GradientTransformation:
 class _Accumulate(Stage):
     name = "accumulate"
     state_type = AccumulateState
+    takes = ("batch_weight",)
     final = (
         "it returns -0.0 between updates, which a later stage would take for a gradient. "
         "Move the later stages inside: accumulate(chain(...), every)."
@@ -67,11 +74,8 @@ class _Accumulate(Stage):
         self.inner, self.every, self.children = inner, every, (inner,)
         refuse_loss_scale(self.name, inner)
 
-    def admits(self, extra: Mapping[str, Any]) -> jax.Array | None:
-        if extra.get("batch_weight") is None:
-            return None
-        weight = self._weight(extra, jnp.float32)
-        return jnp.isfinite(weight) & (weight >= 0)
+    def batch_weight(self, extra: Mapping[str, Any]) -> jax.Array | None:
+        return None if extra.get("batch_weight") is None else self._weight(extra, jnp.float32)
 
     def _weight(self, extra: Mapping[str, Any], dtype: Any) -> jax.Array:
         weight = extra.get("batch_weight")
@@ -85,7 +89,6 @@ class _Accumulate(Stage):
 
     def step(self, flow: Flow, state: AccumulateState, ctx: Context) -> tuple[Flow, Any]:
         grads = drop(flow.values(), self.frozen(ctx.given))
-        check_alike(self.name, ("gradients", "state"), grads, state.mean)
         weight = self._weight(ctx.extra, state.weight.dtype)
         total = state.weight + weight
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0

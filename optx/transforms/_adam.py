@@ -1,5 +1,6 @@
 """Adam and AdamW."""
 
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -27,6 +28,8 @@ class AdamState(NamedTuple):
     mu: Tree
     nu: Tree
     nu_max: Tree | None = None
+
+    set_by = MappingProxyType({"mu": "state_dtype", "nu": "state_dtype", "nu_max": "amsgrad"})
 
 
 def adam(
@@ -129,11 +132,6 @@ class _Adam(Stage):
         )
 
     def step(self, flow: Flow, state: AdamState, ctx: Context) -> tuple[Flow, AdamState]:
-        if state.mu is not None and self.amsgrad != (state.nu_max is not None):
-            raise ValueError(
-                f"{self.name}: the transform has amsgrad={self.amsgrad}, but the state was made "
-                f"with amsgrad={not self.amsgrad}. Use the same setting, or call init again."
-            )
         count = increment(state.count)
         weight = 1 / bias_correction(self.moments.b1, count, scalar_dtype(state.mu))
         updates, *moments = self.moments.step(flow, state[1:], count, (weight, None), ctx.ok)

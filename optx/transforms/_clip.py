@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from optx._entry import transformation
-from optx._norms import global_norm, sum_squares
-from optx._numerics import cast, rescaled, safe_sqrt
+from optx._norms import global_norm, leaf_squares, norm_from
+from optx._numerics import cast
 from optx._protocol import Context, Flow, GradientTransformation, Stage
 from optx._settings import POSITIVE, Check, Range, Scalar
 from optx._trees import drop, refuse_complex
@@ -50,7 +50,10 @@ def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
     max_norm = check.scalar("max_norm", max_norm, POSITIVE, 1.0)
 
     def clip(flow: Flow, ctx: Context) -> Flow:
-        return Flow(jax.tree.map(lambda g: _clipped_leaf(g, flow.factor, max_norm), flow.tree))
+        leaves, structure = jax.tree.flatten(flow.tree)
+        shrinks = _shrink(norm_from(leaf_squares(leaves, flow.factor), flow.factor), max_norm)
+        clipped = lambda x, shrink: Flow(x, flow.factor).times(shrink).values()
+        return Flow(structure.unflatten(map(clipped, leaves, jnp.unstack(shrinks))))
 
     return transformation(_Clip(check.call, clip))
 
@@ -71,7 +74,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     def clip(flow: Flow, ctx: Context) -> Flow:
         norm = flow.norm
         if norm is None:
-            norm = rescaled(global_norm(drop(flow.tree, ctx.frozen)), flow.factor, None)
+            norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor)
         return flow.times(_shrink(norm, max_norm))
 
     return transformation(_Clip(check.call, clip))
@@ -90,9 +93,3 @@ def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     limit = cast(max_norm, norm.dtype)
     within = norm <= limit
     return jnp.where(within, 1, limit) / jnp.where(within, 1, norm)
-
-
-@jax.jit
-def _clipped_leaf(grad: jax.Array, factor: jax.Array | None, max_norm: Scalar) -> jax.Array:
-    norm = rescaled(safe_sqrt(sum_squares(grad)), factor, None)
-    return Flow(grad, factor).times(_shrink(norm, max_norm)).values()

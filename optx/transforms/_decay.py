@@ -59,5 +59,7 @@ class Decay(Rated):
 
 @jax.jit(static_argnums=3)
 def _decayed(update: jax.Array, param: jax.Array, rate: jax.Array, l1: bool) -> jax.Array:
-    param = cast(param, update.dtype)
+    # An infinite parameter, as in an attention mask, would stay infinite under any decay. Its
+    # penalty is left out, since adding that to the parameter would give NaN.
+    param = jnp.where(jnp.isinf(param), 0, cast(param, update.dtype))
     return update + rate.astype(update.dtype) * (jnp.sign(param) if l1 else param)

@@ -9,10 +9,12 @@ import numpy as np
 from jax import lax
 
 from optx._blocks import MIN_SIZE, Blocks
+from optx._boxes import boxed_like, is_box, replicated_along, unboxed
 from optx._noise import uniform
 from optx._norms import may_be_sharded
 from optx._numerics import in_memory_on_cpu, keep, real_dtype, wide_dtype
 from optx._settings import Check
+from optx._trees import Tree
 
 _NAMES = ("float32", "bfloat16", "int8")
 _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
@@ -45,25 +47,42 @@ def format_name(call: str, state_dtype: Any) -> str:
     return name
 
 
-def format_for(name: str, leaf: Any) -> str:
-    """The format of this leaf's moments, when the transform's is `name`."""
-    return "float32" if name == "int8" and np.size(leaf) < MIN_SIZE else name
-
-
 def format_of(stored: Stored) -> str:
     if isinstance(stored, BlockMoment):
         return "int8"
     return "float32" if stored.dtype.itemsize >= 4 else stored.dtype.name
 
 
-def zeros(name: str, param: Any, signed: bool) -> Stored:
-    match format_for(name, param):
-        case "float32":
-            return jnp.zeros_like(param, wide_dtype(param) if signed else real_dtype(param))
-        case "bfloat16":
-            return jnp.zeros_like(param, jnp.bfloat16)
-    codes = jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8)
-    return BlockMoment(codes, peaks(codes))
+def zeros(name: str, params: Tree, signed: bool) -> Tree:
+    """A fresh moment in the format `name`, for each parameter."""
+
+    def for_leaf(node: Any) -> Any:
+        if not (leaves := jax.tree.leaves(node)):
+            return node  # An empty box, whose array belongs to another group.
+        (param,) = leaves
+        if name == "int8" and np.size(param) >= MIN_SIZE:
+            return _zero_blocks(node, jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8))
+        wide = wide_dtype(param) if signed else real_dtype(param)
+        return boxed_like(node, jnp.zeros_like(param, jnp.bfloat16 if name == "bfloat16" else wide))
+
+    return jax.tree.map(for_leaf, params, is_leaf=is_box)
+
+
+def _zero_blocks(node: Any, codes: jax.Array) -> BlockMoment:
+    """Each of the two arrays gets a box of its own, if the parameter `node` is in one.
+
+    NNX cannot keep a NamedTuple in a box, and one sharding annotation need not fit both shapes.
+    """
+    blocks, scale = Blocks.of(codes.shape), boxed_like(node, peaks(codes))
+    if is_box(node) and not blocks.shard_evenly(codes):
+        scale = replicated_along(scale, blocks.axis)
+    return BlockMoment(boxed_like(node, codes), scale)
+
+
+def stored_leaves(moment: Tree) -> list[Stored]:
+    """What is stored for each parameter, out of its boxes."""
+    in_blocks = lambda node: isinstance(node, BlockMoment)
+    return [unboxed(x) if in_blocks(x) else x for x in jax.tree.leaves(moment, in_blocks)]
 
 
 @jax.jit

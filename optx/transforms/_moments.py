@@ -7,19 +7,20 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx._boxes import boxed_like
 from optx._noise import noise, seeds
 from optx._numerics import cast, keep, rescaled, safe_sqrt, scalar_dtype, wide_dtype
 from optx._protocol import Flow
 from optx._settings import FRACTION, NON_NEGATIVE, Check, Scalar
-from optx._trees import Tree, check_alike, leaf_name, refuse_complex, unzip
+from optx._trees import Tree, refuse_complex, unzip
 from optx.transforms._formats import (
     BlockMoment,
     Stored,
-    format_for,
     format_name,
     format_of,
     load,
     peaks,
+    stored_leaves,
     to_bfloat16,
     to_blocks,
     zeros,
@@ -50,10 +51,10 @@ class Moments:
     def first(self, params: Tree) -> Tree:
         if self.format != "float32":
             refuse_complex(f"{self.call} with state_dtype={self.format}", params)
-        return jax.tree.map(lambda p: zeros(self.format, p, signed=True), params)
+        return zeros(self.format, params, signed=True)
 
     def second(self, params: Tree) -> Tree:
-        return jax.tree.map(lambda p: zeros(self.format, p, signed=False), params)
+        return zeros(self.format, params, signed=False)
 
     def step(
         self,
@@ -64,43 +65,28 @@ class Moments:
         ok: jax.Array | None,
     ) -> list[Tree]:
         """The direction and the new `(mu, nu, nu_max)` of update `count`, given `(a, b)`."""
-        grads, (mu, nu, nu_max) = flow.tree, moments
-        self._check(grads, mu)
+        grads, mu = flow.tree, moments[0]
         dtype = scalar_dtype(mu)
         coefficients = _Coefficients(
             b1=cast(self.b1, dtype),
             b2=cast(self.b2, dtype),
             rest1=cast(1 - self.b1, dtype),
             rest2=cast(1 - self.b2, dtype),
-            eps=jnp.maximum(cast(self.eps, dtype), np.finfo(dtype).tiny),  # Never 0 / 0.
+            eps=cast(self.eps, dtype),
             mu_weight=weights[0],
             grad_weight=weights[1],
             nu_weight=1 / bias_correction(self.b2, count, dtype),
         )
-        nones = jax.tree.map(lambda _: None, grads)
-        stepped = jax.tree.map(
-            lambda *xs: _step(*xs, flow.factor, coefficients, ok),
-            grads,
-            mu,
-            nu,
-            nones if nu_max is None else nu_max,
-            nones if self.format == "float32" else seeds(grads, count, stream=0),
-        )
-        updates, mu, nu, largest = unzip(grads, stepped, 4)
-        return [updates, mu, nu, None if nu_max is None else largest]
-
-    def _check(self, grads: Tree, mu: Tree) -> None:
-        is_blocked = lambda node: isinstance(node, BlockMoment)
-        shaped = jax.tree.map(lambda m: m.codes if is_blocked(m) else m, mu, is_leaf=is_blocked)
-        check_alike(self.call, ("gradients", "state"), grads, shaped)
-        stored = map(format_of, jax.tree.leaves(mu, is_blocked))
-        for (path, grad), found in zip(jax.tree.leaves_with_path(grads), stored, strict=True):
-            if found != format_for(self.format, grad):
-                raise ValueError(
-                    f"{self.call}: the state holds {found} moments for {leaf_name(path)}, but the "
-                    f"transform has state_dtype={self.format}. Use the state_dtype that the state "
-                    "was made with, or call init again."
-                )
+        raw, structure = jax.tree.flatten(grads)
+        nones = [None] * len(raw)
+        columns = [nones if tree is None else stored_leaves(tree) for tree in moments]
+        compact = self.format != "float32"
+        columns.append(seeds(raw, count, stream=0) if compact else nones)
+        rows = [
+            _step(*row, flow.factor, coefficients, ok) for row in zip(raw, *columns, strict=True)
+        ]
+        updates, *stepped = unzip(raw, rows, 4)
+        return [structure.unflatten(updates), *map(boxed_like, moments, stepped)]
 
 
 def bias_correction(decay: Scalar, count: jax.Array, dtype: Any) -> jax.Array:
@@ -148,6 +134,9 @@ def _step(
     if c.grad_weight is not None:
         top += c.grad_weight * grad
     bottom = safe_sqrt(real.nu_weight * load(nu if nu_max is None else nu_max)) + real.eps
+    # The square of a gradient below this floor underflows, and never reaches the second moment.
+    # With a tiny eps the update would then be huge, or 0 / 0.
+    bottom = jnp.maximum(bottom, jnp.sqrt(np.finfo(v.dtype).tiny / real.rest2))
     return cast(top / cast(bottom, top.dtype), dtype), mu, nu, nu_max
 
 

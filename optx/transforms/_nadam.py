@@ -1,5 +1,6 @@
 """NAdam and NAdamW."""
 
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -28,6 +29,8 @@ class NAdamState(NamedTuple):
     mu_product: jax.Array
     mu: Tree
     nu: Tree
+
+    set_by = MappingProxyType({"mu": "state_dtype", "nu": "state_dtype"})
 
 
 def nadam(

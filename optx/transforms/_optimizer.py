@@ -46,4 +46,4 @@ class _Optimizer(Stage):
         flow, state = self.direction.step(flow, state, ctx)
         if self.decoupled:
             flow = self.decay.apply(flow, decay, ctx)
-        return Flow(flow.values(), -rate), state
+        return flow.multiplied(-rate), state

@@ -1,6 +1,7 @@
 """Parameter groups, and leaves that do not train."""
 
 from collections.abc import Hashable, Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
@@ -20,6 +21,8 @@ from optx._trees import Path, Tree, drop, leaf_name, overlay, paths
 
 class PartitionState(NamedTuple):
     groups: dict[str, Any]  # By `str(label)`. A group's trees have None for the others' leaves.
+
+    set_by = MappingProxyType({"groups": "grouping"})
 
 
 def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTransformation:
@@ -117,11 +120,6 @@ class _Partition(Stage):
         return PartitionState({key: s.init(drop(params, others)) for key, s, others in groups})
 
     def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
-        if set(state.groups) != set(map(str, self.groups)):
-            raise ValueError(
-                f"partition: the state has the groups {list(state.groups)}, but the transform has "
-                f"{list(self.groups)}. Use the state that this transform's init(params) returned."
-            )
         updates, states = flow.tree, {}
         for key, stage, others in self._split(ctx.given):
             own = ctx._replace(params=drop(ctx.params, others), given=drop(ctx.given, others))

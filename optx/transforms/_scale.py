@@ -63,5 +63,4 @@ class _Scale(Rated):
         self.sign = sign
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        # Not folded into the pending factor: a small rate over a large loss scale could underflow.
-        return Flow(flow.values(), self.sign * rate)
+        return flow.multiplied(self.sign * rate)

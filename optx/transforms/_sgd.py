@@ -1,5 +1,6 @@
 """Gradient descent and momentum."""
 
+from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
@@ -8,13 +9,15 @@ from optx._entry import transformation
 from optx._numerics import cast, increment, keep, wide_zeros, zero_count
 from optx._protocol import Context, Flow, GradientTransformation, Stage
 from optx._settings import FRACTION, Check, Rate, Scalar, is_plain_zero
-from optx._trees import Tree, check_alike, unzip
+from optx._trees import Tree, unzip
 from optx.transforms._optimizer import optimizer
 
 
 class TraceState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     trace: Tree | None  # None without momentum.
+
+    set_by = MappingProxyType({"trace": "momentum"})
 
 
 def sgd(
@@ -72,14 +75,8 @@ class _Trace(Stage):
     def step(self, flow: Flow, state: TraceState, ctx: Context) -> tuple[Flow, TraceState]:
         count = keep(ctx.ok, increment(state.count), state.count)
         if is_plain_zero(self.momentum):
-            if state.trace is not None:
-                raise ValueError(
-                    f"{self.name}: the state holds momentum, but the transform has none. "
-                    "Set the momentum that the state was made with, or call init again."
-                )
             return flow, TraceState(count, None)
         grads = flow.values()
-        check_alike(self.name, ("gradients", "momentum state"), grads, state.trace)
         leaf = lambda g, b: momentum_step(g, b, self.momentum, ctx.ok, self.nesterov)
         updates, buffers = unzip(grads, jax.tree.map(leaf, grads, state.trace), 2)
         return Flow(updates), TraceState(count, buffers)

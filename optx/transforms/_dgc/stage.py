@@ -1,6 +1,7 @@
 """Deep Gradient Compression."""
 
 from collections.abc import Sequence
+from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from optx._entry import transformation
 from optx._numerics import all_of, increment, keep, wide_zeros, zero_count
 from optx._protocol import Context, Flow, GradientTransformation, Stage
 from optx._settings import Check, Scalar, is_plain_zero
-from optx._trees import Path, Tree, check_alike, drop, is_none, leaf_name, paths
+from optx._trees import Path, Tree, drop, is_none, leaf_name, paths
 from optx._workers import Workers
 from optx.transforms._dgc.compression import Compression
 from optx.transforms._dgc.exchange import buckets
@@ -25,6 +26,8 @@ class DGCState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     u: Tree | None  # Momentum, for every leaf. None without momentum.
     v: Tree  # The residual, unscaled. None for leaves that are not compressed.
+
+    set_by = MappingProxyType({"u": "momentum", "v": "min_size"})
 
 
 class DGCWorkerState(DGCState):
@@ -99,6 +102,7 @@ def dgc(
 class _DGC(Stage):
     name = "dgc"
     exchanges = True
+    runs_once = True
 
     def __init__(
         self,
@@ -123,7 +127,6 @@ class _DGC(Stage):
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.axis_name)
-        self._check_state(state, flow.tree)
         active = drop(flow.tree, ctx.frozen)
         grads, u, v = _by_path(active), _by_path(state.u), _by_path(state.v)
         _check_own(grads, workers)
@@ -159,26 +162,6 @@ class _DGC(Stage):
             return None
         phase = jnp.sum(count >= np.array(list(self.phases), np.int32)) - 1
         return jnp.array([sparsity == level for sparsity in self.phases.values()])[phase]
-
-    def _check_state(self, state: DGCState, grads: Tree) -> None:
-        shapes = {path: np.shape(g) for path, g in _by_path(grads).items()}
-        for path, v in _by_path(state.v).items():
-            if np.ndim(v) and np.shape(v)[1:] == shapes.get(path):
-                raise ValueError(
-                    f"dgc: the state of {leaf_name(path)} has shape {np.shape(v)}, with a worker "
-                    f"axis, but update takes one worker's state, of shape {shapes[path]}. Step it "
-                    "with data_parallel, or squeeze the leaves that per_worker marks. There must "
-                    "be as many workers as the state was saved with."
-                )
-        names = f"gradients of min_size={self.compression.min_size} or more", "residuals"
-        check_alike(self.name, names, self._compressed(grads), state.v)
-        if not is_plain_zero(self.momentum):
-            check_alike(self.name, ("gradients", "momentum state"), grads, state.u)
-        elif state.u is not None:
-            raise ValueError(
-                "dgc: the state holds momentum, but the transform has none. "
-                "Set the momentum that the state was made with, or call init again."
-            )
 
 
 def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
