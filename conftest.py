@@ -1,5 +1,9 @@
 """Settings shared by the tests and the doctests."""
 
+import gc
+import os
+from pathlib import Path
+
 import jax
 import jax.numpy as jnp
 import pytest
@@ -7,6 +11,54 @@ import pytest
 import optx
 
 jax.config.update("jax_num_cpu_devices", 8)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--full",
+        action="store_true",
+        help="also run the installs, notebooks and kills, and the widest sweeps in full",
+    )
+    parser.addoption(
+        "--require-h100",
+        action="store_true",
+        help="fail the tests of the H100's program, instead of skipping them, if they cannot run",
+    )
+
+
+def pytest_configure(config):
+    os.environ["OPTX_TEST_FULL"] = "1" * config.getoption("full")
+    # Most of the suite's time is XLA's. These settings reach the tests' subprocesses too.
+    flags = "--xla_backend_optimization_level=0"  # Plain machine code. Fusion stays as it is.
+    if jax.__version_info__ < (0, 11):
+        flags += " --xla_cpu_use_fusion_emitters=false"
+    os.environ.setdefault("XLA_FLAGS", flags)
+    for name, value in {
+        "jax_compilation_cache_dir": str(Path(__file__).parent / ".pytest_cache" / "xla"),
+        "jax_persistent_cache_min_compile_time_secs": 0,
+    }.items():
+        if name.upper() not in os.environ:
+            os.environ[name.upper()] = str(value)
+            jax.config.update(name, value)
+
+
+def pytest_collection_finish():
+    # JAX's caches hold millions of objects, which the collector would walk again and again.
+    gc.freeze()
+    gc.set_threshold(100_000)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("full"):
+        return
+    quick, slow, begun = [], [], set()
+    for item in items:
+        test = item.nodeid.partition("[")[0]
+        repeats = item.get_closest_marker("sweep") and test in begun
+        (slow if repeats or item.get_closest_marker("full") else quick).append(item)
+        begun.add(test)
+    config.hook.pytest_deselected(items=slow)
+    items[:] = quick
 
 
 @pytest.fixture(autouse=True)

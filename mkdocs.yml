@@ -16,6 +16,7 @@ nav:
   - Performance: performance.md
   - Limits: limits.md
   - Architecture: architecture.md
+  - Testing: testing.md
   - API: api.md
 validation:
   omitted_files: warn

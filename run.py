@@ -5,6 +5,7 @@ It needs only Python 3.11 or newer. Arguments after the task go to the task.
 
 import argparse
 import hashlib
+import math
 import os
 import re
 import shutil
@@ -23,20 +24,44 @@ TASKS = {
     "docs": ("docs", False, ["-m", "mkdocs", "build", "--strict"]),
     "lint": ("lint", False, None),
 }
+# For each CUDA version that JAX has wheels for, the lowest compute capability that they run on.
+CUDA_NEEDS = {13: 7.5, 12: 5.2}
+
+
+def output_of(*command):
+    return subprocess.run(command, capture_output=True, text=True).stdout
 
 
 def cuda_extra():
-    """The extra that lets JAX see this machine's NVIDIA card, if it has one."""
+    """The extra that lets JAX see this machine's NVIDIA cards, if it has any that JAX supports."""
     if sys.platform != "linux" or not shutil.which("nvidia-smi"):
         return None
-    status = subprocess.run(["nvidia-smi"], capture_output=True, text=True).stdout
-    found = re.search(r"CUDA Version: (\d+)", status)
-    return f"cuda{min(int(found[1]), 13)}" if found and int(found[1]) >= 12 else None
+    # From driver 610 on, the heading is "CUDA UMD Version".
+    found = re.search(r"CUDA (?:UMD )?Version *: *(\d+)", output_of("nvidia-smi"))
+    listed = output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader")
+    oldest_card = min(map(float, re.findall(r"^\s*(\d+\.\d+)\s*$", listed, re.M)), default=math.inf)
+    for version, capability in CUDA_NEEDS.items():
+        if found and int(found[1]) >= version and oldest_card >= capability:
+            return f"cuda{version}"
+    print(
+        "nvidia-smi shows no card that JAX supports, so this runs on the CPU. JAX needs a driver "
+        f"for CUDA 12 or later, and compute capability {CUDA_NEEDS[12]} or more.",
+        file=sys.stderr,
+    )
+    return None
+
+
+def ready_for_gpu_benchmark(has_card):
+    """Whether this very Python can run it, which spares a machine with no network the install."""
+    backend = output_of(sys.executable, "-c", "import jax, optax; print(jax.default_backend())")
+    return backend.strip() == ("gpu" if has_card else "cpu")
 
 
 def environment(extras, jax):
     """The Python of an environment that has optx with these extras."""
-    home = ROOT / "-".join([".venv", "{}.{}".format(*sys.version_info), *filter(None, [jax])])
+    # The GPU compiler gets an environment of its own, as JAX warns of it where there is no card.
+    variants = filter(None, [jax, "h100" in extras and "h100"])
+    home = ROOT / "-".join([".venv", "{}.{}".format(*sys.version_info), *variants])
     python = home / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
     if not (home / "ready").exists():
         venv.create(home, with_pip=True, clear=True)
@@ -46,6 +71,7 @@ def environment(extras, jax):
     if not stamp.exists():
         print(f"Installing optx[{','.join(extras)}] into {home.name} ...", flush=True)
         pins = [f"jax=={jax}", f"jaxlib=={jax}"] if jax else []
+        pins += [f"jax-cuda13-plugin=={jax}"] if jax and "h100" in extras else []
         call(python, "-m", "pip", "install", "--quiet", "-e", f".[{','.join(extras)}]", *pins)
         stamp.touch()
     return python
@@ -59,13 +85,32 @@ def call(*command, folder=ROOT):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jax", metavar="VERSION", help="use this jax instead of the newest")
+    parser.add_argument(
+        "--h100",
+        action="store_true",
+        help="install XLA's GPU compiler (1 GB, Linux), for the tests and benchmarks that compile "
+        "for an H100 with no card. Those tests then fail instead of skipping",
+    )
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER)
     args = parser.parse_args()
     if sys.version_info < (3, 11):  # noqa: UP036 (an older Python must get this far)
         parser.error(f"optx needs Python 3.11 or newer, and this is {sys.version.split()[0]}")
     extra, uses_gpu, command = TASKS[args.task]
-    python = environment([extra, *filter(None, [uses_gpu and cuda_extra()])], args.jax)
+    cuda = uses_gpu and cuda_extra()
+    if args.h100:
+        if args.task not in ("test", "bench"):
+            parser.error(f"--h100 is for test and bench, not for {args.task}")
+        if not cuda:
+            os.environ["JAX_PLATFORMS"] = "cpu"
+        args.arguments += ["--require-h100"] * (args.task == "test")
+    wants_card = [args.task, *args.arguments[:1]] == ["bench", "gpu"] and not (
+        args.jax or args.h100
+    )
+    if wants_card and ready_for_gpu_benchmark(bool(cuda)):
+        python = sys.executable
+    else:
+        python = environment([extra, *filter(None, [cuda, args.h100 and "h100"])], args.jax)
     if command:
         # The examples take and write the user's files, so they run in the user's folder.
         call(python, *command, *args.arguments, folder=None if "examples" in command[1] else ROOT)

@@ -1,7 +1,5 @@
 """What auto_cast costs in accuracy and compile time, and what it saves in memory."""
 
-import math
-import re
 import statistics
 from functools import partial
 
@@ -12,9 +10,11 @@ import numpy as np
 import optx
 from benchmarks import harness, models
 from optx.amp import auto_cast, describe
+from tools.h100 import plan
 
 SETTINGS = [(dtype, level) for dtype in ("float16", "bfloat16") for level in ("O1", "O2")]
 SEEDS = 3
+BY_HAND = models.transformer_loss_cast_by_hand
 
 
 def _halved(params, dtype="float16"):
@@ -105,30 +105,6 @@ def pretrained():
     harness.print_table("distilgpt2 on 4 passages of 128 tokens", header, rows)
 
 
-def _by_hand(params, batch, *, heads=4):
-    """`models.transformer_loss` as people cast it: all float16, but for norms and softmaxes."""
-
-    def dense(layer, x):
-        return x @ layer["w"].astype(x.dtype) + layer["b"].astype(x.dtype)[None, None]
-
-    def norm(layer, x):
-        return models.normalize(layer, x.astype("float32")).astype(x.dtype)
-
-    tokens, labels = batch
-    rows, length = tokens.shape
-    causal = jnp.tril(jnp.ones((length, length), bool))[None, None]
-    x = (params["embed"][tokens] + params["position"][None, :length]).astype("float16")
-    for block in params["blocks"]:
-        qkv = dense(block["qkv"], norm(block["norm1"], x))
-        q, k, v = (part.reshape(rows, length, heads, -1) for part in jnp.split(qkv, 3, axis=-1))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
-        weights = jax.nn.softmax(jnp.where(causal, scores.astype("float32"), -1e9)).astype(x.dtype)
-        x = x + dense(block["out"], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
-        x = x + dense(block["down"], jax.nn.gelu(dense(block["up"], norm(block["norm2"], x))))
-    logits = norm(params["norm"], x) @ params["embed"].astype(x.dtype).T
-    return models.cross_entropy(logits.astype("float32"), labels)
-
-
 def _shapes(rows=8, **sizes):
     """The types of a transformer's parameters, at O1 and at O2, and of a batch."""
     params = jax.eval_shape(partial(models.init_transformer, **sizes), jax.random.key(0))
@@ -139,7 +115,7 @@ def _shapes(rows=8, **sizes):
 def _large_transformers(layers):
     """Name -> (loss, parameters, batch), at the width of GPT-2. Only shapes are made."""
     full, half, batch = _shapes(layers=layers, width=768, length=512, vocabulary=8192)
-    loss, by_hand = partial(models.transformer_loss, heads=12), partial(_by_hand, heads=12)
+    loss, by_hand = partial(models.transformer_loss, heads=12), partial(BY_HAND, heads=12)
     return {
         "float32": (loss, full, batch),
         "by hand, float32 parameters": (by_hand, full, batch),
@@ -183,15 +159,13 @@ def compile_time():
     harness.print_table(
         "Time to trace and compile value_and_grad of the transformer, in float16 at O1",
         ["layers", "float32, s", "auto_cast, ratio", "by hand, ratio"],
-        [_compile_row(build, 2, 5, 1, hand=_by_hand), _compile_row(build, 20, 3, hand=_by_hand)],
+        [_compile_row(build, 2, 5, 1, hand=BY_HAND), _compile_row(build, 20, 3, hand=BY_HAND)],
     )
 
 
 def h100_compile_time():
     if not harness.can_plan():
         return
-    from benchmarks.gpu_plan import plan
-
     harness.print_table(
         "Time to trace value_and_grad of the transformer and compile it for an H100",
         ["layers", "float32, s", "auto_cast, ratio"],
@@ -199,23 +173,13 @@ def h100_compile_time():
     )
 
 
-def _gemm_inputs(hlo):
-    """The pair of input dtypes of each matrix product: a `dot` in a fusion, or a cuBLAS call."""
-    dtypes = dict(re.findall(r"%(\S+) = (\w+)\[", hlo))
-    products = re.findall(r" dot\(%(\S+), %([^\s,)]+)", hlo)
-    products += re.findall(r' custom-call\(%(\S+), %([^\s,)]+).*target="__cublas', hlo)
-    return [(dtypes[lhs], dtypes[rhs]) for lhs, rhs in products]
-
-
 def h100():
     if not harness.can_plan():
         return
-    from benchmarks.gpu_plan import plan
-
     rows = []
     for name, (loss, params, batch) in _large_transformers(4).items():
         counts = plan(jax.value_and_grad(loss), params, batch)
-        gemms = _gemm_inputs(counts.hlo)
+        gemms = counts.program.matmul_dtypes()
         half = f"{gemms.count(('f16', 'f16'))} of {len(gemms)}"
         mebibytes = (f"{n / 2**20:.0f}" for n in (counts.bytes_moved, counts.temp_bytes))
         rows.append([name, half, counts.kernels, *mebibytes])

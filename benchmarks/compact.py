@@ -1,6 +1,5 @@
 """Compact state: bytes held and moved, step time, and final loss against float32 state."""
 
-import re
 import statistics
 
 import jax
@@ -9,9 +8,9 @@ import numpy as np
 
 import optx
 from benchmarks import models, trees
-from benchmarks.gpu_plan import plan
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
 from benchmarks.steps import Contender
+from tools.h100 import plan
 
 SHAPES = trees.transformer()
 SIZE = trees.size(SHAPES)
@@ -22,10 +21,10 @@ SETTINGS = {
 }
 
 
-def transform(setting, rate=1e-3):
+def transform(setting, rate=1e-3, **options):
     state_dtype, extra_bits = SETTINGS[setting]
     stages = optx.clip_by_global_norm(1.0), optx.adamw(rate, state_dtype=state_dtype)
-    return optx.amp.master_weights(optx.chain(*stages), extra_bits=extra_bits)
+    return optx.amp.master_weights(optx.chain(*stages, **options), extra_bits=extra_bits)
 
 
 def contenders():
@@ -52,12 +51,30 @@ def h100():
     rows = []
     for name, contender in contenders().items():
         p = plan(contender.step, *contender.abstract_arguments(SHAPES), donate_argnums=(0, 1))
-        # The compiler deletes a cast to half that is cast back. These forms of it must be left.
-        rounding = r"reduce-precision\(" if SETTINGS[name][1] else r"= bf16\S* convert\(%param"
         sizes = f"{p.bytes_moved / SIZE:.2f}", f"{p.temp_bytes / SIZE:.2f}"
-        rows.append((name, p.kernels, *sizes, "yes" if re.search(rounding, p.hlo) else "NO"))
-    header = "State", "Kernels", "Bytes moved a parameter", "Scratch B/param", "Rounding kept"
+        rows.append((name, p.kernels, *sizes))
+    header = "State", "Kernels", "Bytes moved a parameter", "Scratch B/param"
     print_table("Counts from the program compiled for an H100", header, rows)
+
+
+def checked():
+    """The cost of `check_updates`, on one large leaf, whose scratch no other leaf can reuse."""
+    shapes, rows = [(4096, 4096)], []
+    for name in SETTINGS:
+        pair = [
+            Contender(transform(name, check_updates=on), dtype=jnp.bfloat16) for on in (False, True)
+        ]
+        runs = dict(enumerate(contender.runner(shapes) for contender in pair))
+        seconds, scratch = interleave(runs, 10), [run.scratch for run in runs.values()]
+        if can_plan():
+            plans = (
+                plan(c.step, *c.abstract_arguments(shapes), donate_argnums=(0, 1)) for c in pair
+            )
+            scratch += [p.temp_bytes for p in plans]
+        figures = ratio(seconds[1], seconds[0]), *(n / trees.size(shapes) for n in scratch)
+        rows.append((name, *(f"{x:.2f}" for x in figures)))
+    header = "State", "Time over unchecked", "Scratch B/param", "checked", "For an H100", "checked"
+    print_table("check_updates on one leaf of 4096 × 4096", header[: len(rows[0])], rows)
 
 
 def loss_fn(params, batch):
@@ -105,4 +122,4 @@ def quality():
 
 
 if __name__ == "__main__":
-    main(__doc__, [speed, h100, quality])
+    main(__doc__, [speed, h100, checked, quality])

@@ -1,7 +1,5 @@
 """Gradient compression: selection, the step, payloads, a slow link, a model of scale, accuracy."""
 
-import functools
-import re
 import statistics
 import time
 
@@ -10,12 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 
 import optx
-from benchmarks import trees
+from benchmarks import torch_peers, trees
 from benchmarks.dgc_accuracy import RAMP, digits, language
 from benchmarks.dgc_link import link
-from benchmarks.gpu_plan import plan
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
-from benchmarks.steps import SCALE, Contender, bare_optax
+from benchmarks.steps import bare_optax, compressed
+from tools.h100 import plan
 
 SHAPES = trees.transformer()
 SIZE = trees.size(SHAPES)
@@ -30,13 +28,8 @@ def selection_rivals(x, k):
         "lax.top_k": lambda: theirs(on_device),
         "numpy.argpartition": lambda: x[np.argpartition(np.abs(x), -k)[-k:]],
     }
-    try:
-        import torch
-    except ImportError:
-        return runs
-    tensor = torch.from_numpy(x)
-    runs["torch.topk"] = lambda: tensor[tensor.abs().topk(k, sorted=False).indices].numpy()
-    runs["torch.topk"].cleanup = lambda: time.sleep(0.02)  # Its threads spin for a while.
+    if torch := torch_peers.top_k(x, k):
+        runs["torch.topk"] = torch
     return runs
 
 
@@ -52,11 +45,6 @@ def selection():
         rows.append((name, f"{density:.1%}", f"{1e3 * statistics.median(ours):.0f}", *speed))
     header = "Values", "Density", "ms", *(f"Speed against {who}" for who in rivals)
     print_table("top_k_magnitude on 16.8M floats", header, rows)
-
-
-def compressed(**settings):
-    stages = optx.clip_by_global_norm(1.0), optx.dgc(**settings), optx.sgd(0.1)
-    return Contender(optx.chain(optx.amp.dynamic_loss_scale(SCALE), *stages))
 
 
 def contenders():
@@ -124,9 +112,9 @@ def h100():
     rows = []
     for who, c in contenders().items():
         p = plan(c.step, *c.abstract_arguments(SHAPES), donate_argnums=(0, 1))
-        count = functools.partial(lambda hlo, pattern: len(re.findall(pattern, hlo)), p.hlo)
-        sorts = count(r' sort\(|custom_call_target="[^"]*(?:Sort|TopK)')
-        rounding = count(r" reduce-precision\(")
+        is_sort = lambda i: i.op == "sort" or "Sort" in i.target or "TopK" in i.target
+        sorts = sum(map(is_sort, p.program.instructions()))
+        rounding = p.program.count("reduce-precision")
         scratch = f"{p.temp_bytes / SIZE:.2f}"
         rows.append((who, p.kernels, p.loops, p.conditionals, sorts, rounding, scratch))
     header = "Step", "Kernels", "Loops", "Conditionals", "Sorts", "Roundings", "Scratch B/param"

@@ -1,15 +1,15 @@
 """Time rivals side by side, and print tables that paste into the docs."""
 
 import argparse
-import importlib.util
 import os
 import platform
 import random
-import shutil
 import statistics
 import time
 
 import jax
+
+from tools import h100
 
 
 def interleave(runs, rounds, warmup=2):
@@ -61,8 +61,7 @@ def main(description, sections):
 
 
 def can_plan():
-    """Whether `gpu_plan` can compile here. If not, it says what is missing."""
-    if importlib.util.find_spec("jax_cuda13_plugin") and shutil.which("ptxas"):
-        return True
-    print("\nH100 counts skipped: they need jax-cuda13-plugin, jax-cuda13-pjrt and ptxas.")
-    return False
+    """Whether a program can be compiled for an H100 here. If not, it says what is missing."""
+    if reason := h100.why_unavailable():
+        print(f"\nH100 counts skipped: {reason}")
+    return not reason

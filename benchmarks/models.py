@@ -1,7 +1,7 @@
 """Small float32 models in plain JAX, and data for them that needs no download.
 
 Each model is `init(key, ...) -> params` and `loss(params, batch) -> scalar`, where a batch is
-`(inputs, labels)`. None of them mentions a dtype.
+`(inputs, labels)`. Only the last, which is cast by hand, mentions a dtype.
 """
 
 import math
@@ -162,3 +162,27 @@ def transformer_loss(params, batch, *, heads=4):
         x = x + dense(block["out"], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
         x = x + dense(block["down"], jax.nn.gelu(dense(block["up"], normalize(block["norm2"], x))))
     return cross_entropy(normalize(params["norm"], x) @ params["embed"].T, labels)
+
+
+def transformer_loss_cast_by_hand(params, batch, *, heads=4):
+    """`transformer_loss` as people cast it: all float16, but for norms and softmaxes."""
+
+    def dense(layer, x):
+        return x @ layer["w"].astype(x.dtype) + layer["b"].astype(x.dtype)[None, None]
+
+    def norm(layer, x):
+        return normalize(layer, x.astype("float32")).astype(x.dtype)
+
+    tokens, labels = batch
+    rows, length = tokens.shape
+    causal = jnp.tril(jnp.ones((length, length), bool))[None, None]
+    x = (params["embed"][tokens] + params["position"][None, :length]).astype("float16")
+    for block in params["blocks"]:
+        qkv = dense(block["qkv"], norm(block["norm1"], x))
+        q, k, v = (part.reshape(rows, length, heads, -1) for part in jnp.split(qkv, 3, axis=-1))
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        weights = jax.nn.softmax(jnp.where(causal, scores.astype("float32"), -1e9)).astype(x.dtype)
+        x = x + dense(block["out"], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
+        x = x + dense(block["down"], jax.nn.gelu(dense(block["up"], norm(block["norm2"], x))))
+    logits = norm(params["norm"], x) @ params["embed"].astype(x.dtype).T
+    return cross_entropy(logits.astype("float32"), labels)

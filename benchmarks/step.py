@@ -6,10 +6,10 @@ import jax
 import jax.numpy as jnp
 
 import optx
-from benchmarks import models, trees
-from benchmarks.gpu_plan import plan
+from benchmarks import models, torch_peers, trees
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
-from benchmarks.steps import SCALE, Contender, bare_optax, guarded, guarded_optax, torch_runner
+from benchmarks.steps import SCALE, Contender, bare_optax, guarded, guarded_optax
+from tools.h100 import plan
 
 TREES = {
     "transformer": trees.transformer(),
@@ -36,7 +36,7 @@ def describe(name, shapes):
 def speed():
     for name, shapes in TREES.items():
         runs = {who: contender.runner(shapes) for who, contender in contenders().items()}
-        if torch := torch_runner(shapes):
+        if torch := torch_peers.optimizer_step(shapes):
             runs["torch fused Adam"] = torch
         else:
             print("\ntorch skipped: it is not installed for this device.")

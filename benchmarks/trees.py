@@ -34,9 +34,10 @@ def size(shapes):
 
 
 def random_tree(shapes, dtype=jnp.float32, scale=1.0, seed=0):
-    rng = np.random.default_rng(seed)
-    draw = lambda shape: scale * rng.standard_normal(shape, np.float32)
-    return [jnp.asarray(draw(shape).astype(dtype)) for shape in shapes]
+    """Drawn on the device, since a billion values would take a while on the host."""
+    keys = jax.random.split(jax.random.key(seed), len(shapes))
+    draw = lambda key, shape: (scale * jax.random.normal(key, shape)).astype(dtype)
+    return list(map(draw, keys, shapes))
 
 
 def abstract_tree(shapes, dtype=jnp.float32):

@@ -18,6 +18,13 @@ import optx
 STEPS, BATCH, CORRUPT_STEP = 2000, 64, 700
 
 
+def load():
+    """The images and labels to train on, and those that are held out."""
+    x, y = load_digits(return_X_y=True)
+    x, x_test, y, y_test = train_test_split(np.float32(x / 16), y, stratify=y, random_state=0)
+    return x, y, x_test, y_test
+
+
 def init_params(key, sizes=(64, 256, 256, 10)):
     layers = []
     for a, b in itertools.pairwise(sizes):
@@ -95,8 +102,7 @@ def main(argv=None):
     parser.add_argument("--plot", type=Path, default=Path("out/digits.png"), help="file to write")
     path = parser.parse_args(argv).plot
 
-    x, y = load_digits(return_X_y=True)
-    x, x_test, y, y_test = train_test_split(np.float32(x / 16), y, stratify=y, random_state=0)
+    x, y, x_test, y_test = load()
     print(f"Training on {jax.devices()[0].device_kind}.", flush=True)
     params, state, (losses, reports) = train(x, y)
     predictions = optx.amp.auto_cast(logits, level="O2")(params, x_test).argmax(axis=1)

@@ -58,11 +58,12 @@ def without_gradient(grads: Tree, params: Tree) -> dict[Path, Any]:
 def no_update_in_float8(param: Any) -> jax.Array | None:
     """The update of a frozen float8 leaf, or None for any other leaf.
 
-    JAX refuses to add float32 to float8, as `optax.apply_updates` would for the usual update.
+    JAX refuses to add float32 to float8, as `optax.apply_updates` would for the usual update. A
+    weakly typed zero, which `where` makes from Python numbers, can be added to either.
     """
     dtype = jnp.result_type(param)
     has_zero = dtype.itemsize == 1 and np.zeros((), np.float32).astype(dtype) == 0
-    return jnp.full_like(param, -0.0) if has_zero else None
+    return jnp.where(jnp.zeros_like(param, bool), -0.0, -0.0) if has_zero else None
 
 
 def _other_protocol(call: str, grads: Tree, params: Tree) -> str | None:

@@ -26,6 +26,11 @@ def contents(box: Any) -> Any:
     return inside
 
 
+def is_boxed_array(node: Any) -> bool:
+    """False for a box that holds a whole tree, or None in place of another group's array."""
+    return is_box(node) and jax.tree_util.all_leaves([contents(node)])
+
+
 def without_nnx_boxes(tree: Tree) -> Tree:
     """`nnx.Optimizer` passes boxes to `init` but not to `update`. This gives both the same tree."""
     return jax.tree.map(lambda x: x.get_value() if is_nnx_box(x) else x, tree, is_leaf=is_nnx_box)
@@ -47,7 +52,7 @@ def leaf_key(path: Path) -> tuple[str, ...]:
 
 
 def replicated_along(box: Any, axis: int) -> Any:
-    """A copy of `box` whose annotation does not shard `axis`. A bare array comes back as it is."""
+    """A copy of `box` whose annotation does not shard `axis`."""
     cleared = lambda spec: tuple(None if i == axis else name for i, name in enumerate(spec))
     if not is_nnx_box(box):
         return box.replace(names=cleared(box.names)) if hasattr(box, "names") else box

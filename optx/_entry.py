@@ -18,7 +18,7 @@ from optx._guard import Guard, GuardState
 from optx._hidden import note_call
 from optx._numerics import narrow_leaves, pinned
 from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
-from optx._state_check import StateCheck
+from optx._state_check import state_error
 from optx._trees import Path, Tree, drop, is_none, leaf_name, overlay, paths, trainable
 
 
@@ -53,7 +53,6 @@ class _Entry:
         self.guarded = any(held.guards for held in stage.walk())
         self.scaled = any(held.scaler for held in stage.walk())
         self.body = Guard(stage) if self.guarded or self.scaled else stage
-        self.check = StateCheck(stage.name, self.body.init)
 
     def init(self, params: Tree) -> Any:
         # Only the state's shapes matter to a caller who passes shapes, so zeros stand in for them.
@@ -78,7 +77,7 @@ class _Entry:
         if params is None:
             given = grads = floating_gradients(call, updates)
             constants = frozenset()
-            if error := self.check.error(state, grads, from_gradients=True):
+            if error := state_error(call, self.body, state, grads, from_gradients=True):
                 raise error
         else:
             grads = paired_gradients(call, updates, params)
@@ -100,9 +99,9 @@ class _Entry:
         """
         idle = without_gradient(grads, params)
         trained = drop(params, idle)
-        if not (error := self.check.error(state, trained)):
+        if not (error := state_error(self.stage.name, self.body, state, trained)):
             return grads, trained, frozenset()
-        if not idle or self.check.error(state, params):
+        if not idle or state_error(self.stage.name, self.body, state, params):
             raise error
         for path, param in idle.items():
             if not jax.typeof(param).weak_type:

@@ -12,6 +12,7 @@ from optx._guard import GuardState
 from optx._hidden import checking_hidden_calls
 from optx._numerics import cast, keep, widen
 from optx._protocol import Context, Flow, Stage
+from optx._state_check import remembering
 from optx._trees import Path, Tree, check_alike, find, is_trainable, leaf_name
 
 
@@ -35,7 +36,10 @@ class Foreign(Stage):
         self.takes = {p.name for p in rest}
 
     def init(self, params: Tree) -> Any:
-        state = self.their_init(jax.tree.map(widen, params))
+        return remembering(self, self._init, jax.tree.map(widen, params))
+
+    def _init(self, params: Tree) -> Any:
+        state = self.their_init(params)
         if any(held.loss_scale is not None for held in find(state, GuardState)):
             raise ValueError(
                 f"{self.name} hides a loss scale, whose every backoff would be rolled back with "

@@ -12,10 +12,11 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 import jax
+import numpy as np
 
 from optx._numerics import narrow_leaves
 from optx._protocol import Context, Stage
-from optx._trees import drop, leaf_name, paths
+from optx._trees import drop, is_trainable, leaf_name, paths
 
 
 class Call(NamedTuple):
@@ -67,13 +68,14 @@ def _check_half(wrapper: str, stage: Stage, call: Call, ctx: Context) -> None:
 def _check_final(wrapper: str, stage: Stage, ctx: Context) -> None:
     for later, state in ctx.later:
         message = f"{wrapper} hides {stage.name}, which {later} cannot follow: {stage.final}"
-        if jax.tree.leaves(state):
+        # A stage with arrays for state would average the zeros in. A clip or a scale does no harm.
+        if any(is_trainable(x) and np.ndim(x) for x in jax.tree.leaves(state)):
             raise ValueError(message)
-        warnings.warn(message, stacklevel=2)  # Without state it may be harmless, as a clip is.
+        warnings.warn(message, stacklevel=2)
 
 
 def _check_extra(wrapper: str, stage: Stage, call: Call, ctx: Context) -> None:
-    for name in stage.takes:
+    for name in stage.checked_extras:
         if ctx.extra.get(name) is None:
             continue
         remedy = f"Put {stage.name} around the wrapper instead of inside it."

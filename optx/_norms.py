@@ -73,8 +73,8 @@ def _apart(leaves: list[jax.Array], gain: jax.Array | None, by_blocks: bool) -> 
     def without_gain() -> jax.Array:
         return vector([(_folded if x.dtype.itemsize == 2 else _plain)(x, None) for x in leaves])
 
-    def with_gain() -> jax.Array:
-        sums, own = [], gain
+    def with_gain(own: jax.Array) -> jax.Array:
+        sums = []
         for x in leaves:
             sums.append(_folded(x, own))
             # No sum is negative. This orders the sums, so that all can use one scratch buffer.
@@ -82,8 +82,10 @@ def _apart(leaves: list[jax.Array], gain: jax.Array | None, by_blocks: bool) -> 
         return vector(sums)
 
     def on_cpu() -> jax.Array:
-        # A multiplication slows a CPU's sum down, while a conditional costs it nothing.
-        return without_gain() if gain is None else lax.cond(gain > 1, with_gain, without_gain)
+        if gain is None:
+            return without_gain()
+        # The gain is nearly always 1. Multiplying by it costs a CPU time, and a conditional none.
+        return lax.cond(gain > 1, with_gain, lambda _: without_gain(), gain)
 
     return lax.platform_dependent(cpu=on_cpu, default=on_gpu)
 

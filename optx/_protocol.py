@@ -134,7 +134,7 @@ class Stage:
     reads_blocks: bool = False  # Whether it reduces each gradient over its `Blocks`.
     runs_once: bool = False  # Whether it may cost too much, or do too much, to run twice in a step.
     needs_half: bool = False  # Whether it does nothing if it is given widened parameters.
-    takes: tuple[str, ...] = ()  # The extra arguments of `update` that it reads.
+    checked_extras: tuple[str, ...] = ()  # The extra arguments that the guard checks for it.
     scaler: Scaler | None = None
     final: str | None = None  # Why no stage may follow this one, and what to do instead.
     exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.

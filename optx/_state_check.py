@@ -5,14 +5,28 @@ rely on it and check nothing themselves. To improve the error, a state class may
 `set_by`, which names the arguments that decide each field's layout.
 """
 
+import dataclasses
+import weakref
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from optx._boxes import contents, is_box, unboxed
+from optx._boxes import contents, is_box, leaf_key, unboxed
 from optx._trees import Path, Tree, is_trainable
+
+Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
+
+_CHECKING = ContextVar("optx_checking_state", default=False)
+# These two are kept apart from the transforms, which must still pickle after they have been used.
+_LAST_FIT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_FOREIGN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class _Initializes(Protocol):
+    def init(self, params: Tree) -> Any: ...
 
 
 class _Misfit(NamedTuple):
@@ -26,36 +40,71 @@ class _Absent:
     """Stands for a key that only one of the two trees has."""
 
 
-class StateCheck:
-    """The check for one transform. It remembers the last fit, so eager steps trace `init` once."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Remembered:
+    """Stands for the state of another library's stage, with its leaves' types if they are known."""
 
-    def __init__(self, call: str, init: Callable[[Tree], Any]) -> None:
-        self.call, self.init, self.last_fit = call, init, None
+    types: tuple[Type, ...] | None
 
-    def expected(self, params: Tree) -> Any:
-        shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), params)
-        return jax.eval_shape(self.init, shapes)
 
-    def error(self, state: Any, params: Tree, *, from_gradients: bool = False) -> Exception | None:
-        """What to raise if `state` does not fit `params`, for which the gradients may stand in."""
-        leaves, structure = jax.tree.flatten((state, params))
-        signature = structure, list(map(_type_of, leaves)), from_gradients
-        if signature == self.last_fit:
-            return None
-        try:
-            expected = self.expected(params)
-        except Exception:
-            # Another library's `init` may need real arrays, which leaves nothing to compare with.
-            # If the parameters themselves are at fault, the step will say so.
-            return None
-        for misfit in _misfits((), state, expected, None):
-            if not (from_gradients and _differ_only_in_width(misfit)):
-                return _error(self.call, misfit, from_gradients)
-        self.last_fit = signature
+def state_error(
+    call: str, transform: _Initializes, state: Any, params: Tree, *, from_gradients: bool = False
+) -> Exception | None:
+    """What to raise if `state` does not fit `params`, for which the gradients may stand in."""
+    leaves, structure = jax.tree.flatten((state, params))
+    signature = structure, list(map(_type_of, leaves)), from_gradients
+    if signature == _LAST_FIT.get(transform):  # Eager steps need not trace `init` each time.
         return None
+    for misfit in _misfits((), state, _expected(transform, params), None):
+        if not (from_gradients and _differ_only_in_width(misfit)):
+            return _error(call, misfit, from_gradients)
+    _LAST_FIT[transform] = signature
+    return None
+
+
+def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any:
+    """`init(params)` of another library's stage, whose types are remembered for the check.
+
+    The check cannot call such an `init` again, since it may have side effects or need real arrays.
+    """
+    key = tuple((leaf_key(path), _type_of(x)) for path, x in jax.tree.leaves_with_path(params))
+    known = _FOREIGN.setdefault(stage, {})
+    if _CHECKING.get():
+        return _Remembered(known.get(key))
+    state = init(params)
+    known[key] = tuple(map(_type_of, jax.tree.leaves(state)))
+    return state
+
+
+def _expected(transform: _Initializes, params: Tree) -> Any:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), params)
+    token = _CHECKING.set(True)
+    try:
+        return jax.eval_shape(transform.init, shapes)
+    except (jax.errors.JAXTypeError, AttributeError):
+        return transform.init(params)  # A function for labels reads more than shapes and dtypes.
+    finally:
+        _CHECKING.reset(token)
+
+
+def _foreign_misfits(path: Path, found: Any, types: tuple[Type, ...] | None) -> Iterator[_Misfit]:
+    leaves = jax.tree.leaves_with_path(found)
+    if types is None:
+        return
+    if len(leaves) != len(types):
+        yield _Misfit(path, f"a tree of {len(leaves)} arrays", f"{len(types)}", None)
+        return
+    for (inner, leaf), expected in zip(leaves, types, strict=True):
+        # A scalar may be a hyperparameter, which users set by hand to a number of any kind.
+        if expected[0] and _type_of(leaf) != expected:
+            yield _Misfit((*path, *inner), leaf, jax.ShapeDtypeStruct(*expected), None)
 
 
 def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iterator[_Misfit]:
+    if isinstance(expected, _Remembered):
+        yield from _foreign_misfits(path, found, expected.types)
+        return
     if _is_record(expected) and is_box(found) and type(contents(found)) is type(expected):
         # Version 1 kept both arrays of an int8 moment in one box, where now each has its own.
         found, expected = contents(found), unboxed(expected)
@@ -66,6 +115,9 @@ def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iter
             yield _Misfit(path, found, expected, setting)
     elif have is None or want is None or not _same_container(found, expected):
         yield _Misfit(path, found, expected, setting)
+    elif have.keys() == want.keys() and list(have) != list(want):
+        orders = (f"in the order {jax.tree_util.keystr(tuple(keys))}" for keys in (have, want))
+        yield _Misfit(path, next(orders), next(orders), None)
     else:
         settings = getattr(type(expected), "set_by", {})
         for key in want | have:
@@ -94,7 +146,7 @@ def _is_record(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
-def _type_of(x: Any) -> tuple[tuple[int, ...], Any]:
+def _type_of(x: Any) -> Type:
     if hasattr(x, "dtype") or isinstance(x, int | float | complex):
         return getattr(x, "shape", ()), jax.dtypes.result_type(x)
     return (), type(x)
@@ -142,5 +194,7 @@ def _error(call: str, misfit: _Misfit, from_gradients: bool) -> Exception:
 def _describe(node: Any) -> str:
     if node is _Absent or node is None:
         return "nothing"
+    if isinstance(node, str):
+        return node
     shape, dtype = _type_of(node)
     return f"a {dtype.__name__}" if isinstance(dtype, type) else f"{dtype}{list(shape)}"

@@ -1,12 +1,19 @@
-"""Every transform, for the rules that all must follow. Each works on `helpers.random_tree`."""
+"""Every transform, and trees on which its feature is really on, for the laws that all must follow.
+
+To add a transform, give it an entry in `entries`. If it holds other transforms, or acts on a
+pending factor or norm, also give it a counterpart in `tests/laws/plain.py`.
+"""
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import optx
-from optx import amp
 
 SCHEDULE = optx.piecewise_constant([1, 3], [0.1, 0.05, 0.02])
+# With the usual eps, all of Adam's first updates have one size, and rounding would decide which of
+# them a later `dgc` selects.
+EPS = 0.01
 
 
 def by_rank(params):
@@ -27,41 +34,49 @@ def running_sum():
     return optx.GradientTransformation(lambda p: jax.tree.map(jnp.zeros_like, p), update)
 
 
-TRANSFORMS = {
-    "sgd": optx.sgd(0.1),
-    "sgd_nesterov": optx.sgd(SCHEDULE, momentum=0.9, nesterov=True, weight_decay=0.1),
-    "adam": optx.adam(),
-    "adam_amsgrad": optx.adam(SCHEDULE, amsgrad=True, weight_decay=0.1),
-    "adamw": optx.adamw(mask=matrices),
-    "nadam": optx.nadam(),
-    "nadamw": optx.nadamw(SCHEDULE),
-    "adam_bfloat16": optx.adam(state_dtype="bfloat16", amsgrad=True),
-    "nadamw_int8": optx.nadamw(state_dtype="int8"),
-    "scale_by_adam": optx.scale_by_adam(),
-    "scale_by_nadam": optx.scale_by_nadam(),
-    "trace": optx.trace(0.5),
-    "scale": optx.scale(-2),
-    "scale_by_learning_rate": optx.scale_by_learning_rate(SCHEDULE),
-    "add_decayed_weights": optx.add_decayed_weights(SCHEDULE),
-    "add_decayed_weights_l1": optx.add_decayed_weights(0.1, penalty="l1"),
-    "clip_by_value": optx.clip_by_value(-0.5, 0.5),
-    "clip_by_norm": optx.clip_by_norm(0.5),
-    "clip_by_global_norm": optx.clip_by_global_norm(0.5),
-    "partition": optx.partition({"matrix": optx.adamw(), "other": optx.sgd(0.1)}, by_rank),
-    "freeze": optx.partition({"matrix": optx.nadam(), "other": optx.freeze()}, by_rank),
-    "accumulate": optx.accumulate(optx.adam(SCHEDULE), 2),
-    "dgc": optx.dgc(sparsity=(0.5,), rampup_begin_step=1, min_size=3),
-    "dgc_compact": optx.dgc(momentum=0, sparsity=(0.9,), min_size=3, wire="compact"),
-    "master_weights": amp.master_weights(optx.adamw()),
-    "master_weights_16": amp.master_weights(optx.sgd(0.1), extra_bits=16),
-    "master_weights_8": amp.master_weights(optx.sgd(0.1), extra_bits=8),
-    "chain": optx.chain(running_sum(), optx.scale(0.1)),
-    "chain_checked": optx.chain(running_sum(), optx.adam(), check_updates=True),
-    "static_loss_scale": optx.chain(amp.static_loss_scale(4), optx.sgd(0.1)),
-    "dynamic_loss_scale": optx.chain(
-        amp.dynamic_loss_scale(4, growth_interval=2), optx.clip_by_global_norm(1), optx.nadam()
-    ),
-}
+def entries(lib):
+    """The catalog, built from `lib`: either optx or the plain reference that stands in for it."""
+    amp, own_stage = lib.amp, getattr(lib, "foreign", lambda tx: tx)(running_sum())
+    return {
+        "sgd": lib.sgd(0.1),
+        "sgd_nesterov": lib.sgd(SCHEDULE, momentum=0.9, nesterov=True, weight_decay=0.1),
+        "adam": lib.adam(eps=EPS),
+        "adam_amsgrad": lib.adam(SCHEDULE, amsgrad=True, weight_decay=0.1, eps=EPS),
+        "adamw": lib.adamw(mask=matrices, eps=EPS),
+        "nadam": lib.nadam(eps=EPS),
+        "nadamw": lib.nadamw(SCHEDULE, eps=EPS),
+        "adam_bfloat16": lib.adam(state_dtype="bfloat16", amsgrad=True, eps=EPS),
+        "nadamw_int8": lib.nadamw(state_dtype="int8", eps=EPS),
+        "scale_by_adam": lib.scale_by_adam(eps=EPS),
+        "scale_by_nadam": lib.scale_by_nadam(eps=EPS),
+        "trace": lib.trace(0.5),
+        "scale": lib.scale(-2),
+        "scale_by_learning_rate": lib.scale_by_learning_rate(SCHEDULE),
+        "add_decayed_weights": lib.add_decayed_weights(SCHEDULE),
+        "add_decayed_weights_l1": lib.add_decayed_weights(0.1, penalty="l1"),
+        "clip_by_value": lib.clip_by_value(-0.5, 0.5),
+        "clip_by_norm": lib.clip_by_norm(0.02),
+        "clip_by_global_norm": lib.clip_by_global_norm(0.02),
+        "partition": lib.partition({"matrix": lib.adamw(eps=EPS), "other": lib.sgd(0.1)}, by_rank),
+        "freeze": lib.partition({"matrix": lib.nadam(eps=EPS), "other": lib.freeze()}, by_rank),
+        "accumulate": lib.accumulate(lib.adam(SCHEDULE, eps=EPS), 2),
+        "dgc": lib.dgc(sparsity=(0.5,), rampup_begin_step=1, min_size=3),
+        "dgc_compact": lib.dgc(momentum=0, sparsity=(0.9,), min_size=3, wire="compact"),
+        "master_weights": amp.master_weights(lib.adamw(eps=EPS)),
+        "master_weights_16": amp.master_weights(lib.sgd(0.1), extra_bits=16),
+        "master_weights_8": amp.master_weights(lib.sgd(0.1), extra_bits=8),
+        "chain": lib.chain(own_stage, lib.scale(0.1)),
+        "chain_checked": lib.chain(own_stage, lib.adam(eps=EPS), check_updates=True),
+        "static_loss_scale": lib.chain(amp.static_loss_scale(4), lib.sgd(0.1)),
+        "dynamic_loss_scale": lib.chain(
+            amp.dynamic_loss_scale(4, growth_interval=2),
+            lib.clip_by_global_norm(1),
+            lib.nadam(eps=EPS),
+        ),
+    }
+
+
+TRANSFORMS = entries(optx)
 
 # These have no meaning for complex leaves, and say so.
 REAL_ONLY = {
@@ -72,3 +87,36 @@ REAL_ONLY = {
     "dgc",
     "dgc_compact",
 }
+
+# A feature that needs a special leaf is on if the state has an array like "w" of this dtype.
+EVIDENCE = {
+    "adam_bfloat16": jnp.bfloat16,
+    "nadamw_int8": jnp.int8,
+    "dgc_compact": jnp.float32,
+    "master_weights": jnp.float32,
+    "master_weights_16": jnp.int16,
+    "master_weights_8": jnp.int8,
+}
+
+# The quick suite runs its costliest sweeps over these alone, and `--full` over the whole catalog.
+SAMPLE = {"nadamw_int8", "accumulate", "master_weights_8"}
+
+
+def tree(name, seed=0, dtype=None):
+    """A tree for one entry. "w" is large enough for int8 state, and half if it needs a master."""
+    rng = np.random.default_rng(seed)
+    half = jnp.bfloat16 if name.startswith("master") else jnp.float32
+    draw = lambda shape, default: jnp.asarray(rng.normal(size=shape).astype(dtype or default))
+    return {"b": draw(3, jnp.float32), "w": draw((64, 64), half)}
+
+
+def mixed_tree(seed=0):
+    """A tree on which every feature is on at once, in both groups of `by_rank`."""
+    rng = np.random.default_rng(seed)
+    leaves = {
+        "b": ((4096,), jnp.float16),
+        "c": ((4,), jnp.float32),
+        "v": ((2, 4), jnp.float32),
+        "w": ((64, 64), jnp.bfloat16),
+    }
+    return {k: jnp.asarray(rng.normal(size=shape).astype(t)) for k, (shape, t) in leaves.items()}

@@ -10,7 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import serialization
+from flax import linen, serialization
 
 import optx
 from optx import amp
@@ -41,6 +41,9 @@ FORMATS = {
         jnp.float16,
         1028,
     ),
+    # In Linen's boxes. Version 1 saved the first, with both arrays of an int8 moment in one box.
+    "int8_in_one_box": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
+    "int8_in_two_boxes": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "dgc": (optx.chain(optx.dgc(**DGC, wire="compact"), optx.sgd(RATE)), jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
 }
@@ -61,11 +64,14 @@ def trainer(name):
         init, step = optx.data_parallel(loss, tx, jax.make_mesh((2,), ("x",)))
         return (params, init(params)), lambda p, s, seed: step(p, s, rows(seed))[:2]
 
+    def boxed(tree):
+        return tree | {"w": linen.Partitioned(tree["w"], (None, "x"))} if "box" in name else tree
+
     def step(params, state, seed):
-        updates, state = tx.update(jax.tree.map(lambda x: x[0], rows(seed)), state, params)
+        updates, state = tx.update(boxed(jax.tree.map(lambda x: x[0], rows(seed))), state, params)
         return optx.apply_updates(params, updates), state
 
-    return (params, tx.init(params)), step
+    return (boxed(params), tx.init(boxed(params))), step
 
 
 def save(name):

@@ -113,22 +113,24 @@ VALUE_ERRORS = {
     ),
     "sgd: .*params=None": lambda: without_params(optx.sgd(1, weight_decay=1)),
     "master_weights: .*params=None": lambda: without_params(amp.master_weights(ADAM)),
-    r"\['w'\] has shape \(3,\) in the gradients but \(2, 3\) in the state": lambda: without_params(
+    r"mu\['w'\] is float32\[2, 3\], .* float32\[3\] for the gradients": lambda: without_params(
         chain(ADAM), PARAMS | {"w": PARAMS["b"]}
     ),
-    "1 floating leaves, but the state was made for 2": lambda: without_params(chain(), [1.0]),
+    r"int8\[2\], .* int8\[1\] .*number of floating leaves": lambda: without_params(chain(), [1.0]),
     r"\['ids'\] is int32 in the parameters but float32": lambda: step(
         ADAM, {"ids": jnp.ones(2)}, {"ids": jnp.arange(2)}
     ),
     "A real parameter needs a real value": lambda: step(ADAM, jnp.complex64(1), jnp.float32(1)),
     r"apply_updates: \['w'\] has shape": lambda: optx.apply_updates(PARAMS, PARAMS | {"w": 1.0}),
     r"apply_updates: \[0\] is int32": lambda: optx.apply_updates([jnp.int32(1)], [1.0]),
-    "made with amsgrad=False": lambda: crossed(ADAM, optx.adam(amsgrad=True)),
-    "made with amsgrad=True": lambda: crossed(optx.adam(amsgrad=True), ADAM),
-    "the state holds momentum": lambda: crossed(optx.sgd(1, momentum=0.9), optx.sgd(1)),
-    "the state is for 1 stages": lambda: crossed(chain(ADAM), chain(ADAM, ADAM)),
-    "the transform has a loss scale": lambda: crossed(chain(ADAM), chain(SCALE, ADAM)),
-    "the state has the groups": lambda: crossed(optx.partition({0: ADAM}, 0), groups(OWN)),
+    "nu_max is nothing, .*another amsgrad": lambda: crossed(ADAM, optx.adam(amsgrad=True)),
+    "nu_max is a dict, .*another amsgrad": lambda: crossed(optx.adam(amsgrad=True), ADAM),
+    "trace is a dict, .*another momentum": lambda: crossed(optx.sgd(1, momentum=0.9), optx.sgd(1)),
+    r"inner\[1\] is nothing, .* AdamState": lambda: crossed(chain(ADAM), chain(ADAM, ADAM)),
+    "loss_scale is nothing, .*another loss scale": lambda: crossed(chain(ADAM), chain(SCALE, ADAM)),
+    r"groups\['b'\] is nothing, .*another grouping": lambda: crossed(
+        optx.partition({0: ADAM}, 0), groups(OWN)
+    ),
     "batch_weight must be": lambda: optx.accumulate(ADAM, 2).update(
         1.0, optx.accumulate(ADAM, 2).init(1.0), batch_weight=-1
     ),

@@ -2,10 +2,12 @@
 
 import functools
 import itertools
+import re
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optx
@@ -20,13 +22,10 @@ from tests.helpers import (
     poisoned,
     random_tree,
     run,
+    stateless,
     step_fn,
 )
-
-
-def stateless(fn):
-    update = lambda updates, state, params=None: (jax.tree.map(fn, updates), state)
-    return optx.GradientTransformation(lambda _: (), update)
+from tools.hlo import Program
 
 
 def network(sizes):
@@ -93,6 +92,13 @@ def test_a_clip_cannot_hide_an_inf():
     assert_no_update(first_update(optx.chain(optx.clip_by_value(-1, 1)), jnp.array([np.inf, 1])))
 
 
+@pytest.mark.parametrize("clip", [optx.clip_by_global_norm(1.0), optx.clip_by_norm(1.0)])
+@pytest.mark.parametrize(("gain", "rate"), [(1, 1.0), (1e-30, 1e30), (1e30, 1e-30)])
+def test_a_clip_after_an_optimizer_clips_its_update(clip, gain, rate):
+    tx = optx.chain(optx.scale(gain), optx.sgd(rate), clip)
+    assert_close(first_update(tx, jnp.array([30.0, 40.0])), [-0.6, -0.8])
+
+
 def test_a_huge_finite_gradient_is_skipped_and_does_no_lasting_harm():
     tx = optx.chain(optx.adam(0.1))
     params, state = run(tx, jnp.zeros(2), [jnp.array([1e21, 1]), jnp.ones(2)])
@@ -148,9 +154,13 @@ def test_the_step_needs_no_copy_of_the_tree(dtype, clip):
     tx = amp.master_weights(optx.chain(amp.dynamic_loss_scale(), clip, optx.nadamw()))
     params = [jax.ShapeDtypeStruct((512, 512), dtype)] * 3
     step = jax.jit(step_fn(tx), donate_argnums=(0, 1))
-    compiled = step.lower(params, jax.eval_shape(tx.init, params), params).compile()
+    traced = step.trace(params, jax.eval_shape(tx.init, params), params)
+    compiled = traced.lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.5 * 3 * 512**2
-    assert "conditional" not in compiled.as_text()
+    # A conditional makes a GPU's host wait. A CPU has one, which picks the sum for a tiny scale.
+    assert "stablehlo.compare" in (for_gpu := traced.lower(lowering_platforms=("cuda",)).as_text())
+    assert not re.search(r"stablehlo\.(if|while)|\}, \{", for_gpu)
+    assert Program.of(compiled).count("conditional") == 1
 
 
 class TestCheckUpdates:
@@ -183,6 +193,41 @@ class TestCheckUpdates:
         params, state = run(tx, 0.0, [-1.0, 5.0])
         assert optx.report(state).skipped == 0
         assert_close(params, np.log(2))
+
+    @pytest.mark.lenient
+    @pytest.mark.parametrize("wrap", [lambda tx: tx, amp.master_weights, optax.chain])
+    def test_a_window_whose_mean_makes_a_stage_fail_is_dropped(self, wrap):
+        tx = optx.chain(wrap(optx.accumulate(stateless(jnp.sqrt), 2)), check_updates=True)
+        params, state = run(tx, 0.0, [-100.0, 1.0, 1.0, 1.0, 4.0, 4.0])
+        assert (params, optx.report(state).skipped) == (3, 1)
+
+    def test_groups_drop_their_windows_together(self):
+        groups = {i: optx.accumulate(stateless(fn), 2) for i, fn in enumerate([jnp.sqrt, abs])}
+        tx = optx.chain(optx.partition(groups, [0, 1]), check_updates=True)
+        assert run(tx, [0.0, 0.0], [[-100.0, 7.0]] + [[4.0, 1.0]] * 3)[0] == [2, 1]
+
+    def test_a_window_is_kept_if_the_fault_lies_elsewhere(self):
+        window, root = optx.accumulate(optx.scale(1), 2), stateless(jnp.sqrt)
+        for tx in (optx.chain(root, window), optx.partition({0: window, 1: root}, [0, 1])):
+            gradients = [[1.0, 1.0], [9.0, -1.0], [1.0, 1.0]]
+            params, state = run(optx.chain(tx, check_updates=True), [0.0, 0.0], gradients)
+            assert (params[0], optx.report(state).skipped) == (1, 1)
+
+    def test_another_librarys_stage_runs_once(self):
+        calls = []
+        tx = optx.chain(optx.adam(), stateless(lambda x: calls.append(x) or x), check_updates=True)
+        assert_close(first_update(tx, 1.0), -1e-3)
+        assert len(calls) == 1
+
+    def test_compact_state_needs_little_more_scratch_than_without_it(self):
+        def scratch(**options):
+            tx = optx.chain(optx.adam(state_dtype="int8"), **options)
+            tx, w = amp.master_weights(tx, extra_bits=8), jnp.ones((1024, 1024), jnp.bfloat16)
+            step = jax.jit(step_fn(tx), donate_argnums=(0, 1))
+            compiled = step.lower(w, jax.eval_shape(tx.init, w), w).compile()
+            return compiled.memory_analysis().temp_size_in_bytes / w.size
+
+        assert scratch(check_updates=True) < scratch() + 1.5
 
 
 class TestOwnStage:

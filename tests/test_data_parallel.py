@@ -74,12 +74,13 @@ def test_a_state_of_another_number_of_workers_is_refused(scaled, workers):
 
 
 @pytest.mark.parametrize("wire", ["exact", "compact"])
+@pytest.mark.sweep
 def test_only_what_dgc_traffic_counts_crosses_the_wire(wire):
     shapes = {f"w{i}": (200, 100) for i in range(6)} | {f"b{i}": (100,) for i in range(6)}
     tx = optx.chain(optx.dgc(axis_name=AXIS, wire=wire), optx.sgd(0.1))
     init, step = optx.data_parallel(linear_loss, tx, mesh_of(4))
     params, (batch,) = zeros(shapes=shapes), gradients(1, 4, shapes=shapes)
-    found = collectives(jax.jit(step).lower(params, init(params), batch).compile().as_text())
+    found = collectives(jax.jit(step).lower(params, init(params), batch))
     total = lambda kind: sum(size for own, size in found if own == kind)
     assert len(found) <= 4  # The message, the small leaves, the verdict and the loss.
 
@@ -104,6 +105,7 @@ def test_one_worker_receives_nothing_and_half_precision_counts_as_float32():
 
 
 @pytest.mark.parametrize("optimizer", [optx.adam, optx.nadam])
+@pytest.mark.sweep
 def test_master_weights_accumulate_and_an_adaptive_optimizer(optimizer):
     settings = {"momentum": 0, "min_size": 100, "sparsity": (0.9,)}
     inner = optx.chain(optx.dgc(axis_name=AXIS, **settings), optimizer(1e-3))

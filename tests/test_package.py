@@ -2,6 +2,7 @@
 
 import ast
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +12,7 @@ import jax
 import pytest
 
 import run
-from tests.examples.test_docs import snippets
+from tests.helpers import snippets
 from tests.processes import ROOT, python
 
 
@@ -44,17 +45,49 @@ def test_importing_starts_no_back_end():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="JAX has CUDA builds for Linux only")
 @pytest.mark.parametrize(
-    ("status", "extra"),
-    [("CUDA Version: 12.4", "cuda12"), ("CUDA Version: 13.1", "cuda13"), ("No devices", None)],
+    ("status", "capabilities", "extra"),
+    [
+        ("CUDA Version: 12.4", "9.0", "cuda12"),
+        ("CUDA Version: 13.1", "9.0", "cuda13"),
+        ("KMD Version: 610.43  CUDA UMD Version: 13.3", "10.0", "cuda13"),
+        ("CUDA Version: 14.0", "[N/A]", "cuda13"),
+        ("CUDA Version: 13.0", "7.0", "cuda12"),
+        ("CUDA Version: 13.0", "8.0 7.0", "cuda12"),
+        ("CUDA Version: 12.2", "3.7", None),
+        ("CUDA Version: 11.8", "8.0", None),
+        ("No devices", "", None),
+    ],
 )
-def test_the_set_up_picks_the_drivers_cuda(status, extra, tmp_path, monkeypatch):
-    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\necho '{status}'\n")
+def test_the_set_up_picks_the_cuda_that_the_driver_and_the_cards_allow(
+    status, capabilities, extra, tmp_path, monkeypatch, capsys
+):
+    answer = f"if [ $# = 0 ]; then echo '{status}'; else printf '%s\\n' {capabilities}; fi"
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\n{answer}\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
     monkeypatch.setenv("PATH", str(tmp_path))
     assert run.cuda_extra() == extra
+    assert ("runs on the CPU" in capsys.readouterr().err) == (extra is None)
 
 
-@pytest.mark.install
+def test_only_the_replay_uses_private_modules_of_jax():
+    for folder in ("benchmarks", "examples", "tests", "tools"):
+        for path in (ROOT / folder).rglob("*.py"):
+            private = re.search(r"^\s*(from|import) (jax\._|jaxlib)", path.read_text("utf-8"), re.M)
+            assert bool(private) == (path == ROOT / "tools" / "replay.py"), path
+
+
+@pytest.mark.full
+def test_the_gpu_benchmark_runs_small_on_a_cpu_and_installs_nothing():
+    offline = os.environ | {"PIP_NO_INDEX": "1", "JAX_PLATFORMS": "cpu"}
+    printed = python("run.py", "bench", "gpu", env=offline)
+    assert "Installing" not in printed
+    assert printed.count("| agrees") == 4
+    timed = re.findall(r"^\| (optx|guarded optax|lax).* \| [\d.]+ \| [\d.]+ \|", printed, re.M)
+    assert len(timed) == 10
+    assert "Share of the copy bandwidth" in printed
+
+
+@pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_a_fresh_install_runs_the_readmes_first_example(source, tmp_path):
     project = tmp_path / "project"

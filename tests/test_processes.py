@@ -17,6 +17,7 @@ from tests.workers import gradients, simulate
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs jaxlib's gloo over TCP")
 
 
+@pytest.mark.full
 def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
     results = run_two_workers("tests.two_processes", tmp_path)
     for straight, resumed in results:
@@ -33,6 +34,7 @@ def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
     assert_close(held, residuals["w"], atol=1e-5)
 
 
+@pytest.mark.full
 def test_two_dgc_workers_are_killed_and_resume_to_the_same_bits(tmp_path):
     (_, first), (_, second) = run_two_workers(killed_workers.__name__, tmp_path / "whole")
     assert_same_bits(first[0], second[0])
@@ -52,6 +54,7 @@ def test_two_dgc_workers_are_killed_and_resume_to_the_same_bits(tmp_path):
         assert_same_bits(resumed, whole)
 
 
+@pytest.mark.full
 def test_the_example_ends_with_the_same_parameters_in_each_process():
     printed = python("-m", "examples.dgc_processes", "--steps", 200, env=WORKER_ENV)
     first, second = re.findall(r"([\d.]+)% of test digits right, parameters (\w{12})", printed)

@@ -12,11 +12,11 @@ from hypothesis import strategies as st
 import optx
 from optx import amp
 from tests import catalog
-from tests.helpers import HALF, assert_same_bits, scaled, step_fn
+from tests.helpers import FULL, HALF, assert_no_update, assert_same_bits, scaled, step_fn
 
 pytestmark = pytest.mark.lenient
-quick = settings(
-    max_examples=20,
+seeded = settings(
+    max_examples=20 if FULL else 3,
     derandomize=True,
     deadline=None,
     database=None,
@@ -85,7 +85,7 @@ def spoil(grads, leaf, element, value):
     return structure.unflatten(arrays)
 
 
-@quick
+@seeded
 @given(trees, recipes, st.lists(faults, min_size=1, max_size=4))
 def test_bad_steps_leave_no_trace(tree, recipe, faults):
     tx = build(**recipe)
@@ -104,20 +104,27 @@ def test_bad_steps_leave_no_trace(tree, recipe, faults):
     assert_same_bits(train(faults), train([]))
 
 
-@quick
+@seeded
 @given(trees, recipes, st.sampled_from([jnp.log, jnp.reciprocal, lambda g: 1e30 * g]), faults)
 def test_checked_state_never_turns_non_finite(tree, recipe, hazard, fault):
-    update = lambda updates, state, params: (jax.tree.map(hazard, updates), state)
+    """The hazard acts on the last three calls alone, so the first are taken unless spoilt."""
+
+    def update(updates, state, params, *, risky):
+        return jax.tree.map(lambda g: jnp.where(risky, hazard(g), g), updates), state
+
     first = [optx.GradientTransformation(lambda _: (), update)]
     tx, params = build(**recipe, first=first, check_updates=True), draw(tree, 0)
     state, step = tx.init(params), jax.jit(tx.update)
     for i in range(6):
         grads = spoil(draw(tree, i), *fault[1:]) if i == fault[0] else draw(tree, i)
-        updates, state = step(grads, state, params)
-        assert all(jnp.isfinite(x).all() for x in jax.tree.leaves((updates, state.inner)))
+        updates, state = step(grads, state, params, risky=i >= 3)
+        assert all(np.isfinite(x).all() for x in jax.tree.leaves((updates, state.inner)))
+        if not optx.report(state).finite:
+            assert_no_update(updates)
+        assert i >= 3 or optx.report(state).finite == (i != fault[0])
 
 
-@quick
+@seeded
 @given(trees, recipes, faults, st.booleans())
 def test_state_is_a_scan_carry_and_the_step_traces_once(tree, recipe, fault, check_updates):
     tx, params = build(**recipe, check_updates=check_updates), draw(tree, 0)

@@ -1,14 +1,18 @@
 """States that an earlier release saved open whole, and step on as they did then."""
 
+import functools
 import json
 import pickle
 
 import jax
+import numpy as np
+import orbax.checkpoint as ocp
 import pytest
-from flax import serialization
+from flax import linen, nnx, serialization
 
 from optx import amp
-from tests.helpers import assert_close, assert_same_bits, bits
+from tests.helpers import assert_close, assert_same_bits, bits, snippets
+from tests.processes import ROOT
 from tests.saved_states import FOLDER, FORMATS, trainer
 
 
@@ -16,12 +20,25 @@ def opened(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
+@pytest.fixture(scope="module")
+def restore_version_1():
+    """The migration, exactly as the manual gives it."""
+    (snippet,) = (s for s in snippets(ROOT / "docs" / "compact-state.md") if "def restore_" in s)
+    exec(snippet, names := {})
+    return names["restore_version_1"]
+
+
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_saved_state(name):
+def test_a_saved_state(name, restore_version_1):
     (fresh, step), (saved, then) = trainer(name), opened(name)
     data = (FOLDER / f"{name}.msgpack").read_bytes()
-    restored = serialization.from_bytes(fresh, data)
-    assert_same_bits(restored, saved)
+    if name == "int8_in_one_box":
+        restored = restore_version_1(lambda target: serialization.from_bytes(target, data), fresh)
+        assert_same_bits(jax.tree.leaves(restored), jax.tree.leaves(saved))
+        assert_same_bits(step(*saved, 5)[0], step(*restored, 5)[0])  # A pickle needs no migration.
+    else:
+        restored = serialization.from_bytes(fresh, data)
+        assert_same_bits(restored, saved)
     assert len(jax.tree.leaves(restored)) == len(
         jax.tree.leaves(serialization.msgpack_restore(data))
     )
@@ -31,12 +48,42 @@ def test_a_saved_state(name):
     params, _ = step(*restored, 5)
     assert bits(params) != bits(restored[0])
     # Half parameters may round the other way. The noise of compact state is no part of the format.
-    assert_close(
-        params,
-        then,
-        rtol=0,
-        atol={"bfloat16_16": 4e-3, "int8_8": 2e-3, "masters": 5e-4}.get(name, 1e-6),
-    )
+    loose = 2e-3 if "int8" in name else {"bfloat16_16": 4e-3, "masters": 5e-4}.get(name, 1e-6)
+    assert_close(params, then, rtol=0, atol=loose)
+
+
+@pytest.mark.parametrize("name", ["bfloat16_16", "int8_8"])
+def test_saved_remainders_keep_their_meaning_and_count_in_the_next_step(name):
+    (params, state), _ = opened(name)
+    p, r = params["w"], state.master["w"].astype(float)
+    gap = np.nextafter(p, np.copysign(np.inf, r).astype(p.dtype)).astype(float) - p.astype(float)
+    offsets = abs(r) * gap / 2 ** (8 * state.master["w"].itemsize)
+    assert np.mean(offsets != 0) > 0.9
+    assert_close(amp.master_params(state, params)["w"], p.astype(float) + offsets, 2**-23, 0)
+
+    wiped = state._replace(master=jax.tree.map(np.zeros_like, state.master))
+    stepped = (trainer(name)[1](params, own, 5) for own in (state, wiped))
+    whole, without = (np.asarray(amp.master_params(s, p)["w"], float) for p, s in stepped)
+    assert np.linalg.norm(whole - without - offsets) < 0.05 * np.linalg.norm(offsets)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("library", ["linen", "nnx"])
+def test_orbax_opens_int8_moments_that_version_1_kept_in_one_box(
+    library, restore_version_1, tmp_path
+):
+    tx, ((params, saved), _) = FORMATS["int8_in_one_box"][0], opened("int8_in_one_box")
+    if library == "nnx":  # As `tx.init(nnx.state(model))` made it.
+        is_box = lambda node: isinstance(node, linen.Partitioned)
+        as_nnx = lambda node: nnx.Param(node.value) if is_box(node) else node
+        params, saved = jax.tree.map(as_nnx, (params, saved), is_leaf=is_box)
+    with ocp.StandardCheckpointer() as files:
+        files.save(tmp_path / "state", saved)
+        files.wait_until_finished()
+        restore = functools.partial(files.restore, tmp_path / "state")
+        restored = restore_version_1(restore, tx.init(params))
+    assert jax.tree.structure(restored) == jax.tree.structure(tx.init(params))
+    assert_same_bits(jax.tree.leaves(restored), jax.tree.leaves(saved))
 
 
 def test_a_saved_loss_scale_dict():

@@ -1,13 +1,11 @@
 """Ways to run a transform on several workers, and a NumPy simulation of DGC to hold them to."""
 
-import math
-import re
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 import optx
+from tools.hlo import Program
 
 AXIS = "workers"
 RAMP = 0.75, 0.9375, 0.984375, 0.996, 0.999
@@ -99,11 +97,7 @@ def simulate(
     return means, residuals
 
 
-def collectives(hlo):
-    """The kind of each collective in a compiled program, and the bytes of its result."""
-    found = []
-    for result, kind in re.findall(r"= (.*?) (all-[a-z-]+|reduce-scatter|collective-\w+)\(", hlo):
-        shapes = re.findall(r"[a-z](\d+)\[([\d,]*)\]", result)
-        size = lambda dims: math.prod(int(d) for d in dims.split(",") if d)
-        found.append((kind, sum(int(bits) // 8 * size(dims) for bits, dims in shapes)))
-    return found
+def collectives(lowered, always=False):
+    """Each collective's kind and bytes. With `always`, only those outside control flow."""
+    program = Program.of(lowered.compile())
+    return [(c.op, c.bytes) for c in program.collectives(program.entry if always else None)]

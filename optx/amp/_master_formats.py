@@ -4,6 +4,7 @@ A remainder `r` of `b` bits stands for the master `p + r * gap / 2**b`, where `g
 from `p` to the next value of its dtype on the side of `r`.
 """
 
+import functools
 from typing import Any
 
 import jax
@@ -66,12 +67,19 @@ def _if_unchanged(param: jax.Array, master: jax.Array) -> jax.Array:
     return jnp.where(master.astype(param.dtype) == param, master, widen(param))
 
 
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _rounded(x: jax.Array, half: Any) -> jax.Array:
     """`x.astype(half).astype(float32)`, in a form that the GPU compiler does not delete."""
     if half == jnp.bfloat16:
         return lax.reduce_precision(x, 8, 7)
     # That would flush the subnormals of any other dtype.
     return widen((pinned if half == jnp.float16 else lax.optimization_barrier)(x.astype(half)))
+
+
+@_rounded.defjvp
+def _rounded_jvp(half: Any, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    """A derivative through a step is not rounded, since float16 would flush a small one."""
+    return _rounded(*primals, half), *tangents
 
 
 def _unit(value: jax.Array, side: jax.Array, half: Any, dtype: Any) -> jax.Array:

@@ -64,7 +64,7 @@ def accumulate(inner: Transform, every: int) -> GradientTransformation:
 class _Accumulate(Stage):
     name = "accumulate"
     state_type = AccumulateState
-    takes = ("batch_weight",)
+    checked_extras = ("batch_weight",)
     final = (
         "it returns -0.0 between updates, which a later stage would take for a gradient. "
         "Move the later stages inside: accumulate(chain(...), every)."

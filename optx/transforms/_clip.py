@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._entry import transformation
-from optx._norms import global_norm, leaf_squares, norm_from
+from optx._norms import global_norm
 from optx._numerics import cast
 from optx._protocol import Context, Flow, GradientTransformation, Stage
 from optx._settings import POSITIVE, Check, Range, Scalar
@@ -50,10 +50,7 @@ def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
     max_norm = check.scalar("max_norm", max_norm, POSITIVE, 1.0)
 
     def clip(flow: Flow, ctx: Context) -> Flow:
-        leaves, structure = jax.tree.flatten(flow.tree)
-        shrinks = _shrink(norm_from(leaf_squares(leaves, flow.factor), flow.factor), max_norm)
-        clipped = lambda x, shrink: Flow(x, flow.factor).times(shrink).values()
-        return Flow(structure.unflatten(map(clipped, leaves, jnp.unstack(shrinks))))
+        return Flow(jax.tree.map(lambda g: _clipped_leaf(g, flow.factor, max_norm), flow.tree))
 
     return transformation(_Clip(check.call, clip))
 
@@ -93,3 +90,8 @@ def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     limit = cast(max_norm, norm.dtype)
     within = norm <= limit
     return jnp.where(within, 1, limit) / jnp.where(within, 1, norm)
+
+
+@jax.jit
+def _clipped_leaf(grad: jax.Array, factor: jax.Array | None, max_norm: Scalar) -> jax.Array:
+    return Flow(grad, factor).times(_shrink(global_norm(grad, factor), max_norm)).values()

@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 
 from optx._blocks import MIN_SIZE, Blocks
-from optx._boxes import boxed_like, is_box, replicated_along, unboxed
+from optx._boxes import boxed_like, is_boxed_array, replicated_along, unboxed
 from optx._noise import uniform
 from optx._norms import may_be_sharded
 from optx._numerics import in_memory_on_cpu, keep, real_dtype, wide_dtype
@@ -57,15 +57,13 @@ def zeros(name: str, params: Tree, signed: bool) -> Tree:
     """A fresh moment in the format `name`, for each parameter."""
 
     def for_leaf(node: Any) -> Any:
-        if not (leaves := jax.tree.leaves(node)):
-            return node  # An empty box, whose array belongs to another group.
-        (param,) = leaves
+        (param,) = jax.tree.leaves(node)
         if name == "int8" and np.size(param) >= MIN_SIZE:
             return _zero_blocks(node, jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8))
         wide = wide_dtype(param) if signed else real_dtype(param)
         return boxed_like(node, jnp.zeros_like(param, jnp.bfloat16 if name == "bfloat16" else wide))
 
-    return jax.tree.map(for_leaf, params, is_leaf=is_box)
+    return jax.tree.map(for_leaf, params, is_leaf=is_boxed_array)
 
 
 def _zero_blocks(node: Any, codes: jax.Array) -> BlockMoment:
@@ -74,7 +72,7 @@ def _zero_blocks(node: Any, codes: jax.Array) -> BlockMoment:
     NNX cannot keep a NamedTuple in a box, and one sharding annotation need not fit both shapes.
     """
     blocks, scale = Blocks.of(codes.shape), boxed_like(node, peaks(codes))
-    if is_box(node) and not blocks.shard_evenly(codes):
+    if is_boxed_array(node) and not blocks.shard_evenly(codes):
         scale = replicated_along(scale, blocks.axis)
     return BlockMoment(boxed_like(node, codes), scale)
 

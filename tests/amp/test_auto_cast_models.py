@@ -163,6 +163,7 @@ def test_an_equinox_model():
 
 
 @pytest.mark.parametrize("name", ["mlp", "convnet", "lstm", "transformer"])
+@pytest.mark.sweep
 def test_the_gradients_of_whole_models(name):
     init, loss = getattr(models, f"init_{name}"), getattr(models, f"{name}_loss")
     shapes = jax.eval_shape(init, jax.random.key(0))

@@ -51,6 +51,7 @@ TRANSFORMS = {
 
 @pytest.mark.parametrize("outside", [True, False], ids=["cast outside", "cast inside"])
 @pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.sweep
 def test_it_composes_in_either_order(name, outside):
     transform = TRANSFORMS[name]
     fn = auto_cast(transform(layer)) if outside else transform(auto_cast(layer))
@@ -87,6 +88,7 @@ CONTROL = {
 
 
 @pytest.mark.parametrize("name", CONTROL)
+@pytest.mark.sweep
 def test_it_casts_inside_control_flow(name):
     fn = CONTROL[name]
     for level in ("O1", "O2"):

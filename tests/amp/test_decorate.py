@@ -100,6 +100,7 @@ def test_bad_input():
 
 @pytest.mark.parametrize("dtype", HALF)
 @pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.sweep
 def test_three_steps_of_adam_with_a_scale_and_a_clip(level, dtype):
     x = jnp.asarray(np.random.default_rng(1).normal(size=(16, 2)), jnp.float32)
     loss = lambda p, x: jnp.mean(jnp.square(x @ p["w"] + p["b"][None]))

@@ -8,7 +8,15 @@ import pytest
 
 import optx
 from optx import amp
-from tests.helpers import assert_close, assert_same_bits, poisoned, random_tree, run, scaled
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    poisoned,
+    random_tree,
+    run,
+    scaled,
+    stateless,
+)
 
 
 def scaled_sgd(*args, **settings):
@@ -43,6 +51,33 @@ def test_a_static_scale_skips_but_never_moves():
     tx = optx.chain(amp.static_loss_scale(4), optx.sgd(1))
     params, state = run(tx, 0.0, [np.inf] * 3 + [4.0] * 2001)
     assert (params, optx.report(state).skipped, optx.report(state).loss_scale) == (-2001, 3, 4)
+
+
+@pytest.mark.parametrize("clip", [optx.clip_by_global_norm(1.0), optx.clip_by_norm(1.0)])
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+def test_a_checkpoint_brings_a_tiny_scale_to_a_default_transform(clip, dtype):
+    grads = jnp.zeros(20_000, dtype).at[:2].set(jnp.array([3, 4], dtype) * 2.0**-80)
+    saved = optx.chain(amp.dynamic_loss_scale(2.0**-80, min_scale=2.0**-80), clip).init(grads)
+    updates, state = optx.chain(amp.dynamic_loss_scale(), clip).update(grads, saved)
+    assert_close((optx.report(state).grad_norm, updates[:2]), (5, np.array([0.6, 0.8])))
+
+
+@pytest.mark.parametrize(
+    ("grad", "weight", "cause"),
+    [(np.nan, 0, "batch_weight=0"), (1.0, -1, "negative"), (-1.0, 1, "non-finite update")],
+)
+def test_a_skip_that_is_no_overflow_leaves_the_scale_and_its_counters(grad, weight, cause):
+    stages = amp.dynamic_loss_scale(1024, growth_interval=31), stateless(jnp.sqrt)
+    tx = optx.chain(*stages, optx.accumulate(optx.sgd(1), 2), check_updates=True)
+    state, update = tx.init(0.0), jax.jit(tx.update)
+    for i in range(40):
+        _, state = update(
+            grad if i % 4 == 3 else 1.0, state, batch_weight=weight if i % 4 == 3 else 1
+        )
+    assert (optx.report(state).skipped, optx.report(state).loss_scale) == (10, 1024)
+    assert cause in optx.explain(state, 0.0)
+    assert optx.report(update(1.0, state, batch_weight=1)[1]).loss_scale == 2048
+    assert optx.report(update(np.nan, state, batch_weight=1)[1]).loss_scale == 512
 
 
 def test_float64_is_unscaled_in_float64(x64):

@@ -5,7 +5,16 @@ import pytest
 
 import optx
 from optx import amp
-from tests.helpers import HALF, assert_close, assert_same_bits, random_tree, run, step_fn
+from tests.helpers import (
+    HALF,
+    assert_close,
+    assert_same_bits,
+    first_update,
+    mostly_full,
+    random_tree,
+    run,
+    step_fn,
+)
 
 
 def test_small_updates_add_up():
@@ -31,6 +40,29 @@ def test_parameters_are_the_rounded_master_through_steps_of_every_size(dtype):
     assert_same_bits(params, np.asarray(masters).astype(dtype))
     exact = np.asarray(start).astype(float) - np.cumsum(gradients, 0, float)
     assert_close(masters, exact, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("extra_bits", [None, 16, 8])
+@pytest.mark.parametrize("dtype", mostly_full([*HALF, jnp.float32], [jnp.bfloat16]))
+def test_an_infinite_mask_among_the_parameters_stays_as_it_is(extra_bits, dtype):
+    stages = optx.add_decayed_weights(0.1), optx.clip_by_global_norm(1), optx.adamw(0.1)
+    tx = amp.master_weights(optx.chain(*stages, check_updates=True), extra_bits=extra_bits)
+    mask = jnp.array([0, -np.inf, np.inf], dtype)
+    params, state = run(tx, [mask, jnp.ones((), dtype)], [[jnp.zeros(3), 1.0]] * 2)
+    assert_same_bits((params[0], amp.master_params(state, params)[0]), (mask, np.float32(mask)))
+    assert optx.report(state).skipped == 0
+    assert params[1] < 0.9
+
+
+def test_a_float8_parameter_follows_its_master_to_the_top_of_its_range():
+    w, state = run(amp.master_weights(optx.sgd(1)), jnp.float8_e4m3fn(256), [-10.0] * 16)
+    assert (float(w), amp.master_params(state, w)) == (416, 416)
+
+
+def test_a_small_derivative_through_a_step_is_not_flushed():
+    w = jnp.ones((), jnp.float16)
+    loss = lambda rate: 1e-9 * first_update(amp.master_weights(optx.sgd(rate)), w)
+    assert_close(jax.grad(loss)(0.1), -1e-9, atol=0)
 
 
 def test_a_mixed_tree_can_be_donated():

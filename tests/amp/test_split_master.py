@@ -97,5 +97,7 @@ def test_other_widths_are_refused(bits):
 @pytest.mark.parametrize(("made", "used"), list(itertools.permutations([None, 16, 8], 2)))
 def test_a_state_of_another_width_is_refused(made, used):
     w = jnp.ones(2, jnp.bfloat16)
-    with pytest.raises(ValueError, match=f"made with extra_bits={made}.*has extra_bits={used}"):
+    found, wanted = ({None: "float32"}.get(bits, f"int{bits}") for bits in (made, used))
+    message = f"master is {found}.* would give {wanted}.*another extra_bits"
+    with pytest.raises(ValueError, match=message):
         split_sgd(used).update(w, split_sgd(made).init(w), w)

@@ -4,6 +4,7 @@ import pytest
 from examples import digits
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_it_learns_through_overflows_and_a_corrupt_batch(tmp_path, capsys):
     accuracy, losses, reports = digits.main(["--plot", str(tmp_path / "plot.png")])

@@ -7,17 +7,16 @@ import pytest
 from nbclient import NotebookClient
 
 import optx
+from tests.helpers import mostly_full, snippets
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-def snippets(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
-
-
 @pytest.mark.lenient
-@pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", mostly_full(filter(snippets, PAGES), PAGES[:1]), ids=lambda page: page.name
+)
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
@@ -31,6 +30,7 @@ def test_the_api_page_has_every_public_name():
     assert listed == public - {"optx.amp"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["quick_start", "mixed_precision", "gradient_compression"])
 def test_a_notebook_runs_and_plots(name):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)

@@ -48,6 +48,7 @@ def arguments(tmp_path):
     ]
 
 
+@pytest.mark.full
 def test_it_learns_and_a_killed_run_resumes_to_the_same_bits(arguments, tmp_path):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
     command = ["-m", "examples.finetune", *arguments, "--steps", 200, "--save-every", 20, "--out"]
@@ -66,7 +67,7 @@ def test_it_learns_and_a_killed_run_resumes_to_the_same_bits(arguments, tmp_path
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 @pytest.mark.parametrize("mark", ["", "\ufeff"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le"])
 def test_text_reads_the_same_however_it_was_saved(encoding, mark, newline, tmp_path):
     (tmp_path / "text").write_bytes((mark + TEXT.replace("\n", newline)).encode(encoding))
     assert read_text(tmp_path / "text") == TEXT

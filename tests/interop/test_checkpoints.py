@@ -9,7 +9,7 @@ from flax import serialization
 
 import optx
 from tests import catalog
-from tests.helpers import assert_same_bits, poisoned, random_tree, step_fn
+from tests.helpers import assert_same_bits, mostly_full, poisoned, random_tree, step_fn
 
 
 def tree(seed):
@@ -25,7 +25,7 @@ def through_orbax(saved, target, folder):
         return checkpointer.restore(folder / "saved", target)
 
 
-@pytest.mark.parametrize("name", catalog.TRANSFORMS)
+@pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_resume(name, tmp_path):
     tx = optx.chain(catalog.TRANSFORMS[name])
     step = jax.jit(step_fn(tx))

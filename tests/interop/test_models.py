@@ -158,3 +158,65 @@ def test_equinoxs_apply_updates_promotes_and_ours_does_not():
     assert eqx.apply_updates(model, updates).weight.dtype == jnp.float32
     assert optx.apply_updates(model, updates).weight.dtype == jnp.float16
     assert_close(optx.apply_updates(model, updates).weight, model.weight / 2)
+
+
+@pytest.mark.parametrize("filtered", [True, False])
+def test_a_whole_equinox_model_with_dropout_as_the_parameters(filtered):
+    model = eqx.nn.Sequential([eqx.nn.Linear(4, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.25)])
+    tx = amp.master_weights(optx.chain(optx.adamw(0.1)))
+    state = tx.init(eqx.filter(model, eqx.is_array) if filtered else model)
+
+    @eqx.filter_jit
+    def step(model, state):
+        grads = eqx.filter_grad(lambda m: m(X[0], key=jax.random.key(1)).sum())(model)
+        updates, state = tx.update(grads, state, model)
+        return eqx.apply_updates(model, updates), state
+
+    after, state = step(*step(model, state))
+    assert_close(after.layers[0].bias, model.layers[0].bias - 0.2, rtol=0, atol=2e-3)
+    for held in (after, amp.master_params(state, after)):
+        assert (type(held.layers[1].p), held.layers[1].p) == (float, 0.25)
+    assert optx.explain(state, after) == "2 steps taken, none skipped."
+
+
+def test_equinox_layers_that_are_left_out_of_the_gradient_stay():
+    model = eqx.nn.Linear(2, 2, key=jax.random.key(0))
+    grads, tx = eqx.filter(model, lambda x: x.ndim == 1), optx.chain(optx.adamw(0.1))
+    updates, _ = tx.update(grads, tx.init(grads), model)
+    assert updates.weight is None
+    assert_close(updates.bias, -0.1 * (np.sign(model.bias) + 0.01 * model.bias))
+
+
+def test_int8_state_trains_under_nnx_jit_and_compiles_once():
+    model, traces = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), []
+    optimizer = nnx.Optimizer(model, optx.chain(optx.adam(0.01, state_dtype="int8")), wrt=nnx.Param)
+
+    @nnx.jit
+    def step(model, optimizer):
+        traces.append(None)
+        loss, grads = nnx.value_and_grad(lambda m: jnp.mean(m(jnp.eye(64)) ** 2))(model)
+        optimizer.update(model, grads)
+        return loss
+
+    losses = [step(model, optimizer) for _ in range(20)]
+    assert losses[-1] < losses[0] / 4
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(("width", "scale_axis"), [(128, None), (1024, "m")])
+def test_int8_state_under_linens_annotations_is_sharded_wherever_it_can_be(width, scale_axis):
+    mesh = jax.make_mesh((4,), ("m",), (jax.sharding.AxisType.Auto,))
+    init = linen.with_partitioning(linen.initializers.zeros, (None, "m"))
+    net, tx = linen.Dense(width, kernel_init=init), optx.adam(state_dtype="int8")
+    create = lambda: tx.init(net.init(jax.random.key(0), jnp.ones(64))["params"])
+    state = jax.jit(create, out_shardings=linen.get_sharding(jax.eval_shape(create), mesh))()
+    codes, scale = jax.tree.leaves(state.nu["kernel"])
+    assert (codes.sharding.spec, scale.sharding.spec) == (jax.P(None, "m"), jax.P(None, scale_axis))
+
+
+@pytest.mark.parametrize("state_dtype", [None, "int8"])
+def test_a_box_that_holds_several_arrays(state_dtype):
+    params = nnx.Param({"a": jnp.ones((64, 64)), "b": -jnp.ones(2)})
+    tx = optx.adam(0.5, state_dtype=state_dtype)
+    updates = tx.update(params, tx.init(params))[0].get_value()
+    assert_close([updates["a"].mean(), updates["b"].mean()], [-0.5, 0.5], rtol=1e-3)

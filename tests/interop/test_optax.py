@@ -14,6 +14,7 @@ from tests.helpers import (
     assert_no_update,
     assert_same_bits,
     first_update,
+    mostly_full,
     poisoned,
     random_tree,
     run,
@@ -34,7 +35,7 @@ def test_the_list_of_optimizers_is_whole():
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
-@pytest.mark.parametrize("name", OPTIMIZERS)
+@pytest.mark.parametrize("name", mostly_full(OPTIMIZERS, OPTIMIZERS[::4]))
 def test_an_optax_optimizer_is_a_stage_and_is_rolled_back(name):
     theirs = getattr(optax, name)(0.01, **({"key": 0} if name == "noisy_sgd" else {}))
     ours, extra = optx.chain(amp.static_loss_scale(4), theirs), {"value": jnp.float32(2)}
@@ -55,13 +56,13 @@ def test_an_optax_stage_over_float16_keeps_float32_moments():
     assert_close(first_update(optx.chain(optax.adam(1e-3)), jnp.float16(1e-4)), -1e-3, rtol=1e-3)
 
 
-@pytest.mark.parametrize("name", catalog.TRANSFORMS)
+@pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_ours_run_in_optax_chain_and_partition(name):
-    ours = catalog.TRANSFORMS[name]
-    alone, _ = run(ours, random_tree(), GRADIENTS)
-    assert_close(run(optax.chain(optax.identity(), ours), random_tree(), GRADIENTS)[0], alone)
+    ours, (start, *gradients) = catalog.TRANSFORMS[name], [catalog.tree(name, i) for i in range(4)]
+    alone, _ = run(ours, start, gradients)
+    assert_close(run(optax.chain(optax.identity(), ours), start, gradients)[0], alone)
     grouped = optax.partition({0: ours, 1: optax.set_to_zero()}, [0, 1])
-    (moved, still), _ = run(grouped, [random_tree(), 1.0], [[g, 1.0] for g in GRADIENTS])
+    (moved, still), _ = run(grouped, [start, 1.0], [[g, 1.0] for g in gradients])
     assert_close((moved, still), (alone, 1))
 
 

@@ -1,7 +1,6 @@
 """Parameters sharded over 8 devices, and ensembles under vmap."""
 
 import contextlib
-import re
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +12,16 @@ from jax.sharding import PartitionSpec as P
 import optx
 from optx import amp
 from tests.catalog import by_rank, running_sum
-from tests.helpers import assert_close, assert_same_bits, poisoned, random_tree, run, step_fn
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    mostly_full,
+    poisoned,
+    random_tree,
+    run,
+    step_fn,
+)
+from tools.hlo import Program
 
 # Sharded by rows; by columns, with many blocks a shard or many shards a block; or not at all.
 LEAVES = {
@@ -48,15 +56,7 @@ def tree(seed, dtype):
     return {key: jnp.asarray(rng.normal(size=shape), dtype) for key, (shape, _) in LEAVES.items()}
 
 
-def largest_collective(hlo):
-    """In elements."""
-    kinds = "all-gather|all-reduce|all-to-all|collective-permute|reduce-scatter"
-    results = "".join(re.findall(rf"= (.*?) (?:{kinds})(?:-start)?\(", hlo))
-    shapes = re.findall(r"\[([\d,]*)\]", results)
-    return max(np.prod([int(n) for n in shape.split(",") if n]) for shape in shapes)
-
-
-@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("name", mostly_full(TRANSFORMS, ["masters"]))
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_fsdp(name, kind):
     (tx, dtype), mesh = TRANSFORMS[name], jax.make_mesh((8,), ("fsdp",), (kind,))
@@ -81,7 +81,8 @@ def test_fsdp(name, kind):
                 assert new.sharding.is_equivalent_to(shardings[key], new.ndim), path
     assert all(params[k].sharding.is_equivalent_to(shardings[k], params[k].ndim) for k in LEAVES)
     # Only sums cross devices, and with int8 the 96 × 2 peaks of the blocks that span shards.
-    assert largest_collective(step.as_text()) <= (192 if name == "int8" else len(LEAVES))
+    largest = max(shape.size for c in Program.of(step).collectives() for shape in c.shapes)
+    assert largest <= (192 if name == "int8" else len(LEAVES))
 
     if dtype != jnp.float32:
         params, alone = amp.master_params(state, params), amp.master_params(alone_state, alone)
@@ -115,3 +116,10 @@ def test_under_vmap_each_member_skips_alone():
     assert_same_bits(params["w"][1], random_tree(2)["w"])
     for i, member in enumerate(members):
         assert_close(params["w"][i], train(*member)[0]["w"])
+
+
+def test_a_clip_of_each_leaf_keeps_a_replicated_leaf_replicated():
+    tx, specs = optx.clip_by_norm(1.0), {"w": P("m"), "b": P()}
+    mesh, clip = jax.make_mesh((2,), ("m",), (AxisType.Auto,)), lambda g: tx.update(g, None)[0]
+    clipped = jax.jit(jax.shard_map(clip, mesh=mesh, in_specs=(specs,), out_specs=specs))
+    assert_close(clipped({"w": jnp.ones(2), "b": jnp.array([3.0, 4.0])})["b"], [0.6, 0.8])

@@ -58,6 +58,7 @@ def awkward(shape, dtype=np.float32):
 
 @pytest.mark.parametrize("shape", LAYOUTS)
 @pytest.mark.parametrize("dtype", [np.float32, jnp.bfloat16])
+@pytest.mark.sweep
 def test_int8_round_trip_is_within_one_level(shape, dtype):
     x = awkward(shape, dtype)
     state, x = stored_as_is("int8", x), x.astype(float)
@@ -82,6 +83,7 @@ def test_bfloat16_round_trip_is_within_one_ulp(shape):
 
 
 @pytest.mark.parametrize("state_dtype", FORMATS)
+@pytest.mark.sweep
 def test_rounding_is_unbiased_at_every_position(state_dtype):
     rng = np.random.default_rng(0)
     x = (rng.uniform(0.01, 1, (64, 256)) * rng.choice([-1, 1], (64, 256))).astype(np.float32)
@@ -107,6 +109,7 @@ def test_noise_differs_between_leaves_positions_and_moments():
 
 
 @pytest.mark.parametrize("state_dtype", FORMATS)
+@pytest.mark.sweep
 def test_second_moment_rises_and_decays(state_dtype):
     # The second half is below its blocks' peaks, so its codes must do the work and not the scale.
     g = np.ones((64, 256), np.float32)
@@ -147,6 +150,7 @@ def test_the_path_follows_the_reference(state_dtype, tolerance, factory, setting
 
 
 @pytest.mark.parametrize(("state_dtype", "extra_bits"), [("bfloat16", 16), ("int8", 8)])
+@pytest.mark.sweep
 def test_in_groups_under_accumulate_bad_steps_leave_no_trace(state_dtype, extra_bits):
     adam = optx.adamw(0.01, state_dtype=state_dtype, amsgrad=True)
     groups = optx.partition({0: adam, 1: optx.nadam(state_dtype=state_dtype)}, [0, 1, 1])
@@ -175,6 +179,21 @@ def test_float64_gradients_beyond_float32_do_no_lasting_harm(state_dtype, x64):
     assert (params < -1e-3).all()
 
 
+def test_rare_tokens_of_an_output_layer_learn_under_the_remedy_that_the_manual_gives():
+    """A softmax layer's gradients, where every second token is 1000 times rarer."""
+    rng, odds = np.random.default_rng(0), np.tile([1e-3, 1], 512) / 512.512
+    hidden = rng.normal(0.3, 1, size=(100, 256, 8))
+    errors = odds - np.eye(1024)[rng.choice(1024, (100, 256), p=odds)]
+    gradients = np.float32(np.einsum("tbh,tbv->thv", hidden, errors) / 256)
+
+    def moved(state_dtype):
+        tx = optx.adam(state_dtype=state_dtype)
+        return np.median(abs(scan(tx, tx.init(gradients[0]), gradients)[1].sum(0)[:, ::2]))
+
+    assert_close(moved("bfloat16"), moved(None), rtol=0.01)
+    assert moved("int8") < moved(None) / 3  # The limit that the manual warns of.
+
+
 def test_an_unguarded_nan_is_not_hidden():
     assert np.isnan(decode(stored_as_is("bfloat16", np.uint32(0x7FFFFFFF).view("f4")).mu))
     assert np.isnan(decode(stored_as_is("int8", jnp.full((64, 256), np.nan)).mu)).all()
@@ -199,5 +218,8 @@ def test_a_state_is_taken_only_in_its_own_format(made, used):
     if made == used:
         assert_close(update()[0]["w"], -1e-3, rtol=0.02)
     else:
-        with pytest.raises(ValueError, match=rf"{made} moments for \['w'\].*state_dtype={used}"):
+        kind = {"float32": "float32", "bfloat16": "bfloat16", "int8": "a BlockMoment"}
+        with pytest.raises(
+            ValueError, match=rf"mu\['w'\] is {kind[made]}.* give {kind[used]}.*state_dtype"
+        ):
             update()

@@ -30,7 +30,7 @@ def assert_follows_the_simulation(workers, how, steps, **settings):
 def test_four_workers_follow_the_simulation_through_the_whole_ramp():
     ramp = {"sparsity": RAMP, "rampup_begin_step": 3, "rampup_step": 7}
     lowered = assert_follows_the_simulation(4, "shard_map", 14, nesterov=True, **ramp)
-    gathers = [size for kind, size in collectives(lowered.compile().as_text()) if "gather" in kind]
+    gathers = [size for kind, size in collectives(lowered) if "gather" in kind]
     # Each stage has its own k: four workers, two leaves, and 8 bytes an entry.
     assert sorted(gathers) == [4 * 2 * 8 * k for k in (1, 4, 16, 66, 262)]
 
@@ -44,6 +44,7 @@ def test_four_workers_follow_the_simulation_through_the_whole_ramp():
         (2, "vmap", {"sparsity": (0.9, 0), "rampup_step": 4, "nesterov": True}),
     ],
 )
+@pytest.mark.sweep
 def test_workers_follow_the_simulation(workers, how, settings):
     assert_follows_the_simulation(workers, how, 7, **settings)
 
@@ -176,8 +177,16 @@ def test_accumulate_exchanges_each_workers_weighted_mean():
     assert optx.report(state).skipped == 2
 
     # Outside the conditional, which runs only on an update, there is just the guard's verdict.
-    hlo = update.lower(history[0], state, batch_weight=weights[0]).compile().as_text()
-    assert collectives(hlo[hlo.index("\nENTRY") :]) == [("all-reduce", 4 * (3 + 3))]
+    lowered = update.lower(history[0], state, batch_weight=weights[0])
+    assert collectives(lowered, always=True) == [("all-reduce", 4 * (3 + 3))]
+
+
+def test_the_scale_backs_off_only_if_a_worker_with_data_overflows():
+    window = optx.accumulate(optx.dgc(axis_name=AXIS), 2)
+    state, update = by_hand(optx.chain(optx.amp.dynamic_loss_scale(8), window), jnp.zeros(()), 2)
+    for grads, scale in [([np.nan, 1], 8), ([np.nan, np.inf], 4)]:
+        _, after = update(np.float32(grads), state, batch_weight=np.float32([0, 1]))
+        assert (optx.report(after).skipped, optx.report(after).loss_scale) == (1, scale)
 
 
 def test_frozen_leaves_are_not_sent():
@@ -188,7 +197,7 @@ def test_frozen_leaves_are_not_sent():
     updates, _ = update(grads | {"w": np.nan * grads["w"]}, state)
     assert_no_update(updates["w"])
     assert_close(-updates["x"], simulate([grads], **SMALL)[0][0]["x"])
-    found = collectives(update.lower(grads, state).compile().as_text())
+    found = collectives(update.lower(grads, state))
     assert sorted(found) == [("all-gather", 2 * 8 * 11), ("all-reduce", 4 * (3 + 3))]
 
 
@@ -215,6 +224,7 @@ def test_a_model_too_large_for_one_index_space_takes_more_messages():
 @pytest.mark.parametrize(
     "settings", [{}, {"nesterov": True, "wire": "compact", "rampup_begin_step": 1}]
 )
+@pytest.mark.sweep
 def test_the_buffers_are_updated_in_place(settings):
     tx, params = optx.chain(optx.dgc(**settings), optx.sgd(0.1)), [jnp.zeros((256, 512))] * 2
 
@@ -299,9 +309,12 @@ HUGE = {"table": jax.ShapeDtypeStruct((2**16, 2**15), jnp.float32)}
         (lambda: jax.eval_shape(optx.dgc().init, HUGE), r"\['table'\] has 2147483648 entries"),
         (lambda: crossed(shared(), shared()), "dgc: axis_name='workers' is unbound"),
         (lambda: crossed(*[optx.chain(shared())] * 2), "dgc: axis_name='workers' is unbound"),
-        (lambda: crossed(optx.dgc(**SMALL), optx.dgc()), r"\['w'\] is in the residuals but not"),
-        (lambda: crossed(optx.dgc(), optx.dgc(momentum=0)), "the state holds momentum"),
-        (lambda: crossed(optx.dgc(momentum=0), optx.dgc()), "not in the momentum state"),
+        (lambda: crossed(optx.dgc(**SMALL), optx.dgc()), r"v\['w'\] is float32.*another min_size"),
+        (
+            lambda: crossed(optx.dgc(), optx.dgc(momentum=0)),
+            r"u is a dict, .* nothing .*another momentum",
+        ),
+        (lambda: crossed(optx.dgc(momentum=0), optx.dgc()), r"u is nothing, .*another momentum"),
         (stacked_state, "with a worker axis"),
         (lambda: optx.per_worker(shared()), "got a transform"),
         (lambda: optx.chain(shared(), optx.chain(optx.dgc())), "must appear once"),

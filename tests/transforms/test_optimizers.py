@@ -155,6 +155,7 @@ def test_nadam_is_not_the_optax_variant():
 @pytest.mark.parametrize(
     "kind", [float, np.float64, np.float32, np.array, jnp.asarray, jnp.bfloat16]
 )
+@pytest.mark.sweep
 def test_any_kind_of_rate_traces_once(kind, use_x64):
     with jax.enable_x64(use_x64):
         tx, params = optx.chain(optx.adamw(kind(0.125))), random_tree(dtype=jnp.bfloat16)
@@ -215,3 +216,20 @@ def test_the_count_stops_instead_of_wrapping(kind):
     params, state = run(tx, one, [one] * 3, state)
     assert find(state, kind).count == 2**31 - 1
     assert 0 < params < 1
+
+
+@pytest.mark.parametrize("eps", [0, 1e-30])
+@pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
+def test_a_gradient_too_small_to_square_takes_no_huge_step(eps, state_dtype):
+    sizes = np.float32([0, 1e-30, 1e-20, 1e-18, 1e-17, 1e-10])
+    grads = np.repeat(sizes, 4096).reshape(len(sizes), -1)
+    for factory, first_step in [(optx.adam, 1), (optx.nadam, 1.0565)]:
+        tx = factory(1.0, eps=eps, state_dtype=state_dtype)
+        updates = jax.jit(tx.update)(grads, tx.init(grads))[0]
+        assert abs(updates).max() < 1.02 * first_step
+        assert_close(updates[-2:], np.full((2, 4096), -first_step), rtol=0.02)
+
+
+def test_a_float32_leaf_beside_a_float64_one_never_divides_zero_by_zero(x64):
+    tx, zeros = optx.adam(eps=0), [jnp.float32(0), jnp.float64(0)]
+    assert tx.update(zeros, tx.init(zeros))[0] == [0, 0]

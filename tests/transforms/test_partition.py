@@ -2,6 +2,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optx
@@ -15,6 +16,7 @@ from tests.helpers import (
     run,
     step_fn,
 )
+from tools.hlo import Program
 
 OWN = {"w": "w", "b": "b"}
 FREEZE_W = optx.partition({"w": optx.freeze(), "b": optx.sgd(1)}, OWN)
@@ -102,6 +104,16 @@ def test_no_stage_sees_or_moves_a_frozen_leaf():
     assert_close(seen, [np.zeros((2, 3))] * 3)
 
 
+@pytest.mark.lenient
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optx.chain, optx.amp.master_weights])
+@pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz])
+def test_a_frozen_float8_leaf_passes_through_optaxs_apply_updates(wrap, dtype):
+    params = {"w": jnp.array([-0.0, 1.5], dtype), "b": jnp.ones(2)}
+    updates = first_update(wrap(FREEZE_W), params)
+    assert_same_bits(optax.apply_updates(params, updates), params | {"b": jnp.zeros(2)})
+    assert_close(optax.tree.norm(updates), np.sqrt(2))
+
+
 def test_frozen_leaves_cost_no_state():
     params = {"w": jnp.ones((20, 20), jnp.bfloat16), "b": jnp.ones(3, jnp.bfloat16)}
     groups = optx.partition({"w": optx.freeze(), "b": optx.adam()}, OWN)
@@ -121,7 +133,7 @@ def test_the_backward_pass_stops_at_the_last_trained_layer():
         groups = optx.partition({0: optx.freeze(), 1: optx.adam()}, labels)
         tx = optx.chain(optx.amp.dynamic_loss_scale(), optx.clip_by_global_norm(1), groups)
         step = lambda p, state, x: step_fn(tx)(p, state, jax.grad(loss)(p, x))
-        return jax.jit(step).lower(params, tx.init(params), x).compile().as_text().count(" dot(")
+        return Program.of(jax.jit(step).lower(params, tx.init(params), x).compile()).count("dot")
 
     assert matmuls([0, 0, 0, 1]) == 4 + 1
     assert matmuls([1, 1, 1, 1]) == 4 + 4 + 3

@@ -1,0 +1,34 @@
+"""What the program compiled for an H100 moves and holds. These are counts, and do not vary."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import optx
+from optx import amp
+from tests.helpers import step_fn
+from tools.h100 import plan
+
+HEAD = amp.dynamic_loss_scale(), optx.clip_by_global_norm(1.0)
+
+
+def per_parameter(tx, dtype):
+    params = jax.ShapeDtypeStruct((2048, 2048), dtype)
+    found = plan(
+        step_fn(tx), params, jax.eval_shape(tx.init, params), params, donate_argnums=(0, 1)
+    )
+    assert found.conditionals == 0
+    return found.bytes_moved / params.size, found.temp_bytes / params.size
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
+def test_the_guarded_step_reads_the_gradients_twice_and_needs_no_scratch(dtype):
+    moved, scratch = per_parameter(amp.master_weights(optx.chain(*HEAD, optx.adam())), dtype)
+    assert 28 < moved < 33
+    assert scratch < 0.05
+
+
+def test_check_updates_needs_no_more_scratch_than_the_compact_state_takes():
+    checked = optx.chain(*HEAD, optx.adamw(state_dtype="int8"), check_updates=True)
+    _, scratch = per_parameter(amp.master_weights(checked, extra_bits=8), jnp.bfloat16)
+    assert scratch < 3.2

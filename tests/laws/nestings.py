@@ -1,0 +1,100 @@
+"""The transforms that the laws run over. Each is a function of the library to build it from."""
+
+import functools
+import itertools
+import random
+
+import jax.numpy as jnp
+import optax
+
+from tests import catalog
+
+OPTAX_WRAPPERS = {
+    "optax.chain": lambda tx: optax.chain(optax.scale(0.5), tx),
+    "optax.named_chain": lambda tx: optax.named_chain(("only", tx)),
+    "optax.masked": lambda tx: optax.masked(tx, catalog.matrices),
+    "optax.partition": lambda tx: optax.partition(
+        {"matrix": optax.scale(-0.5), "other": tx}, catalog.by_rank
+    ),
+    "optax.inject_hyperparams": lambda tx: optax.inject_hyperparams(
+        lambda gain: optax.chain(optax.scale(gain), tx), hyperparam_dtype=jnp.float32
+    )(2.0),
+}
+_HOLDERS = ["chain", "chain", "partition", "accumulate", "master_weights", "optax", "loss_scale"]
+
+
+@functools.cache
+def _leaves(lib):
+    foreign = getattr(lib, "foreign", lambda tx: tx)
+    return catalog.entries(lib) | {"optax.lamb": foreign(optax.lamb(0.1, eps=0.1))}
+
+
+def build(recipe, lib):
+    """The transform of a recipe: a name in the catalog, or a holder's name and its parts."""
+    if isinstance(recipe, str):
+        return lib.freeze() if recipe == "frozen" else _leaves(lib)[recipe]
+    kind, *parts = recipe
+    parts = [build(part, lib) for part in parts]
+    match kind:
+        case "chain":
+            return lib.chain(*parts)
+        case "loss_scale":
+            return lib.chain(lib.amp.dynamic_loss_scale(8, growth_interval=2), *parts)
+        case "partition":
+            return lib.partition({"matrix": parts[0], "other": parts[1]}, catalog.by_rank)
+        case "accumulate":
+            return lib.accumulate(*parts, 2)
+        case "master_weights" | "master_weights_16" | "master_weights_8":
+            bits = {"master_weights_16": 16, "master_weights_8": 8}.get(kind)
+            return lib.amp.master_weights(*parts, extra_bits=bits)
+    wrapped = getattr(lib, "wrapped", lambda wrapper, tx: wrapper(tx))
+    return wrapped(OPTAX_WRAPPERS[kind], *parts)
+
+
+def name_of(recipe):
+    if isinstance(recipe, str):
+        return recipe
+    return f"{recipe[0]}({','.join(map(name_of, recipe[1:]))})"
+
+
+def calls_per_update(recipe):
+    """How many calls it takes at most until every accumulation window has closed once."""
+    if isinstance(recipe, str):
+        return 2 if recipe == "accumulate" else 1
+    return (2 if recipe[0] == "accumulate" else 1) * max(map(calls_per_update, recipe[1:]))
+
+
+def singles():
+    return [("chain", name) for name in catalog.TRANSFORMS]
+
+
+def pairs():
+    return [("chain", *pair) for pair in itertools.product(catalog.TRANSFORMS, repeat=2)]
+
+
+def wrapped_singles():
+    """Each transform in each wrapper of optax's."""
+    return [("chain", (kind, name)) for kind in OPTAX_WRAPPERS for name in catalog.TRANSFORMS]
+
+
+def random_nesting(seed):
+    """Holders up to three deep, within a chain so that the whole is guarded."""
+    rng = random.Random(seed)
+    # The holders supply masters and loss scales. With more of them, most nestings would be refused.
+    leaves = [n for n in catalog.TRANSFORMS if "master" not in n and "loss" not in n]
+
+    def draw(depth):
+        if depth == 0 or (depth < 3 and rng.random() < 0.15):
+            return rng.choice([*leaves, "optax.lamb"])
+        match kind := rng.choice(_HOLDERS if depth == 3 else _HOLDERS[:-1]):
+            case "chain" | "loss_scale":
+                return kind, draw(rng.choice([0, 0, depth - 1])), draw(depth - 1)
+            case "partition":
+                return kind, draw(depth - 1), "frozen" if rng.random() < 0.3 else draw(depth - 1)
+            case "master_weights":
+                return kind + rng.choice(["", "_16", "_8"]), draw(depth - 1)
+            case "optax":
+                return rng.choice(list(OPTAX_WRAPPERS)), draw(depth - 1)
+        return kind, draw(depth - 1)
+
+    return "chain", draw(3)

@@ -1,0 +1,185 @@
+"""A plain stand-in for optx, which says what a nesting of transforms means.
+
+It runs stages one after another on finished arrays. It has no pending factor, no shared norm and no
+verdict, and it takes true gradients, so a loss scale does nothing. Any transform that is not
+written here is optx's own, run alone: other tests hold each of those to its formula.
+"""
+
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+import optx
+
+
+class Plain(NamedTuple):
+    init: Callable
+    update: Callable  # (updates, state, params, the keys of the frozen leaves) -> (updates, state)
+    frozen: Callable = lambda params: set()  # The keys of the leaves that have no gradient.
+    holds: frozenset = frozenset()  # Which of "scale", "accumulate" and "master" are in it.
+    hides: frozenset = frozenset()  # The same, for what is in a wrapper of optax's.
+    causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
+
+
+class Masters(NamedTuple):
+    values: dict
+    inner: Any
+
+
+def step(tx, grads, state, params):
+    """The updates and the new state. A leaf that is frozen anywhere in `tx` is zero everywhere."""
+    frozen = tx.frozen(params)
+    updates, state = tx.update(_zeroed(_wide(grads), frozen), state, params, frozen)
+    return _zeroed(updates, frozen), state
+
+
+def _holder(init, update, parts, frozen=None, holds=(), causes=()):
+    merged = lambda field: frozenset().union(*(getattr(part, field) for part in parts))
+    frozen = frozen or (lambda params: set().union(*(part.frozen(params) for part in parts)))
+    holds, causes = merged("holds") | set(holds), merged("causes") | set(causes)
+    return Plain(init, update, frozen, holds, merged("hides"), causes)
+
+
+def _wide(tree):
+    return jax.tree.map(jnp.float32, tree)
+
+
+def _zeroed(tree, keys):
+    return {key: jnp.zeros_like(x) if key in keys else x for key, x in tree.items()}
+
+
+def _stateless(fn):
+    return Plain(lambda params: (), lambda updates, state, params, frozen: (fn(updates), state))
+
+
+def foreign(tx):
+    """A stage that is run as it is, on float32 parameters."""
+    update = lambda updates, state, params, frozen: tx.update(updates, state, _wide(params))
+    return Plain(lambda params: tx.init(_wide(params)), update)
+
+
+def __getattr__(name):
+    if name not in optx.__all__:
+        raise AttributeError(name)
+    factory = getattr(optx, name)
+    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))
+
+
+def scale(factor):
+    return _stateless(lambda tree: jax.tree.map(lambda x: factor * x, tree))
+
+
+def _shrunk(tree, limit):
+    norm = jnp.sqrt(sum(jnp.sum(x * x) for x in jax.tree.leaves(tree)))
+    return jax.tree.map(lambda x: x * (limit / jnp.maximum(norm, limit)), tree)
+
+
+def clip_by_global_norm(limit):
+    return _stateless(lambda tree: _shrunk(tree, limit))
+
+
+def clip_by_norm(limit):
+    return _stateless(lambda tree: jax.tree.map(lambda x: _shrunk(x, limit), tree))
+
+
+def freeze():
+    return scale(0)._replace(frozen=set)
+
+
+def chain(*stages, check_updates=False):
+    def update(updates, states, params, frozen):
+        new = []
+        for stage, state in zip(stages, states, strict=True):
+            updates, state = stage.update(_zeroed(updates, frozen), state, params, frozen)
+            new.append(state)
+        return _zeroed(updates, frozen), tuple(new)
+
+    causes = set()
+    for earlier in stages[:-1]:
+        causes |= {f"cannot follow {kind}" for kind in earlier.holds - {"scale"}}
+        if "accumulate" in earlier.hides:
+            causes.add("hides accumulate, which .* cannot follow")
+    if any("scale" in later.holds for later in stages[1:]):
+        causes.add("the loss scale must be the first stage")
+    init = lambda params: tuple(stage.init(params) for stage in stages)
+    return _holder(init, update, stages, causes=causes)
+
+
+def partition(groups, labels):
+    def own(tree, label):
+        return {key: x for key, x in tree.items() if labels(tree)[key] == label}
+
+    def update(updates, states, params, frozen):
+        results, new = {}, {}
+        for label, stage in groups.items():
+            part = own(updates, label), states[label], own(params, label)
+            part, new[label] = stage.update(*part, frozen)
+            results |= part
+        return results, new
+
+    return _holder(
+        lambda params: {label: stage.init(own(params, label)) for label, stage in groups.items()},
+        update,
+        groups.values(),
+        lambda params: set().union(*(s.frozen(own(params, k)) for k, s in groups.items())),
+        causes=["cannot go inside partition" for s in groups.values() if "scale" in s.holds],
+    )
+
+
+def accumulate(inner, every):
+    def update(updates, state, params, frozen):
+        window, held = (*state[0], updates), state[1]
+        if len(window) < every:
+            return jax.tree.map(jnp.zeros_like, updates), (window, held)
+        mean = jax.tree.map(lambda *xs: sum(xs) / every, *window)
+        updates, held = inner.update(mean, held, params, frozen)
+        return updates, ((), held)
+
+    causes = ["cannot go inside accumulate"] * ("scale" in inner.holds)
+    init = lambda params: ((), inner.init(params))
+    return _holder(init, update, [inner], holds=["accumulate"], causes=causes)
+
+
+def _master_weights(inner, extra_bits=None):
+    def init(params):
+        frozen = inner.frozen(params)
+        half = {k: p for k, p in params.items() if p.dtype.itemsize < 4 and k not in frozen}
+        return Masters(_wide(half), inner.init(params | _wide(half)))
+
+    def update(updates, state, params, frozen):
+        updates, held = inner.update(updates, state.inner, params | state.values, frozen)
+        updates = _zeroed(updates, frozen)
+        masters = {key: master + updates[key] for key, master in state.values.items()}
+        return updates, Masters(masters, held)
+
+    causes = ["has master weights already"] * ("master" in inner.holds)
+    return _holder(init, update, [inner], holds=["master"], causes=causes)
+
+
+def _loss_scale(*args, **settings):
+    return scale(1)._replace(holds=frozenset(["scale"]))
+
+
+amp = types.SimpleNamespace(
+    master_weights=_master_weights, static_loss_scale=_loss_scale, dynamic_loss_scale=_loss_scale
+)
+
+
+def wrapped(wrapper, inner):
+    """`inner` in a wrapper of optax's, which hides it from the stages outside."""
+
+    def shown(tree):  # optax marks the leaves of other groups with an empty NamedTuple.
+        return {key: x for key, x in tree.items() if jax.tree.leaves(x)}
+
+    def inner_update(updates, state, params):
+        results, state = step(inner, shown(updates), state, shown(params))
+        return updates | results, state
+
+    tx = wrapper(optx.GradientTransformation(lambda p: inner.init(shown(p)), inner_update))
+    grounds = {"scale": "hides a loss scale", "master": "hides master_weights"}
+    causes = inner.causes | {grounds[kind] for kind in inner.holds if kind in grounds}
+    update = lambda updates, state, params, frozen: tx.update(updates, state, params)
+    return Plain(tx.init, update, hides=inner.holds | inner.hides, causes=causes)

@@ -1,0 +1,106 @@
+"""Our transforms inside a wrapper of optax's: each feature works, or the user is told why not."""
+
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import optx
+from optx import amp
+from tests.helpers import (
+    assert_close,
+    assert_no_update,
+    assert_same_bits,
+    first_update,
+    run,
+    stateless,
+)
+
+pytestmark = [pytest.mark.lenient, pytest.mark.filterwarnings("error::UserWarning")]
+ONE = jnp.ones((), jnp.bfloat16)
+MASTERS = optax.inject_hyperparams(lambda rate: amp.master_weights(optx.sgd(rate)))(1e-3)
+WINDOW = optx.accumulate(optx.sgd(1.0), 2)
+
+
+@pytest.mark.parametrize(
+    "wrapped", [MASTERS, optax.chain(optx.chain(MASTERS)), optax.flatten(MASTERS)]
+)
+def test_hidden_master_weights_are_refused_and_the_remedy_works(wrapped):
+    with pytest.raises(ValueError, match=r"hides master_weights.*\[0\], which is bfloat16"):
+        first_update(optx.chain(wrapped), [ONE])
+    params, state = run(amp.master_weights(optx.chain(wrapped)), [ONE], [[ONE]] * 100)
+    assert_close(amp.master_params(state, params), [0.9])
+
+
+def test_hidden_master_weights_that_would_hold_nothing_are_let_be():
+    tx = optx.chain(optax.masked(MASTERS, [False, True]))
+    assert_close(first_update(tx, [ONE, jnp.ones(())]), [1, -1e-3])
+
+
+def test_a_stage_after_a_hidden_accumulate():
+    with pytest.raises(ValueError, match="hides accumulate, which adam cannot follow"):
+        first_update(optx.chain(optx.chain(optax.chain(WINDOW)), optx.adam()), jnp.ones(2))
+    with pytest.warns(UserWarning, match="hides accumulate, which scale cannot follow"):
+        assert (
+            run(optx.chain(optax.chain(WINDOW), optx.scale(lambda _: 2)), 0.0, [1.0, 3.0])[0] == -4
+        )
+
+
+def test_batch_weight_is_not_lost_in_silence():
+    tx = optx.chain(optax.chain(WINDOW))
+    with pytest.raises(ValueError, match="hides accumulate, and does not pass batch_weight on"):
+        tx.update(1.0, tx.init(0.0), batch_weight=3)
+    tx = optx.chain(optax.chain(optax.GradientTransformationExtraArgs(*WINDOW)))
+    with pytest.warns(UserWarning, match="the chain cannot check batch_weight"):
+        tx.update(1.0, tx.init(0.0), batch_weight=3)
+
+
+def test_an_extra_argument_of_another_librarys_stage_is_none_of_our_business():
+    inner = optx.chain(optx.sgd(1.0), optax.contrib.reduce_on_plateau())
+    tx = optx.chain(optax.chain(optax.GradientTransformationExtraArgs(*inner)))
+    assert tx.update(1.0, tx.init(0.0), value=1.0)[0] == -1
+
+
+def test_a_hidden_freeze_still_freezes_and_says_what_it_cannot_do():
+    groups = optax.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
+    with pytest.warns(UserWarning, match=r"hides a freeze.*\[0\] as trained"):
+        assert first_update(optx.chain(groups), [1.0, 1.0]) == [0, -1]
+
+
+@pytest.mark.parametrize(
+    "stages",
+    [
+        [optax.chain(optx.chain(stateless(jnp.sqrt), check_updates=True))],
+        [stateless(jnp.sqrt), optax.chain(optx.chain(optx.trace(0.5)))],
+    ],
+)
+def test_a_hidden_chains_skip_is_the_whole_steps(stages):
+    tx = optx.chain(amp.dynamic_loss_scale(1, min_scale=0.25), *stages, optx.adam())
+    params, state = run(tx, 0.0, [1.0])
+    updates, after = tx.update(-1.0, state, params)
+    assert_no_update(updates)
+    assert_same_bits(after.inner, state.inner)
+    assert (optx.report(after).skipped, optx.report(after).loss_scale) == (1, 1)
+    assert "a stage made a non-finite update" in optx.explain(after, params)
+
+
+class TestTransformsWithAnotherProtocol:
+    def test_dpsgd_is_refused_and_its_remedy_gives_optaxs_update(self):
+        params, grads = {"w": jnp.ones(3)}, {"w": jnp.arange(12.0).reshape(4, 3)}
+        theirs = optax.contrib.dpsgd(0.1, 1.0, 0.5, 0, momentum=0.9)
+        for given in (params, None):
+            with pytest.raises(ValueError, match=r"Per-example gradients.*optax\.chain\("):
+                optx.chain(theirs).update(grads, optx.chain(theirs).init(params), given)
+        aggregate = optax.contrib.differentially_private_aggregate(1.0, 0.5, 0)
+        remedy = optax.chain(aggregate, optx.chain(optx.sgd(0.1)))
+        assert_close(first_update(remedy, grads, params), first_update(theirs, grads, params))
+
+    def test_lookahead_is_refused_and_its_remedy_gives_optaxs_update(self):
+        grads = {"w": jnp.arange(3.0)}
+        params = optax.LookaheadParams.init_synced({"w": jnp.ones(3)})
+        theirs = optax.lookahead(optax.sgd(0.1), 2, 0.5)
+        with pytest.raises(ValueError, match=r"LookaheadParams.*optax\.lookahead\(optx\.chain"):
+            first_update(optx.chain(theirs), grads, params)
+        remedy = optax.lookahead(optx.chain(optx.sgd(0.1)), 2, 0.5)
+        assert_close(run(remedy, params, [grads] * 3)[0], run(theirs, params, [grads] * 3)[0])
+        assert not optx.report(run(remedy, params, [{"w": np.nan * grads["w"]}])[1]).finite
