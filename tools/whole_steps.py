@@ -23,8 +23,8 @@ SCALE = 16
 
 
 class Case(NamedTuple):
-    tx: Any
-    dtype: str  # Of the matrices. If it is half, `tx` must have master weights.
+    tx: Any  # It must have master weights.
+    dtype: str  # The matrices' half dtype.
 
 
 class Program(NamedTuple):
@@ -82,10 +82,15 @@ def _start(case):
 def _batches(case, overflows):
     rng = np.random.default_rng(1)
     small = lambda *shape: rng.integers(-3, 4, (STEPS, *shape)).astype(np.float32)
-    # For float16, a value that is finite in float32 and overflows only when the gradient is cast.
-    spike = np.float32(2.0**17 if case.dtype == "float16" else 2.0**100)
+    # In float16 each row's gradient stays finite. Their sum in one row of the embedding is finite
+    # in float32, and overflows only in the last cast, which is the one that a GPU may delete.
+    spike, tokens = (
+        3000 if case.dtype == "float16" else 2.0**100,
+        rng.integers(64, size=(STEPS, 32)),
+    )
+    tokens[list(overflows)] = 0
     return {
-        "tokens": rng.integers(64, size=(STEPS, 32)).astype(np.int32),
+        "tokens": tokens.astype(np.int32),
         "lookup": small(32, 128),
         "x": small(16, 128),
         "output": small(16, 64),
@@ -101,7 +106,7 @@ def _loss(params, batch):
 
 
 def _steps(case, program):
-    loss = _loss if case.dtype == "float32" else amp.auto_cast(_loss, dtype=case.dtype, level="O2")
+    loss = amp.auto_cast(_loss, dtype=case.dtype, level="O2")
 
     def step(carry, batch):
         params, state = carry
@@ -123,7 +128,7 @@ def train(case, program, compile):
             carry, finite = jax.device_get(run(carry, part))
             taken += finite.tolist()
         params, state = carry
-        masters = params if case.dtype == "float32" else amp.master_params(state, params)
+        masters = amp.master_params(state, params)
         outcomes.append(Outcome(params, jax.device_get(masters), state, taken))
     return outcomes
 

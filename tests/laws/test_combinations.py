@@ -34,6 +34,7 @@ NESTINGS = [nestings.random_nesting(seed) for seed in range(200)]
 PAIRS, WRAPPED = nestings.pairs(), nestings.wrapped_singles()
 ALL = list(dict.fromkeys(nestings.singles() + PAIRS + WRAPPED + NESTINGS))
 SOME = nestings.singles() + PAIRS[::23] + WRAPPED[::17] + NESTINGS[:10]
+SOME += [("chain", "sgd", "clip_by_global_norm")]
 SOME = [recipe for recipe in SOME if "dgc" not in name_of(recipe)]  # It is slow to compile.
 tree = functools.cache(catalog.mixed_tree)
 
