@@ -71,7 +71,6 @@ def environment(extras, jax):
     if not stamp.exists():
         print(f"Installing optx[{','.join(extras)}] into {home.name} ...", flush=True)
         pins = [f"jax=={jax}", f"jaxlib=={jax}"] if jax else []
-        pins += [f"jax-cuda13-plugin=={jax}"] if jax and "h100" in extras else []
         call(python, "-m", "pip", "install", "--quiet", "-e", f".[{','.join(extras)}]", *pins)
         stamp.touch()
     return python
