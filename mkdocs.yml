@@ -1,5 +1,5 @@
 site_name: optx
-site_description: Optimizer transforms for JAX that skip a bad step whole.
+site_description: Optimizer transforms for JAX that skip any step with an inf or NaN gradient.
 strict: true
 theme:
   name: material
@@ -13,7 +13,7 @@ nav:
   - Other libraries: interop.md
   - Moving to optx: migration.md
   - Your own stage: own-stage.md
-  - Performance: performance.md
+  - Benchmarks: benchmarks.md
   - Limits: limits.md
   - Architecture: architecture.md
   - Testing: testing.md
