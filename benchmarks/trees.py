@@ -14,7 +14,7 @@ def transformer(layers=6, width=512, vocabulary=8192):
 
 
 def convnet():
-    """The stages of a ResNet-50: 25M parameters in 149 leaves."""
+    """The stages of a ResNet-50: 23M parameters in 149 leaves."""
     shapes, before = [(7, 7, 3, 64), (64,), (64,)], 64
     for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
         for _ in range(blocks):

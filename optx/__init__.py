@@ -1,24 +1,26 @@
 """Optimizer transforms for JAX that skip a bad step whole."""
 
 from optx import amp
-from optx._apply import apply_updates
-from optx._chain import chain
-from optx._data_parallel import data_parallel
-from optx._protocol import GradientTransformation
-from optx._report import Report, explain, report
-from optx._schedules import piecewise_constant, warmup_cosine
-from optx._workers import per_worker
+from optx import states as states
+from optx._core.apply import apply_updates
+from optx._core.explain import explain
+from optx._core.protocol import GradientTransformation
+from optx._core.report import Report, report
+from optx._exchange.sparse import SparseGrad, top_k_magnitude
+from optx._exchange.workers import per_worker
+from optx._training.data_parallel import data_parallel
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
+from optx.transforms._chain import chain
 from optx.transforms._clip import clip_by_global_norm, clip_by_norm, clip_by_value
 from optx.transforms._decay import add_decayed_weights
 from optx.transforms._dgc.residual import dgc_step
-from optx.transforms._dgc.sparse import SparseGrad, top_k_magnitude
 from optx.transforms._dgc.stage import dgc
 from optx.transforms._dgc.traffic import dgc_traffic
 from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
 from optx.transforms._partition import freeze, partition
 from optx.transforms._scale import scale, scale_by_learning_rate
+from optx.transforms._schedules import piecewise_constant, warmup_cosine
 from optx.transforms._sgd import sgd, trace
 
 __version__ = "0.1.0"

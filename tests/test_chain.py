@@ -158,8 +158,10 @@ def test_the_step_needs_no_copy_of_the_tree(dtype, clip):
     compiled = traced.lower().compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 0.5 * 3 * 512**2
     # A conditional makes a GPU's host wait. A CPU has one, which picks the sum for a tiny scale.
-    assert "stablehlo.compare" in (for_gpu := traced.lower(lowering_platforms=("cuda",)).as_text())
-    assert not re.search(r"stablehlo\.(if|while)|\}, \{", for_gpu)
+    for platform in ("cpu", "cuda"):
+        text = traced.lower(lowering_platforms=(platform,)).as_text()
+        branches = re.search(r"stablehlo\.(if|while)|^ *\}, \{$", text, re.M)
+        assert bool(branches) == (platform == "cpu")
     assert Program.of(compiled).count("conditional") == 1
 
 

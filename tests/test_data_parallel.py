@@ -84,7 +84,7 @@ def test_only_what_dgc_traffic_counts_crosses_the_wire(wire):
     total = lambda kind: sum(size for own, size in found if own == kind)
     assert len(found) <= 4  # The message, the small leaves, the verdict and the loss.
 
-    traffic, verdict_and_loss = optx.dgc_traffic(params, 4, wire=wire), 4 * (12 + 3) + 4
+    traffic, verdict_and_loss = optx.dgc_traffic(params, 4, wire=wire), 4 * (12 + 1) + 4
     assert traffic.payload == total("all-gather") / 4 == {"exact": 960, "compact": 488}[wire]
     small = total("all-reduce") - verdict_and_loss
     assert small == 4 * 600

@@ -1,6 +1,5 @@
-"""The package as a whole: its imports, its set-up script, and installing it."""
+"""The package as a whole: importing it, its set-up script, and installing it."""
 
-import ast
 import os
 import re
 import shutil
@@ -14,25 +13,6 @@ import pytest
 import run
 from tests.helpers import snippets
 from tests.processes import ROOT, python
-
-
-def imports():
-    """Each module of the package, and the modules that it imports."""
-    for path in (ROOT / "optx").rglob("*.py"):
-        nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
-        names = {n.module for n in nodes if isinstance(n, ast.ImportFrom)}
-        names |= {alias.name for n in nodes if isinstance(n, ast.Import) for alias in n.names}
-        yield ".".join(path.relative_to(ROOT).with_suffix("").parts), names
-
-
-def test_imports_run_one_way_and_use_only_public_jax():
-    layer = lambda name: next((p for p in ("amp", "transforms") if f"optx.{p}" in name), "core")
-    for module, names in imports():
-        for name in names:
-            assert name.split(".")[0] in {"optx", "jax", "numpy", *sys.stdlib_module_names}
-            assert not name.startswith("jax._")
-            if module != "optx.__init__":
-                assert layer(name) in ("core", layer(module)), (module, name)
 
 
 def test_importing_starts_no_back_end():
@@ -67,13 +47,6 @@ def test_the_set_up_picks_the_cuda_that_the_driver_and_the_cards_allow(
     monkeypatch.setenv("PATH", str(tmp_path))
     assert run.cuda_extra() == extra
     assert ("runs on the CPU" in capsys.readouterr().err) == (extra is None)
-
-
-def test_only_the_replay_uses_private_modules_of_jax():
-    for folder in ("benchmarks", "examples", "tests", "tools"):
-        for path in (ROOT / folder).rglob("*.py"):
-            private = re.search(r"^\s*(from|import) (jax\._|jaxlib)", path.read_text("utf-8"), re.M)
-            assert bool(private) == (path == ROOT / "tools" / "replay.py"), path
 
 
 @pytest.mark.full

@@ -3,6 +3,7 @@
 import functools
 import json
 import pickle
+import pickletools
 
 import jax
 import numpy as np
@@ -10,9 +11,11 @@ import orbax.checkpoint as ocp
 import pytest
 from flax import linen, nnx, serialization
 
+import optx
 from optx import amp
-from tests.helpers import assert_close, assert_same_bits, bits, snippets
-from tests.processes import ROOT
+from tests import catalog
+from tests.helpers import assert_close, assert_same_bits, bits, mostly_full, snippets
+from tests.processes import ROOT, python
 from tests.saved_states import FOLDER, FORMATS, trainer
 
 
@@ -91,3 +94,31 @@ def test_a_saved_loss_scale_dict():
     loaded = amp.load_state_dict(fresh, json.loads((FOLDER / "loss_scale.json").read_text()))
     assert_same_bits(loaded.loss_scale, opened("nadam")[0][1].loss_scale)
     assert loaded.loss_scale.bad_steps == 1
+
+
+def test_a_new_pickle_names_no_private_module():
+    params = catalog.mixed_tree()
+    states = [jax.eval_shape(optx.chain(tx).init, params) for tx in catalog.TRANSFORMS.values()]
+    states += [optx.dgc(axis_name="x").init(0.0), optx.report(optx.chain().init(0.0))]
+    data = pickle.dumps(jax.tree.map(lambda _: 0, states))
+    names = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
+    assert {name for name in names if "optx" in name} == {"optx.states"}
+    assert jax.tree.structure(pickle.loads(data)) == jax.tree.structure(states)
+
+
+@pytest.mark.parametrize("name", mostly_full(["nadam", "int8_8"], ["nadam"]))
+def test_an_old_pickle_loads_in_a_process_that_has_not_imported_optx(name):
+    code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))[0][1]))"
+    assert "optx.states." in python("-c", code, FOLDER / f"{name}.pickle")
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [
+        ("_protocol", "GradientTransformation"),
+        ("_report", "Report"),
+        ("transforms._dgc.sparse", "SparseGrad"),
+    ],
+)
+def test_the_public_classes_load_under_their_old_modules(module, name):
+    assert pickle.loads(f"coptx.{module}\n{name}\n.".encode()) is getattr(optx, name)

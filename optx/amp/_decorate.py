@@ -8,16 +8,16 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from optx._boxes import leaf_key
-from optx._entry import as_stage, transformation
-from optx._labels import is_function, masked_out
-from optx._numerics import cast, widen
-from optx._protocol import Context, Flow, Stage
-from optx._settings import Check
-from optx._trees import Path, Tree, drop, find, leaf_name, paths, trainable
+from optx._base.boxes import leaf_key
+from optx._base.checks import Check
+from optx._base.labels import is_function, masked_out
+from optx._base.numerics import cast, widen
+from optx._base.trees import Path, Tree, drop, find, leaf_name, paths, replace, trainable
+from optx._core.entry import as_stage, transformation
+from optx._core.protocol import Context, Flow, Passes, Placement, Stage
+from optx._storage.masters import stored_for
 from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
 from optx.amp._master import Master, MasterState
-from optx.amp._master_formats import stored_for
 
 
 def decorate(
@@ -114,21 +114,20 @@ def _seeded(stage: Stage, trees: list[Tree]) -> Any:
 class _Seeded(Stage):
     """`inner`, whose fresh masters get back what the cast to half precision rounded off."""
 
+    placement = Placement(Passes.ALL)
+
     def __init__(self, inner: Stage, trees: list[Tree]) -> None:
         self.name, self.state_type = inner.name, inner.state_type
         self.inner, self.children = inner, (inner,)
         self.originals = [{leaf_key(p): x for p, x in jax.tree.leaves_with_path(t)} for t in trees]
 
-    def flatten(self) -> tuple[Stage, ...]:
-        return self.inner.flatten()
-
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         return self.inner.run(flow, state, ctx)
 
-    def init(self, params: Tree) -> Any:
-        state, leaves = self.inner.init(params), dict(jax.tree.leaves_with_path(params))
+    def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
+        state, leaves = self.inner.init(params, frozen), dict(jax.tree.leaves_with_path(params))
         mastered = {path for held in find(state, MasterState) for path in paths(held.master)}
-        for path, param in jax.tree.leaves_with_path(drop(params, self.frozen(params) | mastered)):
+        for path, param in jax.tree.leaves_with_path(drop(params, frozen | mastered)):
             if jnp.result_type(param) in HALVES:
                 raise ValueError(
                     f"decorate: tx has master weights, but none for {leaf_name(path)}. Put "
@@ -137,9 +136,8 @@ class _Seeded(Stage):
         seed = lambda path, old: stored_for(
             leaves[path], self._value(path, leaves[path]), old.dtype
         )
-        is_held = lambda node: isinstance(node, MasterState)
         seeded = lambda held: held._replace(master=jax.tree.map_with_path(seed, held.master))
-        return jax.tree.map(lambda x: seeded(x) if is_held(x) else x, state, is_leaf=is_held)
+        return replace(state, MasterState, map(seeded, find(state, MasterState)))
 
     def _value(self, path: Path, param: jax.Array) -> jax.Array:
         """The original that rounds to `param`, or `param` itself if it was changed since."""

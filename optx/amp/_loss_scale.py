@@ -1,4 +1,4 @@
-"""Loss scales: the stage, and how its state moves."""
+"""Loss scales: the gate that unscales the gradients, and adapts the scale to overflows."""
 
 from typing import Any, NamedTuple
 
@@ -6,11 +6,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._entry import transformation
-from optx._numerics import cast, increment, keep, scalar_dtype
-from optx._protocol import Context, EmptyState, Flow, GradientTransformation, Stage
-from optx._settings import Check, Range
-from optx._trees import Tree
+from optx._base.checks import Check, Range
+from optx._base.numerics import cast, increment, keep, scalar_dtype
+from optx._base.state_classes import state_class
+from optx._base.trees import Tree
+from optx._core.entry import transformation
+from optx._core.gate import Diagnosis, Evidence, LossScaleGate, diagnose, is_stuck
+from optx._core.protocol import Flow, GradientTransformation
+from optx._core.record import Fault, SkipRecord
 
 # Past these, the scale or its inverse is subnormal in float32, and flushes to zero.
 SCALE = Range("in [2**-126, 2**126]", lambda x: 2.0**-126 <= x <= 2.0**126)
@@ -18,6 +21,7 @@ GROWTH = Range("finite and > 1", lambda x: 1 < x < 2.0**127 and np.float32(x) > 
 BACKOFF = Range("in (0, 1)", lambda x: 0 < x < 1 and np.float32(x) < 1)
 
 
+@state_class()
 class LossScaleState(NamedTuple):
     """A loss scale with its settings, as float32, int32 and bool scalars.
 
@@ -109,11 +113,11 @@ def inverse(state: LossScaleState, tree: Tree) -> jax.Array:
     return 1 / cast(state.scale, scalar_dtype(tree))
 
 
-class _Scaler:
-    def __init__(self, fields: tuple[Any, ...]) -> None:
-        self.start = LossScaleState(*fields)
+class _LossScale(LossScaleGate):
+    def __init__(self, name: str, fields: tuple[Any, ...]) -> None:
+        self.name, self.start = name, LossScaleState(*fields)
 
-    def init(self) -> LossScaleState:
+    def first_state(self) -> LossScaleState:
         dtypes = {float: jnp.float32, int: jnp.int32, bool: jnp.bool}
         return jax.tree.map(lambda x: jnp.array(x, dtypes[type(x)]), self.start)
 
@@ -121,8 +125,9 @@ class _Scaler:
         return Flow(grads, inverse(state, grads))
 
     def advance(
-        self, state: LossScaleState, ok: jax.Array, overflowed: jax.Array
+        self, state: LossScaleState, evidence: Evidence, own: jax.Array, final: jax.Array
     ) -> LossScaleState:
+        ok, overflowed = final == 0, (final == Fault.OVERFLOW.value) | (final == Fault.NAN.value)
         good = jnp.where(ok, increment(state.good_steps), 0)
         bad = jnp.where(ok, 0, increment(state.bad_steps))
         grow, shrink = good >= state.growth_interval, bad >= state.backoff_interval
@@ -139,11 +144,18 @@ class _Scaler:
         return state._replace(scale=scale, good_steps=good, bad_steps=bad)
 
 
-class _LossScale(Stage):
-    """Marks the scale's place in a chain. The guard does its work, and holds its state."""
-
-    def __init__(self, name: str, fields: tuple[Any, ...]) -> None:
-        self.name, self.scaler = name, _Scaler(fields)
-
-    def step(self, flow: Flow, state: EmptyState, ctx: Context) -> tuple[Flow, EmptyState]:
-        return flow, state
+@diagnose.register
+def _overflow(state: LossScaleState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    if int(record.fault) not in (Fault.OVERFLOW, Fault.NAN):
+        return so_far
+    streak, remedy = f"{int(record.consecutive_skipped)} skipped in a row", so_far.remedy
+    if not state.dynamic:
+        lower = "try a lower static scale, or dynamic_loss_scale()."
+        return so_far._replace(remedy=f"{lower} Then {remedy}")
+    if state.scale > state.min_scale:
+        return so_far._replace(
+            outlook=f"{streak}, and the loss scale is backing off. If the skips go on down to "
+            f"min_scale={float(state.min_scale):g}, {remedy}"
+        )
+    stuck = f"The run is stuck: {streak}, with the loss scale at min_scale. To free it, {remedy}"
+    return so_far._replace(outlook=stuck if is_stuck(record) else None)

@@ -1,18 +1,16 @@
 """Master weights behind half-precision parameters."""
 
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optx._boxes import leaf_key
-from optx._entry import as_stage, transformation
-from optx._noise import seeds
-from optx._numerics import all_of, increment, keep, narrow_leaves, pinned, widen, zero_count
-from optx._protocol import Context, Flow, GradientTransformation, Stage, Transform
-from optx._settings import Check
-from optx._trees import (
+from optx._base import xla
+from optx._base.boxes import leaf_key
+from optx._base.checks import Check
+from optx._base.numerics import all_of, increment, keep, narrow_leaves, widen, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import (
     Path,
     Tree,
     check_alike,
@@ -24,17 +22,27 @@ from optx._trees import (
     paths,
     unzip,
 )
-from optx.amp._master_formats import DTYPES, current, move, stored_for
+from optx._core.entry import as_stage, transformation
+from optx._core.protocol import (
+    Context,
+    Flow,
+    GradientTransformation,
+    Passes,
+    Placement,
+    Stage,
+    Transform,
+)
+from optx._storage.masters import DTYPES, current, move, stored_for
+from optx._storage.noise import seeds
 
 
+@state_class(master="extra_bits")
 class MasterState(NamedTuple):
     moves: jax.Array  # Updates so far, which seed the rounding of 8 extra bits.
     # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,
     # or that `inner` freezes.
     master: Tree
     inner: Any
-
-    set_by = MappingProxyType({"master": "extra_bits"})
 
 
 def master_weights(inner: Transform, *, extra_bits: int | None = None) -> GradientTransformation:
@@ -95,7 +103,7 @@ def master_params(state: Any, params: Tree) -> Tree:
         check_alike(f"master_params at {leaf_name(path)}", ("params", "state"), param, master)
         return current(param, master)
 
-    result = jax.tree.map_with_path(full, pinned(params))
+    result = jax.tree.map_with_path(full, xla.pinned(params))
     for path, _ in masters.values():
         raise ValueError(
             f"master_params: the state has a master for {leaf_name(path)}, but "
@@ -107,27 +115,24 @@ def master_params(state: Any, params: Tree) -> Tree:
 class Master(Stage):
     name = "master_weights"
     state_type = MasterState
-    needs_half = True
-    final = (
-        "it returns the exact step from each parameter to its master, which no stage may change. "
-        "Move the later stages inside: master_weights(chain(...))."
+    placement = Placement(
+        Passes.ALL,
+        last="it returns the exact step from each parameter to its master, which no stage may "
+        "change. Move the later stages inside: master_weights(chain(...)).",
+        unique="master weights",
+        needs_half=True,
     )
 
     def __init__(self, inner: Stage, dtype: Any) -> None:
         self.inner, self.dtype, self.children = inner, dtype, (inner,)
-        if any(isinstance(stage, Master) for stage in inner.walk()):
-            raise ValueError("master_weights: inner has master weights already. Keep only one.")
-
-    def flatten(self) -> tuple[Stage, ...]:
-        return self.inner.flatten()
 
     def _half(self, params: Tree) -> Tree:
         """The leaves that have a master."""
         return narrow_leaves(drop(params, self.frozen(params)))
 
-    def init(self, params: Tree) -> MasterState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> MasterState:
         masters = jax.tree.map(lambda p: stored_for(p, p, self.dtype), self._half(params))
-        return MasterState(zero_count(), masters, self.inner.init(params))
+        return MasterState(zero_count(), masters, self.inner.init(params, frozen))
 
     def step(self, flow: Flow, state: MasterState, ctx: Context) -> tuple[Flow, MasterState]:
         params = ctx.require_params(self.name)

@@ -7,11 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._boxes import unboxed
-from optx._numerics import cast, pinned, widen
-from optx._protocol import Flow
-from optx._settings import Check
-from optx._trees import Tree, find, is_trainable, overlay, trainable
+from optx._base import xla
+from optx._base.boxes import unboxed
+from optx._base.checks import Check
+from optx._base.numerics import cast, widen
+from optx._base.trees import Tree, find, is_trainable, overlay, trainable
+from optx._core.protocol import Flow
 from optx.amp._loss_scale import LossScaleState, inverse
 
 
@@ -95,12 +96,16 @@ def unscale(grads: Tree, state: Any) -> Tree:
         raise TypeError(
             "unscale: got a state as the gradients. The order is unscale(grads, state)."
         )
-    scale, floats = find_scale("unscale", state), pinned(trainable(grads))
+    scale, floats = find_scale("unscale", state), xla.pinned(trainable(grads))
     return overlay(grads, Flow(floats, scale and inverse(scale, floats)).values())
 
 
 def find_scale(call: str, state: Any) -> LossScaleState | None:
-    """The loss scale in `state`. Refuses what is no state, where no scale would be a silent lie."""
+    """The loss scale in `state`, or None if it has none.
+
+    Raise if this is not an optimizer state. Taking that for "no loss scale" would leave the loss
+    unscaled without a word.
+    """
     found = find(state, LossScaleState)
     if len(found) > 1:
         raise ValueError(f"{call}: found {len(found)} loss scales. Pass the state of one chain.")

@@ -3,12 +3,13 @@
 from collections.abc import Mapping
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from optx._settings import Check
+from optx._base.boxes import boxed_like
+from optx._base.checks import Check
+from optx._base.trees import find, replace
 from optx.amp._loss_scale import BACKOFF, GROWTH, SCALE, LossScaleState
 from optx.amp._scaling import find_scale
 
@@ -78,9 +79,7 @@ def load_state_dict(state: Any, d: Mapping[str, Any]) -> Any:
         )
     like = lambda name: jnp.full_like(getattr(old, name), fields[name])
     new = old._replace(**{name: like(name) for name in fields})
-    is_scale = lambda node: isinstance(node, LossScaleState)
-    put = lambda node: jax.tree.structure(node).unflatten(new) if is_scale(node) else node
-    return jax.tree.map(put, state, is_leaf=is_scale)
+    return replace(state, LossScaleState, [boxed_like(find(state, LossScaleState)[0], new)])
 
 
 def _parse(d: Mapping[str, Any]) -> dict[str, Any]:

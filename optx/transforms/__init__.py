@@ -1,1 +1,1 @@
-"""Optimizers, clipping and grouping. Their public names are exported from `optx`."""
+"""One module for each transform. Their public names are exported from `optx`."""

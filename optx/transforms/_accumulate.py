@@ -6,37 +6,48 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optx._entry import as_stage, transformation
-from optx._numerics import all_of, cast, keep, scalar_dtype, wide_zeros, zero_count
-from optx._protocol import (
+from optx._base.checks import NON_NEGATIVE, Check
+from optx._base.numerics import all_of, cast, keep, scalar_dtype, wide_zeros, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree, drop, overlay
+from optx._core.entry import as_stage, transformation
+from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
+from optx._core.late_faults import emptied_if_closed, without_closed_windows
+from optx._core.protocol import (
     Context,
     Flow,
     GradientTransformation,
+    Passes,
+    Placement,
     Stage,
     Transform,
-    refuse_loss_scale,
 )
-from optx._settings import NON_NEGATIVE, Check
-from optx._trees import Tree, drop, overlay
-from optx._workers import per_worker, workers_differ
+from optx._core.record import Fault, SkipRecord, fault_of
+from optx._exchange.workers import own_leaves, per_worker, workers_differ
 
 
+@state_class()
 class AccumulateState(NamedTuple):
     pending: jax.Array  # Good micro-batches since the last update.
     weight: jax.Array  # Their total weight.
     mean: Tree  # Their mean, unscaled; stale while `weight` is 0. None for leaves `inner` freezes.
     inner: Any
 
-    def worker_marks(self) -> "AccumulateState":
-        """For `per_worker`. Around an exchange, each worker accumulates its own gradients."""
-        own = workers_differ(self.inner)
-        weight, mean = jax.tree.map(lambda _: own, (self.weight, self.mean))
-        return AccumulateState(per_worker(self.pending), weight, mean, per_worker(self.inner))
 
-    def emptied_if_closed(self, after: "AccumulateState", flag: jax.Array) -> "AccumulateState":
-        """This state with no micro-batches, if `flag` and the step to `after` used them up."""
-        cleared = lambda x: jnp.where(flag & (after.pending == 0), 0, x)
-        return self._replace(pending=cleared(self.pending), weight=cleared(self.weight))
+@own_leaves.register
+def _mean_around_an_exchange(state: AccumulateState) -> AccumulateState | None:
+    """Around an exchange, each worker accumulates its own gradients."""
+    if not workers_differ(state.inner):
+        return None
+    weight, mean = jax.tree.map(lambda _: True, (state.weight, state.mean))
+    return AccumulateState(per_worker(state.pending), weight, mean, per_worker(state.inner))
+
+
+@emptied_if_closed.register
+def _emptied(before: AccumulateState, after: AccumulateState, flag: jax.Array) -> AccumulateState:
+    cleared = lambda x: jnp.where(flag & (after.pending == 0), 0, x)
+    inner = without_closed_windows(before.inner, after.inner, flag)
+    return AccumulateState(cleared(before.pending), cleared(before.weight), before.mean, inner)
 
 
 def accumulate(inner: Transform, every: int) -> GradientTransformation:
@@ -64,32 +75,23 @@ def accumulate(inner: Transform, every: int) -> GradientTransformation:
 class _Accumulate(Stage):
     name = "accumulate"
     state_type = AccumulateState
-    checked_extras = ("batch_weight",)
-    final = (
-        "it returns -0.0 between updates, which a later stage would take for a gradient. "
-        "Move the later stages inside: accumulate(chain(...), every)."
+    placement = Placement(
+        Passes.SOME_STEPS,
+        last="it returns -0.0 between updates, which a later stage would take for a gradient. "
+        "Move the later stages inside: accumulate(chain(...), every).",
     )
 
     def __init__(self, inner: Stage, every: int) -> None:
-        self.inner, self.every, self.children = inner, every, (inner,)
-        refuse_loss_scale(self.name, inner)
+        self.inner, self.every, self.children = inner, every, (_WeightGate(), inner)
 
-    def batch_weight(self, extra: Mapping[str, Any]) -> jax.Array | None:
-        return None if extra.get("batch_weight") is None else self._weight(extra, jnp.float32)
-
-    def _weight(self, extra: Mapping[str, Any], dtype: Any) -> jax.Array:
-        weight = extra.get("batch_weight")
-        weight = 1 if weight is None else weight
-        return cast(Check(self.name).scalar("batch_weight", weight, NON_NEGATIVE, 1), dtype)
-
-    def init(self, params: Tree) -> AccumulateState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> AccumulateState:
         mean = wide_zeros(drop(params, self.frozen(params)))
         weight = jnp.zeros((), scalar_dtype(params))
-        return AccumulateState(zero_count(), weight, mean, self.inner.init(params))
+        return AccumulateState(zero_count(), weight, mean, self.inner.init(params, frozen))
 
     def step(self, flow: Flow, state: AccumulateState, ctx: Context) -> tuple[Flow, Any]:
         grads = drop(flow.values(), self.frozen(ctx.given))
-        weight = self._weight(ctx.extra, state.weight.dtype)
+        weight = _weight(ctx.extra, state.weight.dtype)
         total = state.weight + weight
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
         mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
@@ -104,6 +106,51 @@ class _Accumulate(Stage):
         pending, total = keep(ctx.ok, counts, (state.pending, state.weight))
         live = all_of(due, flow.live)
         return flow._replace(live=live), AccumulateState(pending, total, mean, inner)
+
+
+class _WeightGate(Gate):
+    """Rejects a bad `batch_weight`, and tells an empty micro-batch from an overflow."""
+
+    name = "accumulate"
+    reads = ("batch_weight",)
+    leads = False
+
+    def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
+        if extra.get("batch_weight") is None:
+            return {}
+        weight = _weight(extra, jnp.float32)
+        refused = ~(jnp.isfinite(weight) & (weight >= 0))
+        return {"refused": refused, "square_unless_empty": jnp.where(weight == 0, 0, norm * norm)}
+
+    def judge(self, state: Any, evidence: Evidence) -> jax.Array:
+        if not evidence.measured:
+            return evidence.fault
+        fault = fault_of(evidence.measured["square_unless_empty"])
+        fault = jnp.where(fault == 0, Fault.EMPTY.code_if(evidence.fault != 0), fault)
+        return jnp.where(evidence.measured["refused"].astype(bool), Fault.EXTRA.code, fault)
+
+
+_DIAGNOSES = {
+    Fault.EXTRA: Diagnosis(
+        ("an extra argument of update, batch_weight, was negative or not finite",),
+        "check how that argument is computed.",
+    ),
+    Fault.EMPTY: Diagnosis(
+        ("the micro-batch had batch_weight=0, and gradients that were not finite",),
+        "leave empty micro-batches out, or divide the loss by max(tokens, 1).",
+    ),
+}
+
+
+@diagnose.register
+def _bad_weight(state: AccumulateState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    return _DIAGNOSES.get(Fault(int(record.fault)), so_far)
+
+
+def _weight(extra: Mapping[str, Any], dtype: Any) -> jax.Array:
+    weight = extra.get("batch_weight")
+    weight = 1 if weight is None else weight
+    return cast(Check("accumulate").scalar("batch_weight", weight, NON_NEGATIVE, 1), dtype)
 
 
 @jax.jit

@@ -1,19 +1,20 @@
 """Adam and AdamW."""
 
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 
-from optx._entry import transformation
-from optx._numerics import increment, keep, scalar_dtype, zero_count
-from optx._protocol import Context, Flow, GradientTransformation, Stage
-from optx._settings import Check, Rate, Scalar
-from optx._trees import Tree
+from optx._base.checks import Check, Rate, Scalar
+from optx._base.numerics import increment, keep, scalar_dtype, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree
+from optx._core.entry import transformation
+from optx._core.protocol import Context, Flow, GradientTransformation, Stage
 from optx.transforms._moments import Moments, bias_correction
 from optx.transforms._optimizer import optimizer
 
 
+@state_class(mu="state_dtype", nu="state_dtype", nu_max="amsgrad")
 class AdamState(NamedTuple):
     """The state of `adam`, `adamw` and `scale_by_adam`.
 
@@ -28,8 +29,6 @@ class AdamState(NamedTuple):
     mu: Tree
     nu: Tree
     nu_max: Tree | None = None
-
-    set_by = MappingProxyType({"mu": "state_dtype", "nu": "state_dtype", "nu_max": "amsgrad"})
 
 
 def adam(
@@ -122,10 +121,9 @@ class _Adam(Stage):
 
     def __init__(self, moments: Moments, amsgrad: bool) -> None:
         self.name, self.moments = moments.call, moments
-        self.reads_blocks = moments.format == "int8"
         self.amsgrad = Check(self.name).flag("amsgrad", amsgrad)
 
-    def init(self, params: Tree) -> AdamState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> AdamState:
         mu, nu = self.moments.first(params), self.moments.second(params)
         return AdamState(
             zero_count(), mu, nu, self.moments.second(params) if self.amsgrad else None

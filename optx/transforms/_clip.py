@@ -7,12 +7,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._entry import transformation
-from optx._norms import global_norm
-from optx._numerics import cast
-from optx._protocol import Context, Flow, GradientTransformation, Stage
-from optx._settings import POSITIVE, Check, Range, Scalar
-from optx._trees import drop, refuse_complex
+from optx._base.checks import POSITIVE, Check, Range, Scalar
+from optx._base.numerics import cast
+from optx._base.trees import drop, refuse_complex
+from optx._core.entry import transformation
+from optx._core.norms import global_norm
+from optx._core.protocol import Context, Flow, GradientTransformation, Stage
 
 _NUMBER = Range("a number or an infinity", lambda x: not math.isnan(x))
 
@@ -72,7 +72,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
         norm = flow.norm
         if norm is None:
             norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor)
-        return flow.times(_shrink(norm, max_norm))
+        return flow.shrunk(_shrink(norm, max_norm))
 
     return transformation(_Clip(check.call, clip))
 
@@ -94,4 +94,4 @@ def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
 
 @jax.jit
 def _clipped_leaf(grad: jax.Array, factor: jax.Array | None, max_norm: Scalar) -> jax.Array:
-    return Flow(grad, factor).times(_shrink(global_norm(grad, factor), max_norm)).values()
+    return Flow(grad, factor).shrunk(_shrink(global_norm(grad, factor), max_norm)).values()

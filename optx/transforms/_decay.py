@@ -5,12 +5,12 @@ from typing import Any, Literal
 import jax
 import jax.numpy as jnp
 
-from optx._entry import transformation
-from optx._labels import masked_out
-from optx._numerics import cast
-from optx._protocol import Context, Flow, GradientTransformation
-from optx._settings import Check, Rate, is_plain_zero
-from optx._trees import drop, overlay, refuse_complex
+from optx._base.checks import Check, Rate, is_plain_zero
+from optx._base.labels import masked_out
+from optx._base.numerics import cast
+from optx._base.trees import drop, overlay, refuse_complex
+from optx._core.entry import transformation
+from optx._core.protocol import Context, Flow, GradientTransformation
 from optx.transforms._scale import Rated
 
 

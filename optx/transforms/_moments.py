@@ -7,13 +7,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._boxes import boxed_like
-from optx._noise import noise, seeds
-from optx._numerics import cast, keep, rescaled, safe_sqrt, scalar_dtype, wide_dtype
-from optx._protocol import Flow
-from optx._settings import FRACTION, NON_NEGATIVE, Check, Scalar
-from optx._trees import Tree, refuse_complex, unzip
-from optx.transforms._formats import (
+from optx._base import xla
+from optx._base.boxes import boxed_like
+from optx._base.checks import FRACTION, NON_NEGATIVE, Check, Scalar
+from optx._base.numerics import cast, keep, rescaled, safe_sqrt, scalar_dtype, wide_dtype
+from optx._base.trees import Tree, refuse_complex, unzip
+from optx._core.protocol import Flow
+from optx._storage.moments import (
     BlockMoment,
     Stored,
     format_name,
@@ -25,6 +25,7 @@ from optx.transforms._formats import (
     to_blocks,
     zeros,
 )
+from optx._storage.noise import noise, seeds
 
 
 class _Coefficients(NamedTuple):
@@ -117,8 +118,7 @@ def _step(
     grad = cast(rescaled(raw, factor, None), m.dtype)
     c, real = (jax.tree.map(lambda x, y=y: cast(x, y.dtype), coefficients) for y in (m, v))
     first = lambda m, g: c.b1 * m + c.rest1 * g
-    # Not `g * g`: XLA would share that with the guard's norm, through memory.
-    second = lambda v, g: real.b2 * v + (c.rest2 * g * g.conj()).real
+    second = lambda v, g: real.b2 * v + xla.weighted_square(c.rest2, g)
 
     bits = noise(raw.shape, seed) if compact else (None, None)
     peak = None

@@ -1,20 +1,21 @@
 """NAdam and NAdamW."""
 
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optx._entry import transformation
-from optx._numerics import cast, increment, keep, scalar_dtype, zero_count
-from optx._protocol import Context, Flow, GradientTransformation, Stage
-from optx._settings import NON_NEGATIVE, Check, Rate, Scalar
-from optx._trees import Tree
+from optx._base.checks import NON_NEGATIVE, Check, Rate, Scalar
+from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree
+from optx._core.entry import transformation
+from optx._core.protocol import Context, Flow, GradientTransformation, Stage
 from optx.transforms._moments import Moments
 from optx.transforms._optimizer import optimizer
 
 
+@state_class(mu="state_dtype", nu="state_dtype")
 class NAdamState(NamedTuple):
     """The state of `nadam`, `nadamw` and `scale_by_nadam`.
 
@@ -29,8 +30,6 @@ class NAdamState(NamedTuple):
     mu_product: jax.Array
     mu: Tree
     nu: Tree
-
-    set_by = MappingProxyType({"mu": "state_dtype", "nu": "state_dtype"})
 
 
 def nadam(
@@ -122,10 +121,9 @@ class _NAdam(Stage):
 
     def __init__(self, moments: Moments, momentum_decay: Scalar) -> None:
         self.name, self.moments = moments.call, moments
-        self.reads_blocks = moments.format == "int8"
         self.psi = Check(self.name).precise("momentum_decay", momentum_decay, NON_NEGATIVE, 0.004)
 
-    def init(self, params: Tree) -> NAdamState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> NAdamState:
         mu, nu = self.moments.first(params), self.moments.second(params)
         return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
 

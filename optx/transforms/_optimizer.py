@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from optx._entry import transformation
-from optx._numerics import scalar_dtype
-from optx._protocol import Context, Flow, GradientTransformation, Stage
-from optx._settings import Check, Rate, rate_at
-from optx._trees import Tree
+from optx._base.checks import Check, Rate, rate_at
+from optx._base.numerics import scalar_dtype
+from optx._base.trees import Path, Tree
+from optx._core.entry import transformation
+from optx._core.protocol import Context, Flow, GradientTransformation, Stage
 from optx.transforms._decay import Decay
 
 
@@ -31,11 +31,10 @@ def optimizer(
 class _Optimizer(Stage):
     def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
         self.name, self.state_type = direction.name, direction.state_type
-        self.reads_blocks = direction.reads_blocks
         self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
 
-    def init(self, params: Tree) -> Any:
-        return self.direction.init(params)
+    def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
+        return self.direction.init(params, frozen)
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         dtype = scalar_dtype(flow.tree)

@@ -1,28 +1,28 @@
 """Parameter groups, and leaves that do not train."""
 
 from collections.abc import Hashable, Mapping
-from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import jax
 
-from optx._entry import as_stage, transformation
-from optx._labels import is_function, resolve
-from optx._protocol import (
+from optx._base.labels import is_function, resolve
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
+from optx._core.entry import as_stage, transformation
+from optx._core.protocol import (
     Context,
     Flow,
     GradientTransformation,
+    Passes,
+    Placement,
     Stage,
     Transform,
-    refuse_loss_scale,
 )
-from optx._trees import Path, Tree, drop, leaf_name, overlay, paths
 
 
+@state_class(groups="grouping")
 class PartitionState(NamedTuple):
     groups: dict[str, Any]  # By `str(label)`. A group's trees have None for the others' leaves.
-
-    set_by = MappingProxyType({"groups": "grouping"})
 
 
 def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTransformation:
@@ -81,16 +81,10 @@ class _Freeze(Stage):
 class _Partition(Stage):
     name = "partition"
     state_type = PartitionState
+    placement = Placement(Passes.SOME_LEAVES)
 
     def __init__(self, groups: dict[Any, Stage], labels: Any) -> None:
         self.groups, self.labels, self.children = groups, labels, tuple(groups.values())
-        refuse_loss_scale(self.name, self)
-        if exchange := self.across_workers():
-            raise ValueError(
-                f"partition: {exchange.name} with an axis_name cannot go inside partition, since "
-                "the other groups would step on each worker's own gradient. Put it before: "
-                f"chain({exchange.name}(...), partition(...))."
-            )
         if not is_function(labels):
             self._check_known(dict(jax.tree.leaves_with_path(labels)))
 
@@ -115,9 +109,10 @@ class _Partition(Stage):
         groups = self._split(params)
         return frozenset().union(*(s.frozen(drop(params, others)) for _, s, others in groups))
 
-    def init(self, params: Tree) -> PartitionState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> PartitionState:
         groups = self._split(params)
-        return PartitionState({key: s.init(drop(params, others)) for key, s, others in groups})
+        states = {key: s.init(drop(params, others), frozen - others) for key, s, others in groups}
+        return PartitionState(states)
 
     def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
         updates, states = flow.tree, {}
@@ -125,5 +120,5 @@ class _Partition(Stage):
             own = ctx._replace(params=drop(ctx.params, others), given=drop(ctx.given, others))
             part = Flow(drop(flow.tree, others), flow.factor)
             part, states[key] = stage.run(part, state.groups[key], own)
-            updates = overlay(updates, part.settle())
+            updates = overlay(updates, part.materialize())
         return Flow(updates), PartitionState(states)

@@ -4,13 +4,15 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optx._entry import transformation
-from optx._numerics import increment, keep, scalar_dtype, zero_count
-from optx._protocol import Context, EmptyState, Flow, GradientTransformation, Stage
-from optx._settings import FINITE, Check, Rate, rate_at
-from optx._trees import Tree
+from optx._base.checks import FINITE, Check, Rate, rate_at
+from optx._base.numerics import increment, keep, scalar_dtype, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree
+from optx._core.entry import transformation
+from optx._core.protocol import Context, EmptyState, Flow, GradientTransformation, Stage
 
 
+@state_class()
 class ScheduleState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
@@ -48,7 +50,7 @@ class Rated(Stage):
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         raise NotImplementedError
 
-    def init(self, params: Tree) -> ScheduleState | EmptyState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> ScheduleState | EmptyState:
         return ScheduleState(zero_count()) if callable(self.rate) else EmptyState()
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:

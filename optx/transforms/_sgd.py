@@ -1,23 +1,22 @@
 """Gradient descent and momentum."""
 
-from types import MappingProxyType
 from typing import NamedTuple
 
 import jax
 
-from optx._entry import transformation
-from optx._numerics import cast, increment, keep, wide_zeros, zero_count
-from optx._protocol import Context, Flow, GradientTransformation, Stage
-from optx._settings import FRACTION, Check, Rate, Scalar, is_plain_zero
-from optx._trees import Tree, unzip
+from optx._base.checks import FRACTION, Check, Rate, Scalar, is_plain_zero
+from optx._base.numerics import cast, increment, keep, wide_zeros, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree, unzip
+from optx._core.entry import transformation
+from optx._core.protocol import Context, Flow, GradientTransformation, Stage
 from optx.transforms._optimizer import optimizer
 
 
+@state_class(trace="momentum")
 class TraceState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     trace: Tree | None  # None without momentum.
-
-    set_by = MappingProxyType({"trace": "momentum"})
 
 
 def sgd(
@@ -68,7 +67,7 @@ class _Trace(Stage):
         if self.nesterov and is_plain_zero(self.momentum):
             raise ValueError(check.fault(argument, "> 0 for nesterov=True", momentum, 0.9))
 
-    def init(self, params: Tree) -> TraceState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> TraceState:
         buffers = None if is_plain_zero(self.momentum) else wide_zeros(params)
         return TraceState(zero_count(), buffers)
 

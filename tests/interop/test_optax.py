@@ -110,7 +110,7 @@ def test_a_loss_scale_may_be_injected_only_outermost():
     injected = optax.inject_hyperparams(build)(rate=0.5)
     params, state = run(injected, 0.0, [np.inf, 4.0])
     assert (params, optx.report(state).loss_scale) == (-0.5, 4)
-    with pytest.raises(ValueError, match="backoff would be rolled back"):
+    with pytest.raises(ValueError, match="loss scale, whose state would be rolled back"):
         optx.chain(injected).init(0.0)
 
 

@@ -7,7 +7,7 @@ import optax
 import pytest
 
 import optx
-from optx.transforms._dgc.exchange import buckets
+from optx._exchange.mean import buckets
 from optx.transforms._dgc.stage import DGCState
 from tests.helpers import assert_close, assert_no_update, assert_same_bits, find
 from tests.workers import AXIS, RAMP, by_hand, collectives, gradients, mesh_of, simulate, zeros
@@ -198,7 +198,7 @@ def test_frozen_leaves_are_not_sent():
     assert_no_update(updates["w"])
     assert_close(-updates["x"], simulate([grads], **SMALL)[0][0]["x"])
     found = collectives(update.lower(grads, state))
-    assert sorted(found) == [("all-gather", 2 * 8 * 11), ("all-reduce", 4 * (3 + 3))]
+    assert sorted(found) == [("all-gather", 2 * 8 * 11), ("all-reduce", 4 * (3 + 1))]
 
 
 def test_leaves_of_several_dtypes_travel_apart(x64):

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import optx
-from optx.transforms._dgc.search import _kth
-from optx.transforms._dgc.select import largest
-from optx.transforms._dgc.wire import WIRES
+from optx._exchange.bit_search import _kth
+from optx._exchange.top_k import largest
+from optx._exchange.wire import WIRES
 from tests.helpers import HALF, assert_close, assert_same_bits
 
 

@@ -7,12 +7,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._numerics import INT32_MAX
-from optx._settings import FRACTION, Check
-from optx._trees import Path, Tree, leaf_name
-from optx.transforms._dgc.exchange import Bucket
-from optx.transforms._dgc.sparse import check_size
-from optx.transforms._dgc.wire import WIRES, Wire
+from optx._base.checks import FRACTION, Check
+from optx._base.numerics import INT32_MAX
+from optx._base.trees import Path, Tree, leaf_name
+from optx._exchange.mean import Bucket
+from optx._exchange.sparse import check_size
+from optx._exchange.wire import WIRES, Wire
 
 
 class Compression(NamedTuple):

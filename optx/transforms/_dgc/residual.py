@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 
-from optx._numerics import cast, scalar_dtype
-from optx._settings import FRACTION, Check, Scalar, is_plain_zero
-from optx.transforms._dgc.indexing import put, take
-from optx.transforms._dgc.select import largest
-from optx.transforms._dgc.sparse import SparseGrad, check_k, check_real
-from optx.transforms._dgc.wire import WIRES, Wire
+from optx._base import xla
+from optx._base.checks import FRACTION, Check, Scalar, is_plain_zero
+from optx._base.numerics import cast, scalar_dtype, take
+from optx._exchange.sparse import SparseGrad, check_k, check_real
+from optx._exchange.top_k import largest
+from optx._exchange.wire import WIRES, Wire
 
 Buffers = tuple[jax.Array | None, jax.Array]  # u, which is None without momentum, and v.
 
@@ -83,8 +83,7 @@ def built_up(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool
     grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
     if u is None:
         return None, v + grad
-    # Not `m * (u + grad)`: XLA would compute that again for v, and so have to keep the old u.
-    u = m * u + (m * grad if nesterov else grad)
+    u = xla.weighted_sum(m, u, grad) if nesterov else m * u + grad
     return u, v + u + grad if nesterov else v + u
 
 
@@ -96,7 +95,8 @@ def taken_out(buffers: Buffers, indices: jax.Array, wire: Wire) -> tuple[Buffers
     sent = wire.rounded(values)
     # Computed even when it is zero: that orders the read before the write, and spares a copy of v.
     rest = jnp.where(jnp.isfinite(values), values - sent, 0)
-    return (None if u is None else put(u, indices, 0.0), put(v, indices, rest)), sent
+    u = None if u is None else xla.set_in_place(u, indices, 0.0)
+    return (u, xla.set_in_place(v, indices, rest)), sent
 
 
 @jax.jit(static_argnums=3)
@@ -116,9 +116,8 @@ def dense_share(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: b
 def after_dense(buffers: Buffers, mean: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
     """The buffers, given the mean of `dense_share`. `sgd`'s follows from it, with no exchange."""
     u, v = buffers
-    # The zeros are a difference, which orders them after the last read of v, and spares a copy.
     if u is None:
-        return None, mean - mean
+        return None, xla.zeros_after(mean)
     m = cast(momentum, v.dtype)
     u = mean / (1 + m) + (m * u - v) / (1 + m) if nesterov else mean - v
-    return u, u - u
+    return u, xla.zeros_after(u)

@@ -2,21 +2,19 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.core import Tracer
 
-from optx._numerics import wide_dtype
-from optx._protocol import Flow
-from optx._settings import Scalar
-from optx._workers import Workers
-from optx.transforms._dgc.compression import bucket_entries, entries
-from optx.transforms._dgc.exchange import (
+from optx._base import xla
+from optx._base.checks import Scalar
+from optx._base.numerics import wide_dtype
+from optx._core.protocol import Flow
+from optx._exchange.mean import (
     Bucket,
     Table,
     dense_mean,
@@ -24,10 +22,12 @@ from optx.transforms._dgc.exchange import (
     rows_needed,
     sparse_mean,
 )
+from optx._exchange.sparse import SparseGrad
+from optx._exchange.top_k import largest
+from optx._exchange.wire import Wire
+from optx._exchange.workers import Workers
+from optx.transforms._dgc.compression import bucket_entries, entries
 from optx.transforms._dgc.residual import Buffers, after_dense, built_up, dense_share, taken_out
-from optx.transforms._dgc.select import largest
-from optx.transforms._dgc.sparse import SparseGrad
-from optx.transforms._dgc.wire import Wire
 
 
 class Outcome(NamedTuple):
@@ -53,10 +53,11 @@ class Round(NamedTuple):
         """
         tables = [Table.zeros(b, max(self._rows(b, level) for level in due)) for b in self.buckets]
         outcome = Outcome(tables, list(map(zero_mean, grads.tree[1])), self.workers.own(held))
-        # A conditional for each sparsity. In a single switch, XLA would copy all the buffers.
-        for sparsity, now in due.items():
-            outcome = _when(now, functools.partial(self._exchange, sparsity, grads), outcome)
-        return outcome
+        branches = [(now, functools.partial(self._exchange, s, grads)) for s, now in due.items()]
+        if any(isinstance(now, Tracer) for now in due.values()):
+            return xla.at_most_one_of(branches, outcome)
+        # Outside jit a conditional would be compiled anew on each call, so Python picks the branch.
+        return next((branch(outcome) for now, branch in branches if now is None or now), outcome)
 
     def _rows(self, bucket: Bucket, sparsity: float) -> int:
         return rows_needed(bucket, bucket_entries(bucket, sparsity), self.wire, self.workers.size)
@@ -99,9 +100,3 @@ class Round(NamedTuple):
 def zero_mean(like: jax.Array) -> jax.Array:
     """Zeros that all workers share. `zeros_like` would be typed as each worker's own."""
     return jnp.zeros(np.shape(like), wide_dtype(like))
-
-
-def _when(due: jax.Array | None, change: Callable[[Outcome], Outcome], before: Outcome) -> Outcome:
-    if isinstance(due, Tracer):
-        return lax.cond(due, change, lambda same: same, before)
-    return change(before) if due is None or due else before  # Outside jit, compile nothing anew.

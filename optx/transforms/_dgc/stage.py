@@ -1,45 +1,45 @@
 """Deep Gradient Compression."""
 
 from collections.abc import Sequence
-from types import MappingProxyType
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._entry import transformation
-from optx._numerics import all_of, increment, keep, wide_zeros, zero_count
-from optx._protocol import Context, Flow, GradientTransformation, Stage
-from optx._settings import Check, Scalar, is_plain_zero
-from optx._trees import Path, Tree, drop, is_none, leaf_name, paths
-from optx._workers import Workers
+from optx._base.checks import Check, Scalar, is_plain_zero
+from optx._base.numerics import all_of, increment, keep, wide_zeros, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree, drop, is_none, leaf_name, paths
+from optx._core.entry import transformation
+from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._exchange.mean import buckets
+from optx._exchange.sparse import check_unsharded
+from optx._exchange.workers import Workers, own_leaves
 from optx.transforms._dgc.compression import Compression
-from optx.transforms._dgc.exchange import buckets
 from optx.transforms._dgc.residual import checked_momentum
 from optx.transforms._dgc.round import Round, zero_mean
-from optx.transforms._dgc.sparse import check_unsharded
 from optx.transforms._sgd import momentum_step
 
 
+@state_class(u="momentum", v="min_size")
 class DGCState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     u: Tree | None  # Momentum, for every leaf. None without momentum.
     v: Tree  # The residual, unscaled. None for leaves that are not compressed.
 
-    set_by = MappingProxyType({"u": "momentum", "v": "min_size"})
 
-
+@state_class(u="momentum", v="min_size")
 class DGCWorkerState(DGCState):
     """The same fields, held by one of several workers."""
 
-    has_axis = True
 
-    def worker_marks(self) -> "DGCWorkerState":
-        fill = lambda tree, mark: jax.tree.map(lambda _: mark, tree)
-        like_v = lambda v, u: fill(u, v is not None)
-        u = None if self.u is None else jax.tree.map(like_v, self.v, self.u, is_leaf=is_none)
-        return DGCWorkerState(fill(self.count, False), u, fill(self.v, True))
+@own_leaves.register
+def _compressed_buffers(state: DGCWorkerState) -> DGCWorkerState:
+    fill = lambda tree, mark: jax.tree.map(lambda _: mark, tree)
+    like_v = lambda v, u: fill(u, v is not None)
+    u = None if state.u is None else jax.tree.map(like_v, state.v, state.u, is_leaf=is_none)
+    return DGCWorkerState(fill(state.count, False), u, fill(state.v, True))
 
 
 def dgc(
@@ -101,8 +101,6 @@ def dgc(
 
 class _DGC(Stage):
     name = "dgc"
-    exchanges = True
-    runs_once = True
 
     def __init__(
         self,
@@ -113,20 +111,23 @@ class _DGC(Stage):
         axis_name: str | None,
     ) -> None:
         self.momentum, self.nesterov, self.compression = momentum, nesterov, compression
-        self.phases, self.axis_name = phases, axis_name
+        self.phases, self.placement = phases, Placement(exchanges=True, axis_name=axis_name)
         self.levels = list(dict.fromkeys(phases.values()))
         self.state_type = DGCState if axis_name is None else DGCWorkerState
 
     def _compressed(self, tree: Tree) -> Tree:
         return drop(tree, set(paths(tree)) - set(self.compression.compressed(tree)))
 
-    def init(self, params: Tree) -> DGCState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> DGCState:
         v = wide_zeros(self._compressed(params))
         u = None if is_plain_zero(self.momentum) else wide_zeros(params)
         return self.state_type(zero_count(), u, v)
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
-        workers = Workers.along(self.name, self.axis_name)
+        return ctx.once(self._step, flow, state)  # A second exchange would double the traffic.
+
+    def _step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
+        workers = Workers.along(self.name, self.placement.axis_name)
         active = drop(flow.tree, ctx.frozen)
         grads, u, v = _by_path(active), _by_path(state.u), _by_path(state.v)
         _check_own(grads, workers)

@@ -1,0 +1,1 @@
+"""Helpers for trees, numbers and argument checks, and the workarounds for XLA."""

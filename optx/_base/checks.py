@@ -1,0 +1,110 @@
+"""Check settings at construction, and read rates during a step."""
+
+import contextlib
+import inspect
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from optx._base.numerics import INT32_MAX, cast
+
+Scalar = float | jax.Array
+Schedule = Callable[[Any], Any]
+Rate = float | jax.Array | Schedule
+
+
+class Range(NamedTuple):
+    text: str
+    holds: Callable[[float], Any]  # False for NaN.
+
+
+FINITE = Range("finite", math.isfinite)
+NON_NEGATIVE = Range("finite and >= 0", lambda x: 0 <= x < math.inf)
+POSITIVE = Range("> 0", lambda x: x > 0)
+FRACTION = Range("in [0, 1)", lambda x: 0 <= x < 1)
+
+
+class Check(NamedTuple):
+    """Checks for the arguments of one public call. Each takes a value to suggest on failure."""
+
+    call: str
+
+    def fault(self, name: str, wanted: str, value: Any, good: Any) -> str:
+        return f"{self.call}: {name} must be {wanted}, got {value!r}. Try {good}."
+
+    def plain(self, name: str, value: Any, allowed: Range, good: Any) -> float:
+        """A number known now, as a Python float, which never promotes an array."""
+        if not _is_real_scalar(value) or isinstance(value, Tracer):
+            raise TypeError(self.fault(name, "a plain number", value, good))
+        if not allowed.holds(float(value)):
+            raise ValueError(self.fault(name, allowed.text, value, good))
+        return float(value)
+
+    def scalar(self, name: str, value: Any, allowed: Range, good: Any) -> Scalar:
+        """A number, or a JAX scalar. That is taken unread, so it acts the same traced or not."""
+        if isinstance(value, jax.Array) and _is_real_scalar(value):
+            return value
+        if not _is_real_scalar(value):
+            raise TypeError(self.fault(name, "a number or a JAX scalar", value, good))
+        return self.plain(name, value, allowed, good)
+
+    def precise(self, name: str, value: Any, allowed: Range, good: Any) -> Scalar:
+        """A `scalar` that half precision would spoil, as bfloat16 turns 0.999 into 1."""
+        if getattr(value, "dtype", None) in (jnp.float16, jnp.bfloat16):
+            raise ValueError(
+                f"{self.call}: {name} came as {value.dtype}, which is too coarse for it. Pass a "
+                "Python number or float32; to optax.inject_hyperparams, add "
+                "hyperparam_dtype=jnp.float32."
+            )
+        return self.scalar(name, value, allowed, good)
+
+    def rate(self, name: str, value: Any, good: Any, allowed: Range = NON_NEGATIVE) -> Rate:
+        if not callable(value):
+            return self.scalar(name, value, allowed, good)
+        try:
+            with contextlib.suppress(ValueError):  # A built-in may have no signature.
+                inspect.signature(value).bind("count")
+        except TypeError as error:
+            raise TypeError(_not_a_schedule(self.call, f"{name}(count) fails: {error}")) from None
+        return value
+
+    def integer(self, name: str, value: Any, low: int, good: Any) -> int:
+        whole = lambda x: low <= x <= INT32_MAX and x == int(x)
+        return int(self.plain(name, value, Range(f"an integer in [{low}, 2**31)", whole), good))
+
+    def flag(self, name: str, value: Any) -> bool:
+        if not isinstance(value, bool | np.bool_):
+            raise TypeError(self.fault(name, "a bool", value, "True or False"))
+        return bool(value)
+
+
+def is_plain_zero(value: Rate) -> bool:
+    return isinstance(value, float) and value == 0
+
+
+def rate_at(call: str, rate: Rate, count: Any, dtype: Any) -> jax.Array:
+    """The rate of update number `count`, counted from 0."""
+    value = rate(count) if callable(rate) else rate
+    if not _is_real_scalar(value):
+        raise TypeError(_not_a_schedule(call, f"{rate!r} returned {value!r}"))
+    return cast(value, dtype)
+
+
+def _not_a_schedule(call: str, fault: str) -> str:
+    return (
+        f"{call}: a schedule must map the count to one number, but {fault}. "
+        "If it is a factory, call it first."
+    )
+
+
+def _is_real_scalar(value: Any) -> bool:
+    if isinstance(value, jax.Array | np.ndarray | np.generic):
+        real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
+        return real and value.shape == ()
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)

@@ -1,0 +1,67 @@
+"""Match labels and masks to the leaves of the parameters."""
+
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+
+from optx._base.boxes import without_nnx_boxes
+from optx._base.trees import Path, Tree, is_none, leaf_name, names, paths
+
+
+def is_function(spec: Any) -> bool:
+    """An Equinox module of labels is callable too, but it is a tree."""
+    if isinstance(spec, jax.tree_util.Partial):
+        return True
+    return callable(spec) and jax.tree_util.all_leaves([spec])
+
+
+def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
+    """Each leaf's entry in `spec`: a tree like `params`, a prefix of it, or a function of it."""
+    tree = spec(without_nnx_boxes(params)) if is_function(spec) else spec
+    entries = {names(path): (path, entry) for path, entry in jax.tree.leaves_with_path(tree)}
+    found = {}
+    for path in paths(params):
+        owner = next((prefix for prefix in _prefixes(path) if prefix in entries), None)
+        if owner is None:
+            raise ValueError(
+                f"{call}: {name} has no entry for {leaf_name(path)}. Give a tree like the "
+                "parameters, a prefix of one, or a function from the parameters to either."
+            )
+        found[path] = entries[owner][1]
+
+    # A None may stand for any subtree that belongs to another group.
+    nodes = jax.tree.leaves_with_path(params, is_none)
+    known = {prefix for path, _ in nodes for prefix in _prefixes(path)}
+    holes = {names(path) for path, node in nodes if node is None}
+    for key, (path, _) in entries.items():
+        if nodes and key not in known and holes.isdisjoint(_prefixes(path)):
+            raise ValueError(
+                f"{call}: {name} has an entry for {leaf_name(path)}, but the parameters have no "
+                "such leaf. Remove it, or check its spelling."
+            )
+    return found
+
+
+def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Path]:
+    """The leaves for which `mask` is false."""
+    if mask is None:
+        return set()
+    entries = resolve(call, name, mask, params)
+    for path, entry in entries.items():
+        if isinstance(entry, Tracer) or np.ndim(entry) or np.asarray(entry).dtype != bool:
+            raise TypeError(
+                f"{call}: {name} must hold one plain bool for each leaf, but has {entry!r} for "
+                f"{leaf_name(path)}. Try jax.tree.map(lambda x: x.ndim > 1, params)."
+            )
+    return {path for path, entry in entries.items() if not entry}
+
+
+def _prefixes(path: Path) -> list[tuple[str, ...]]:
+    """The names under which a leaf's entry may stand, longest first.
+
+    NNX boxes each leaf under `.value` at `init` but not at `update`, so that name counts too.
+    """
+    full = (*names(path), "value")
+    return [full[:length] for length in range(len(full), -1, -1)]

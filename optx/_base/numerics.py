@@ -1,0 +1,113 @@
+"""Dtype rules, and the small pieces of arithmetic that several stages share.
+
+Functions that run once per leaf are jitted, so that leaves of one shape are traced only once.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx._base.trees import Tree
+
+INT32_MAX = 2**31 - 1
+
+
+def wide_dtype(x: Any) -> np.dtype:
+    """The dtype to compute in for the array `x`: its own, or float32 if that is wider."""
+    dtype = jnp.result_type(x)
+    return dtype if dtype.itemsize >= 4 else np.dtype("float32")
+
+
+def narrow_leaves(tree: Tree) -> Tree:
+    """`tree` with None at the leaves that are float32 or wider."""
+    return jax.tree.map(lambda x: x if jnp.result_type(x).itemsize < 4 else None, tree)
+
+
+def real_dtype(x: Any) -> np.dtype:
+    """`wide_dtype`, or that of the real part."""
+    return np.finfo(wide_dtype(x)).dtype
+
+
+def scalar_dtype(tree: Tree) -> np.dtype:
+    """The dtype of a learning rate or a norm that serves all leaves of `tree`."""
+    dtypes = {real_dtype(x) for x in jax.tree.leaves(tree)}
+    return max(dtypes, key=lambda dtype: dtype.itemsize, default=np.dtype("float32"))
+
+
+def widen(x: Any) -> jax.Array:
+    return cast(x, wide_dtype(x))
+
+
+def cast(x: Any, dtype: Any) -> jax.Array:
+    """`x` as a strongly typed array of `dtype`. It traces nothing if it is one already."""
+    if isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type:
+        return x
+    return jnp.asarray(x, dtype)
+
+
+def wide_zeros(params: Tree) -> Tree:
+    return jax.tree.map(lambda p: jnp.zeros_like(p, wide_dtype(p)), params)
+
+
+def zero_count() -> jax.Array:
+    return jnp.zeros((), jnp.int32)
+
+
+def increment(count: jax.Array) -> jax.Array:
+    """`count + 1`, stopping at the largest int32 instead of wrapping."""
+    return jnp.minimum(count, INT32_MAX - 1) + 1
+
+
+def all_of(*flags: jax.Array | None) -> jax.Array | None:
+    """The conjunction of the flags that are not None."""
+    known = [flag for flag in flags if flag is not None]
+    return functools.reduce(jnp.logical_and, known) if known else None
+
+
+def keep(ok: jax.Array | None, new: Tree, old: Tree) -> Tree:
+    """`new` if `ok`, and otherwise the bits of `old`. Without a guard, `ok` is None."""
+    return new if ok is None else jax.tree.map(lambda n, o: jnp.where(ok, n, o), new, old)
+
+
+def rescaled(x: Any, factor: jax.Array | None, live: jax.Array | None) -> jax.Array:
+    """`x * factor` in float32 or wider, or -0.0 unless `live`."""
+    return widen(x) if factor is None and live is None else _rescaled(x, factor, live)
+
+
+@jax.jit
+def _rescaled(x: jax.Array, factor: jax.Array | None, live: jax.Array | None) -> jax.Array:
+    x = widen(x)
+    if factor is not None:
+        x = x * factor.astype(x.dtype)
+    return keep(live, x, -np.zeros((), x.dtype))
+
+
+def abs_square(x: jax.Array) -> jax.Array:
+    return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
+
+
+@jax.custom_jvp
+def safe_sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 at 0 instead of inf."""
+    return jnp.sqrt(x)
+
+
+@safe_sqrt.defjvp
+def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    (x,), (dx,) = primals, tangents
+    root = safe_sqrt(x)
+    return root, dx * jnp.where(x > 0, 0.5 / jnp.where(x > 0, root, 1), 0)
+
+
+def take(x: jax.Array, indices: jax.Array | np.ndarray) -> jax.Array:
+    """`x[indices]`, for indices that are known to be in range and so need no check."""
+    return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def may_be_sharded(x: Any) -> bool:
+    """Whether stacking or reshaping `x` could move data between devices."""
+    mesh = jax.typeof(x).sharding.mesh
+    return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())

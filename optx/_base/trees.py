@@ -1,0 +1,155 @@
+"""Pytree helpers, whose errors name the leaf at fault."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any, Protocol, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Tree = Any
+Path = tuple[Any, ...]
+T = TypeVar("T")
+
+
+def is_none(x: Any) -> bool:
+    return x is None
+
+
+def leaf_name(path: Path) -> str:
+    return jax.tree_util.keystr(path) or "the root leaf"
+
+
+def paths(tree: Tree) -> list[Path]:
+    return [path for path, _ in jax.tree.leaves_with_path(tree)]
+
+
+def is_trainable(x: Any) -> bool:
+    """Whether `x` is floating or complex. Stages never see any other leaf."""
+    dtype = getattr(x, "dtype", None)
+    if dtype is None:
+        return isinstance(x, float | complex)
+    return jnp.issubdtype(dtype, jnp.inexact)
+
+
+def is_float0(x: Any) -> bool:
+    return getattr(x, "dtype", None) == jax.dtypes.float0
+
+
+def trainable(tree: Tree) -> Tree:
+    return jax.tree.map(lambda x: x if is_trainable(x) else None, tree)
+
+
+def drop(tree: Tree, dropped: Collection[Path]) -> Tree:
+    """`tree` with None at the given paths."""
+    if not dropped:
+        return tree
+    return jax.tree.map_with_path(lambda path, x: None if path in dropped else x, tree)
+
+
+def overlay(base: Tree, top: Tree) -> Tree:
+    """The leaves of `top`, and those of `base` where `top` has None."""
+    return jax.tree.map(lambda b, t: b if t is None else t, base, top, is_leaf=is_none)
+
+
+def unzip(like: Tree, tuples: Tree, length: int) -> list[Tree]:
+    """Turn a tree shaped as `like`, with a tuple at each leaf, into one tree per position."""
+    structure = jax.tree.structure(like)
+    rows = structure.flatten_up_to(tuples)
+    return [structure.unflatten([row[i] for row in rows]) for i in range(length)]
+
+
+def find(tree: Tree, kind: type[T] | tuple[type[T], ...]) -> list[T]:
+    """The outermost nodes of `tree` that are instances of `kind`."""
+    is_kind = lambda node: isinstance(node, kind)
+    return [node for node in jax.tree.leaves(tree, is_leaf=is_kind) if is_kind(node)]
+
+
+def replace(tree: Tree, kind: type | tuple[type, ...], nodes: Iterable[Any]) -> Tree:
+    """`tree` with `nodes` in place of those that `find` returns, in the same order."""
+    is_kind, remaining = lambda node: isinstance(node, kind), iter(nodes)
+    return jax.tree.map(lambda x: next(remaining) if is_kind(x) else x, tree, is_leaf=is_kind)
+
+
+class _Dispatches(Protocol):
+    @property
+    def registry(self) -> Mapping[Any, Any]: ...
+
+
+def registered(function: _Dispatches) -> tuple[type, ...]:
+    """The classes for which a `functools.singledispatch` function has its own implementation.
+
+    That is how a lower layer asks a question of state classes that it does not know.
+    """
+    return tuple(cls for cls in function.registry if cls is not object)
+
+
+def names(path: Path) -> tuple[str, ...]:
+    """The keys of a path as strings, so that a dict can match a FrozenDict or a module."""
+    return tuple(jax.tree_util.keystr((key,), simple=True) for key in path)
+
+
+def check_alike(
+    call: str,
+    roles: tuple[str, str],
+    first: Tree,
+    second: Tree,
+    is_leaf: Callable[[Any], bool] | None = None,
+) -> None:
+    """Refuse trees that differ in structure or shapes, since a shape might broadcast."""
+    (a, a_structure), (b, b_structure) = (
+        jax.tree.flatten_with_path(tree, is_leaf) for tree in (first, second)
+    )
+    if a_structure != b_structure:
+        for has, lacks, (name, other) in ((a, b, roles), (b, a, roles[::-1])):
+            known = {path for path, _ in lacks}
+            for path, _ in has:
+                if path not in known:
+                    raise ValueError(
+                        f"{call}: {leaf_name(path)} is in the {name} but not in the {other}. "
+                        "Both must be the same tree; check the order of the arguments too."
+                    )
+        raise ValueError(
+            f"{call}: the {roles[0]} and the {roles[1]} must be the same tree, "
+            f"got {a_structure} and {b_structure}."
+        )
+    for (path, x), (_, y) in zip(a, b, strict=True):
+        if x is not None and y is not None and np.shape(x) != np.shape(y):
+            raise ValueError(
+                f"{call}: {leaf_name(path)} has shape {np.shape(x)} in the {roles[0]} but "
+                f"{np.shape(y)} in the {roles[1]}. The shapes must be equal."
+            )
+
+
+def check_pairs(call: str, name: str, grads: Tree, params: Tree) -> None:
+    """Refuse gradients or updates that do not fit `params`, leaf for leaf. None fits any leaf."""
+    check_alike(call, (name, "parameters"), grads, params, is_none)
+    leaves = jax.tree.leaves_with_path(grads, is_none)
+    for (path, g), p in zip(leaves, jax.tree.leaves(params, is_none), strict=True):
+        if g is None:
+            continue
+        if not is_trainable(p) and not is_float0(g):
+            remedy = "Only floating parameters train: give it None or float0, or make it a float."
+        elif is_trainable(p) and not is_trainable(g):
+            remedy = "A floating parameter needs a floating value."
+        elif jnp.iscomplexobj(g) and not jnp.iscomplexobj(p):
+            remedy = "A real parameter needs a real value."
+        else:
+            continue
+        raise ValueError(
+            f"{call}: {leaf_name(path)} is {_kind(p)} in the parameters but {_kind(g)} in the "
+            f"{name}. {remedy}"
+        )
+
+
+def refuse_complex(call: str, tree: Tree) -> None:
+    for path, x in jax.tree.leaves_with_path(tree):
+        if jnp.iscomplexobj(x):
+            raise ValueError(
+                f"{call}: {leaf_name(path)} is complex, for which this has no meaning. "
+                "Send complex leaves to another group with partition."
+            )
+
+
+def _kind(x: Any) -> str:
+    return "None" if x is None else str(getattr(x, "dtype", type(x).__name__))

@@ -1,0 +1,199 @@
+"""Workarounds for what XLA's compilers do. Each is a plain operation, written in an odd way.
+
+Each docstring gives the plain operation, and what goes wrong with it. `tests/test_xla.py` puts the
+plain operation in the workaround's place, and so shows whether this version of jax still needs it.
+Call these as `xla.name(...)`, so that readers can spot them and that test can replace them.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.core import Tracer
+
+from optx._base.numerics import keep, widen
+from optx._base.trees import Tree
+
+T = TypeVar("T")
+
+# A CPU fuses a reduction with the arithmetic before it only over an axis of at most this length.
+# Over a longer axis, it first writes the result of that arithmetic to memory.
+LONGEST_FUSED_AXIS = 32
+
+_PINNED = jnp.float16, jnp.bfloat16, jnp.float32
+
+
+# The first workarounds keep results right.
+
+
+def pinned(tree: Tree) -> Tree:
+    """`tree`, in a form that makes every reader of a leaf see the same value on a GPU.
+
+    The GPU compiler deletes a cast to half precision that is cast back, and decides that reader by
+    reader. So the guard could see a finite float32 value where a later stage sees a float16 inf.
+    A `reduce_precision` to the leaf's own precision prevents that, and is then compiled away.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    at_risk = lambda x: isinstance(x, Tracer) and x.dtype in _PINNED
+    chosen = [x for x in leaves if at_risk(x)]
+    done = iter(_pinned(chosen) if chosen else ())
+    return structure.unflatten([next(done) if at_risk(x) else x for x in leaves])
+
+
+@jax.jit
+def _pinned(leaves: list[jax.Array]) -> list[jax.Array]:
+    pin = lambda x: lax.reduce_precision(x, jnp.finfo(x.dtype).nexp, jnp.finfo(x.dtype).nmant)
+    return lax.platform_dependent(leaves, cpu=list, default=lambda xs: list(map(pin, xs)))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def rounded(x: jax.Array, half: Any) -> jax.Array:
+    """`x.astype(half).astype(float32)`, which the GPU compiler would delete in that form."""
+    if half == jnp.bfloat16:
+        return lax.reduce_precision(x, 8, 7)
+    # For any other dtype, `reduce_precision` would flush the subnormals to zero.
+    return widen((pinned if half == jnp.float16 else lax.optimization_barrier)(x.astype(half)))
+
+
+@rounded.defjvp
+def _rounded_jvp(half: Any, primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    # The derivative is not rounded, since float16 would flush a small one to zero.
+    return rounded(*primals, half), *tangents
+
+
+def keep_bfloat16(ok: jax.Array | None, new: jax.Array, old: jax.Array) -> jax.Array:
+    """`keep(ok, new, old)`. A CPU selects bfloat16 in float32, which does not keep every bit."""
+    return lax.bitcast_convert_type(keep(ok, _bits(new), _bits(old)), jnp.bfloat16)
+
+
+# The next ones save memory, or passes over it.
+
+
+def materialized_on_cpu(x: jax.Array) -> jax.Array:
+    """`x`, written to memory once. A CPU kernel has one output, so each reader would compute `x`.
+
+    jax 0.10 ignores this request, which costs time but does no other harm.
+    """
+    return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
+
+
+def materialized_indices(x: jax.Array) -> jax.Array:
+    """`x`, written to memory once. XLA would repeat its arithmetic in every gather that reads it.
+
+    XLA never fuses a scatter into its readers, and this holds on every device and version.
+    """
+    everywhere = jnp.arange(x.size, dtype=jnp.int32)
+    return set_in_place(jnp.zeros(x.size, x.dtype), everywhere, x.ravel()).reshape(x.shape)
+
+
+def unmerged(tree: Tree) -> Tree:
+    """`tree`, such that XLA does not merge a computation on it with an earlier computation.
+
+    Merging two equal computations keeps the first result in memory until the second is due.
+    Merging a sum of partial sums into one sum stops it from sharing a kernel with other reductions.
+    """
+    is_large = lambda x: isinstance(x, Tracer) and x.ndim
+    return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_large(x) else x, tree)
+
+
+def fused_reduction(combine: Callable[..., jax.Array], x: jax.Array, axis: int) -> jax.Array:
+    """The sum or the maximum of `abs(x)` along a short axis, for `jnp.add` or `jnp.maximum`.
+
+    A CPU hands a plain sum or maximum to a library, and first writes its operand to memory. That is
+    a float32 copy of a half-precision leaf. XLA does not recognize this form, so it fuses it.
+    """
+    of_magnitudes = lambda a, b: combine(jnp.abs(a), jnp.abs(b))
+    return lax.reduce(x, np.zeros((), x.dtype), of_magnitudes, (axis,))
+
+
+def weighted_square(weight: jax.Array, x: jax.Array) -> jax.Array:
+    """`weight * abs(x)**2`. XLA would share that square with the guard's norm, through memory."""
+    return (weight * x * x.conj()).real
+
+
+def weighted_sum(weight: jax.Array, state: jax.Array, x: jax.Array) -> jax.Array:
+    """`weight * (state + x)`. A second reader would compute that again, from a copy of `state`."""
+    return weight * state + weight * x
+
+
+def set_in_place(x: jax.Array, indices: jax.Array, values: jax.Array | float) -> jax.Array:
+    """`x.ravel().at[indices].set(values).reshape(x.shape)`, for indices that ascend.
+
+    XLA does not update a buffer in place through a reshape, so this indexes `x` in its own shape.
+    """
+    inner = []
+    for length in map(np.int32, x.shape[:0:-1]):
+        inner.insert(0, lax.rem(indices, length))
+        indices = lax.div(indices, length)
+    slots = jnp.atleast_1d(x).at[(indices, *inner)]
+    return slots.set(
+        values,
+        indices_are_sorted=True,
+        unique_indices=True,
+        mode="promise_in_bounds",
+        wrap_negative_indices=False,
+    ).reshape(x.shape)
+
+
+def zeros_after(x: jax.Array) -> jax.Array:
+    """`zeros_like(x)` for a finite `x`, computed after `x`.
+
+    Constant zeros could be written before the last read of the buffer that they replace. To be
+    safe from that, XLA would copy the buffer.
+    """
+    return x - x
+
+
+def ordered_after(x: jax.Array, earlier: jax.Array) -> jax.Array:
+    """`x`, available only once `earlier` is, which must not be negative.
+
+    A CPU gives separate scratch buffers to computations that it is free to run at the same time.
+    """
+    return jnp.where(earlier < 0, 0, x)
+
+
+def overwriting(new: jax.Array, old: jax.Array, count: jax.Array) -> jax.Array:
+    """`new`, for a field of the state whose `old` value nothing else reads. `count` is any count.
+
+    jit drops an input that is not read. Its donated buffer is then missing, so each later scalar of
+    the state is paired with another's buffer, and all of them are copied.
+    """
+    return jnp.where(count < 0, old, new)
+
+
+def at_most_one_of(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T) -> T:
+    """`lax.switch` to the branch whose flag is true, or `operand` itself if no flag is.
+
+    In a single switch, XLA would copy every buffer. In a conditional each, it works in place.
+    """
+    for flag, branch in branches:
+        operand = lax.cond(flag, branch, lambda same: same, operand)
+    return operand
+
+
+# The last ones only save time on a CPU. `python3 run.py bench step workarounds` measures them.
+
+
+def old_where_unchanged(unchanged: jax.Array, old: jax.Array, total: jax.Array) -> jax.Array:
+    """`where(unchanged, old, total)`, where `total` is `old + 0` at the unchanged elements.
+
+    Adding zero can only clear bits, so an OR puts them back. The select is slower under jax 0.10.
+    """
+    restored = _bits(total) | jnp.where(unchanged, _bits(old), 0)
+    return lax.bitcast_convert_type(restored, old.dtype)
+
+
+def unless_one(compute: Callable[[jax.Array | None], T], gain: jax.Array) -> T:
+    """`compute(gain)` for a gain that is nearly always 1, for which it is `compute(None)`.
+
+    Multiplying a sum's operand by the gain costs a CPU time, and a conditional costs it none.
+    """
+    return lax.cond(gain > 1, compute, lambda _: compute(None), gain)
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    return lax.bitcast_convert_type(x, f"uint{8 * x.dtype.itemsize}")

@@ -1,0 +1,1 @@
+"""How stages run, and how a bad step is skipped. Start reading at `protocol`."""

@@ -1,0 +1,51 @@
+"""Add updates to parameters."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx._base import xla
+from optx._base.numerics import wide_dtype
+from optx._base.trees import Tree, check_pairs, is_none, is_trainable
+
+
+def apply_updates(params: Tree, updates: Tree) -> Tree:
+    """Add each update at the wider dtype, and round once to the parameter's.
+
+    Where an update is zero the parameter keeps its bits, even a -0.0 or a subnormal that an
+    addition would flush, and the derivative is still that of the sum. A leaf whose update is None
+    or float0 is returned as it is.
+
+    Examples:
+        >>> params = jnp.ones(2, jnp.float16)
+        >>> optx.apply_updates(params, jnp.array([0.5, -0.0]))
+        Array([1.5, 1. ], dtype=float16)
+    """
+    check_pairs("apply_updates", "updates", updates, params)
+    apply = lambda p, u: _add_leaf(p, u) if is_trainable(u) else p
+    return jax.tree.map(apply, params, updates, is_leaf=is_none)
+
+
+def _sum(param: jax.Array, update: jax.Array) -> jax.Array:
+    with jax.numpy_dtype_promotion("standard"):
+        dtype = jnp.promote_types(wide_dtype(param), wide_dtype(update))
+    return (param.astype(dtype) + update.astype(dtype)).astype(param.dtype)
+
+
+@jax.custom_jvp
+def _add(param: jax.Array, update: jax.Array) -> jax.Array:
+    total = _sum(param, update)
+    if jnp.iscomplexobj(param):
+        return jnp.where(update == 0, param, total)
+    return xla.old_where_unchanged(update == 0, param, total)
+
+
+@_add.defjvp
+def _add_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return _add(*primals), _sum(*tangents)
+
+
+@jax.jit
+def _add_leaf(param: jax.Array, update: jax.Array) -> jax.Array:
+    return _add(param, update)

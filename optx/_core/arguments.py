@@ -1,0 +1,91 @@
+"""Check the gradients and parameters that `update` is given, and set aside what does not train."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx._base.numerics import cast, wide_dtype
+from optx._base.trees import (
+    Path,
+    Tree,
+    check_pairs,
+    is_float0,
+    is_none,
+    is_trainable,
+    leaf_name,
+    trainable,
+)
+
+
+def floating_gradients(call: str, grads: Tree) -> Tree:
+    """The gradients with None at every leaf that does not train, when there are no parameters."""
+    for path, g in jax.tree.leaves_with_path(grads):
+        if not is_trainable(g) and not is_float0(g):
+            raise ValueError(
+                f"{call}: the gradient of {leaf_name(path)} must be floating, float0 or None, "
+                f"got {getattr(g, 'dtype', type(g).__name__)}. "
+                "The order is tx.update(grads, state, params)."
+            )
+    return trainable(grads)
+
+
+def paired_gradients(call: str, grads: Tree, params: Tree) -> Tree:
+    """As `floating_gradients`, once they are known to fit `params` leaf for leaf.
+
+    Each comes in the precision of its parameter's state, so that the guard judges what is stored.
+    """
+    try:
+        check_pairs(call, "gradients", grads, params)
+    except ValueError as error:
+        raise ValueError(_other_protocol(call, grads, params) or str(error)) from None
+
+    def fitted(grad: Any, param: Any) -> Any:
+        if not is_trainable(grad):
+            return None
+        return grad if wide_dtype(grad) == wide_dtype(param) else cast(grad, wide_dtype(param))
+
+    return jax.tree.map(fitted, grads, params, is_leaf=is_none)
+
+
+def without_gradient(grads: Tree, params: Tree) -> dict[Path, Any]:
+    """The floating parameters whose gradient is None."""
+    have = {path for path, _ in jax.tree.leaves_with_path(grads)}
+    return {path: p for path, p in jax.tree.leaves_with_path(params) if path not in have}
+
+
+def no_update_in_float8(param: Any) -> jax.Array | None:
+    """The update of a frozen float8 leaf, or None for any other leaf.
+
+    JAX refuses to add float32 to float8, as `optax.apply_updates` would for the usual update. A
+    weakly typed zero, which `where` makes from Python numbers, can be added to either.
+    """
+    dtype = jnp.result_type(param)
+    has_zero = dtype.itemsize == 1 and np.zeros((), np.float32).astype(dtype) == 0
+    return jnp.where(jnp.zeros_like(param, bool), -0.0, -0.0) if has_zero else None
+
+
+def _other_protocol(call: str, grads: Tree, params: Tree) -> str | None:
+    """The cause, if the trees differ in the way that one of optax's special transforms needs."""
+    structure = jax.tree.structure(grads)
+    if getattr(params, "_fields", ()) and all(jax.tree.structure(p) == structure for p in params):
+        return (
+            f"{call}: the parameters are a {type(params).__name__} of {len(params)} copies of the "
+            "model, but the gradients are for one. A transform that needs this, as optax.lookahead "
+            "does, cannot be a stage. Put it outside: optax.lookahead(optx.chain(...), ...)."
+        )
+    return per_example_error(call, grads, params)
+
+
+def per_example_error(call: str, grads: Tree, like: Tree) -> str | None:
+    """The error to give if each gradient is a batch of arrays shaped as the leaf of `like`."""
+    batched, single = ([np.shape(x) for x in jax.tree.leaves(tree)] for tree in (grads, like))
+    if not (batched and all(batched) and [shape[1:] for shape in batched] == single):
+        return None
+    return (
+        f"{call}: every gradient has one more leading axis than its parameter, but the shapes must "
+        "be equal. Per-example gradients, as optax.contrib.dpsgd takes them, must be reduced "
+        "before they reach optx: optax.chain(optax.contrib.differentially_private_aggregate(...), "
+        "optx.chain(...))."
+    )

@@ -1,0 +1,30 @@
+"""The wrapper that runs stages in a row. A transform that holds one is run by the guard."""
+
+from typing import Any
+
+import jax
+
+from optx._base.trees import Path, Tree
+from optx._core import placement
+from optx._core.protocol import Context, Flow, Passes, Placement, Stage
+
+
+class Chain(Stage):
+    name = "chain"
+    state_type = tuple
+    placement = Placement(Passes.ALL)
+
+    def __init__(self, children: tuple[Stage, ...], checks_updates: bool) -> None:
+        self.children, self.checks_updates = children, checks_updates
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> tuple[Any, ...]:
+        states = tuple(child.init(params, frozen) for child in self.children)
+        placement.check_stateless_before_exchange(self, [bool(jax.tree.leaves(s)) for s in states])
+        return states
+
+    def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
+        states, stages = [], [(c.name, old) for c, old in zip(self.children, state, strict=True)]
+        for i, (child, old) in enumerate(zip(self.children, state, strict=True)):
+            flow, new = child.run(flow, old, ctx._replace(later=(*stages[i + 1 :], *ctx.later)))
+            states.append(new)
+        return flow, tuple(states)

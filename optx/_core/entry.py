@@ -1,0 +1,134 @@
+"""The public `init` and `update` of a stage, and the way back from them to the stage."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.sharding import NamedSharding, PartitionSpec
+
+from optx._base import xla
+from optx._base.numerics import narrow_leaves
+from optx._base.trees import Path, Tree, drop, is_none, leaf_name, overlay, paths, trainable
+from optx._core import placement
+from optx._core.arguments import (
+    floating_gradients,
+    no_update_in_float8,
+    paired_gradients,
+    without_gradient,
+)
+from optx._core.chain import Chain
+from optx._core.foreign import Foreign, note_call
+from optx._core.gate import LossScaleGate
+from optx._core.guard import Guard
+from optx._core.protocol import Context, Flow, GradientTransformation, Stage, Transform
+from optx._core.record import GuardState
+from optx._core.state_check import state_error
+
+
+def transformation(stage: Stage) -> GradientTransformation:
+    """The public transform of a new stage, once that has passed the rules of placement."""
+    placement.check(stage)
+    entry = _Entry(stage)
+    return GradientTransformation(entry.init, entry.update)
+
+
+def as_stage(call: str, name: str, tx: Transform) -> Stage:
+    """The stage behind one of our transforms, or an adapter around anyone else's."""
+    init, update = getattr(tx, "init", None), getattr(tx, "update", None)
+    if isinstance(tx, type) or not (callable(init) and callable(update)):
+        if callable(tx):
+            factory = getattr(tx, "__name__", "factory")
+            remedy = f"If it is a factory, call it: {factory}(...)."
+        elif isinstance(tx, list | tuple):
+            remedy = "To run several in a row, use chain(*stages)."
+        else:
+            remedy = "Try optx.adam(1e-3), or GradientTransformation(init, update)."
+        raise TypeError(f"{call}: {name} must have init and update, got {tx!r}. {remedy}")
+    entry = getattr(update, "__self__", None)
+    if isinstance(entry, _Entry) and init == entry.init:
+        return entry.stage
+    return Foreign(f"{call}: {name}", init, update)
+
+
+class _Entry:
+    """Does what only the outermost transform must do. A wrapper calls the stage directly."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage = stage
+        self.guarded = any(isinstance(held, Chain) for held in stage.walk())
+        # A bare loss scale cannot step, but its state serves `scale_loss` and `state_dict`.
+        scaled = any(isinstance(held, LossScaleGate) for held in stage.walk())
+        self.body = Guard(stage) if self.guarded or scaled else stage
+
+    def init(self, params: Tree) -> Any:
+        note_call(self.stage, None)
+        # Only the state's shapes matter to a caller who passes shapes, so zeros stand in for them.
+        array = lambda x: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x
+        params = jax.tree.map(array, trainable(params))
+        return _on_mesh_of(params, self.first_state(params))
+
+    def first_state(self, params: Tree) -> Any:
+        return self.body.init(params, self.stage.frozen(params))
+
+    def update(
+        self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
+    ) -> tuple[Tree, Any]:
+        call = self.stage.name
+        if not self.guarded:
+            placement.check_unguarded(self.stage)
+        if type(updates) in {GuardState, self.stage.state_type} - {tuple, object}:
+            raise TypeError(
+                f"{call}: got a state in place of the gradients. "
+                "The order is tx.update(grads, state, params)."
+            )
+        if params is None:
+            given = grads = floating_gradients(call, updates)
+            constants = frozenset()
+            if error := state_error(call, self, state, grads, from_gradients=True):
+                raise error
+        else:
+            grads = paired_gradients(call, updates, params)
+            grads, given, constants = self._trained(grads, state, trainable(params))
+            params = overlay(given, xla.pinned(narrow_leaves(given)))
+
+        ctx = Context(params, given, extra, self.stage.frozen(given) | constants)
+        note_call(self.stage, ctx)
+        flow, state = self.body.run(Flow(xla.pinned(grads)).zeroed(ctx.frozen), state, ctx)
+        frozen = drop(given, set(paths(given)) - ctx.frozen)
+        results = overlay(flow.materialize(), jax.tree.map(no_update_in_float8, frozen))
+        return overlay(updates, drop(results, constants)), state
+
+    def _trained(self, grads: Tree, state: Any, params: Tree) -> tuple[Tree, Tree, frozenset[Path]]:
+        """The gradients and the parameters that the state is for, and the constants among them.
+
+        A parameter whose gradient is None does not train, and as a rule `init` has not seen it. But
+        if `init` got a whole Equinox model, the state has room for numbers such as a dropout rate.
+        """
+        idle = without_gradient(grads, params)
+        trained = drop(params, idle)
+        if not (error := state_error(self.stage.name, self, state, trained)):
+            return grads, trained, frozenset()
+        if not idle or state_error(self.stage.name, self, state, params):
+            raise error
+        for path, param in idle.items():
+            if not jax.typeof(param).weak_type:
+                raise ValueError(
+                    f"{self.stage.name}: the gradient of {leaf_name(path)} is None, but the state "
+                    "was made to train it. Leave it out of the parameters that init gets, or send "
+                    "it to freeze() with partition."
+                )
+        filled = lambda g, p: jnp.zeros_like(p) if g is None and p is not None else g
+        return jax.tree.map(filled, grads, params, is_leaf=is_none), params, frozenset(idle)
+
+
+def _on_mesh_of(params: Tree, state: Any) -> Any:
+    """Replicate counters and the like over the parameters' mesh, where a step would put them."""
+    concrete = lambda x: isinstance(x, jax.Array) and not isinstance(x, Tracer)
+    on_mesh = lambda x: concrete(x) and isinstance(x.sharding, NamedSharding)
+    meshes = {x.sharding.mesh for x in jax.tree.leaves(params) if on_mesh(x)}
+    if len(meshes) != 1:
+        return state
+    replicated = NamedSharding(meshes.pop(), PartitionSpec())
+    place = lambda x: jax.device_put(x, replicated) if concrete(x) and not on_mesh(x) else x
+    return jax.tree.map(place, state)

@@ -1,0 +1,122 @@
+"""Put the skip record into words, for a person."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import Tracer
+
+from optx._base.boxes import without_boxes
+from optx._base.trees import Tree, find, leaf_name, registered, trainable
+from optx._core.gate import Diagnosis, diagnose, is_stuck
+from optx._core.record import Fault, GuardState, SkipRecord
+from optx._core.report import guard_state
+
+_LISTED = 8
+
+_CHECK_THE_MODEL = (
+    "look for NaN in the batch, and for log(0) or 0/0 in the model. If the forward pass overflows "
+    "float16, as attention logits can, no loss scale can cure it: run that part under "
+    "optx.amp.full_precision(), or use bfloat16."
+)
+_CHECK_THE_STAGES = "check the schedules, and any stage that divides or takes a root."
+# Any other fault comes from a gate, and the gate's own `diagnose` puts it into words.
+_DIAGNOSES = {
+    Fault.OVERFLOW: Diagnosis(
+        ("the gradients held an inf, or were too large to square",), _CHECK_THE_MODEL
+    ),
+    Fault.NAN: Diagnosis(("the gradients held a NaN",), _CHECK_THE_MODEL),
+    Fault.UPDATE: Diagnosis(
+        ("a stage made a non-finite update from finite gradients",), _CHECK_THE_STAGES
+    ),
+    Fault.STATE: Diagnosis(
+        ("a stage turned its state non-finite on finite gradients",), _CHECK_THE_STAGES
+    ),
+}
+_LEAF_CAUSES = {Fault.OVERFLOW: "inf or too large", Fault.NAN: "NaN", Fault.UPDATE: "bad update"}
+
+
+def explain(state: Any, params: Tree) -> str:
+    """Say when the last skip was, which leaves caused it, whether the run is stuck, what to try.
+
+    Args:
+        state: As for `report`, but outside `jit`.
+        params: The parameters, which give the leaves their names.
+
+    Examples:
+        >>> tx, params = optx.chain(optx.sgd(0.1)), {"b": jnp.ones(2), "w": jnp.ones(2)}
+        >>> _, state = tx.update({**params, "w": jnp.array([1, jnp.nan])}, tx.init(params))
+        >>> print(optx.explain(state, params))  # doctest: +ELLIPSIS
+        0 steps taken, 1 skipped.
+        The last skip was call 1, the latest: the gradients held a NaN.
+          ['w']: NaN
+        If it goes on, look for NaN in the batch, ...
+    """
+    guard = guard_state("explain", state)
+    record, scale, _ = guard
+    leaves = jax.tree.leaves_with_path(trainable(params))
+    if len(leaves) > np.size(record.leaf_faults):
+        # A whole Equinox model also has Python floats, such as dropout rates, which `init` lacked.
+        leaves = [(path, x) for path, x in leaves if not isinstance(x, float)] or leaves
+    _check_readable(record, len(leaves))
+    record = SkipRecord(*jax.device_get(record))
+    steps, skipped = int(record.steps), int(record.skipped)
+    lines = [f"{steps} steps taken, {skipped or 'none'} skipped."]
+    if scale is not None:
+        lines[0] += f" The loss scale is {float(scale.scale):.10g}."
+    if skipped:
+        since = steps - int(record.steps_at_skip)
+        when = f"{since} good step{'s' * (since > 1)} ago" if since else "the latest"
+        call = int(record.steps_at_skip) + skipped
+        diagnosis = _diagnosis(guard, record)
+        lines.append(f"The last skip was call {call}, {when}: {'; '.join(diagnosis.causes)}.")
+        faults = zip(leaves, record.leaf_faults, strict=False)
+        lines += _listed([f"{leaf_name(p)}: {_LEAF_CAUSES[Fault(f)]}" for (p, _), f in faults if f])
+        lines.append(_advice(record, diagnosis))
+    if broken := [leaf_name(path) for path, p in leaves if not jnp.isfinite(p).all()]:
+        lines.append(
+            "These parameters are not finite. Restore a checkpoint, and lower the learning rate:"
+        )
+        lines += _listed(broken)
+    return "\n".join(lines)
+
+
+def _diagnosis(guard: GuardState, record: SkipRecord) -> Diagnosis:
+    diagnosis = _DIAGNOSES.get(Fault(int(record.fault)), Diagnosis((), "check the gates."))
+    for state in find(guard, registered(diagnose)):
+        diagnosis = diagnose(without_boxes(state), record, diagnosis)
+    return diagnosis
+
+
+def _advice(record: SkipRecord, diagnosis: Diagnosis) -> str:
+    streak, remedy = int(record.consecutive_skipped), diagnosis.remedy
+    if streak == 0:
+        if record.skipped > 20 and record.skipped > record.steps // 10:
+            return f"The run goes on, but skips often. To find out why, {remedy}"
+        return "The run has recovered. A rare skip is harmless, and normal under a dynamic scale."
+    if diagnosis.outlook:
+        return diagnosis.outlook
+    if is_stuck(record):
+        return f"The run is stuck: {streak} skipped in a row. To free it, {remedy}"
+    return f"If it goes on, {remedy}"
+
+
+def _listed(items: list[str]) -> list[str]:
+    more = [f"and {len(items) - _LISTED} more"] if len(items) > _LISTED else []
+    return [f"  {item}" for item in items[:_LISTED] + more]
+
+
+def _check_readable(record: SkipRecord, leaves: int) -> None:
+    if isinstance(record.steps, Tracer):
+        raise TypeError("explain: the state is being traced. Call it outside jit, or use report.")
+    if np.ndim(record.steps):
+        raise ValueError(
+            f"explain: this is a batch of states, of shape {np.shape(record.steps)}. "
+            "Pick one with jax.tree.map(lambda x: x[i], state)."
+        )
+    if len(record.leaf_faults) != max(leaves, 1):
+        raise ValueError(
+            f"explain: params has {leaves} floating leaves, but the state was made for "
+            f"{len(record.leaf_faults)}. Pass the tree that was given to init."
+        )

@@ -1,0 +1,108 @@
+"""Run someone else's `init` and `update` as a stage, under the rules that ours follow."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from optx._base.numerics import cast, keep, widen
+from optx._base.trees import Path, Tree, check_alike, find, is_trainable, leaf_name
+from optx._core import placement
+from optx._core.arguments import per_example_error
+from optx._core.protocol import Context, Flow, Stage
+from optx._core.record import GuardState
+from optx._core.state_check import remembering
+
+_CALLS: ContextVar[list[tuple[Stage, Context | None]] | None] = ContextVar("optx", default=None)
+
+
+def note_call(stage: Stage, ctx: Context | None) -> None:
+    """Tell the `Foreign` stage that is running, if any, of a call to a transform of ours.
+
+    Only so can it learn what it wraps. The context is that of `update`, and None for `init`.
+    """
+    if (calls := _CALLS.get()) is not None:
+        calls.append((stage, ctx))
+
+
+@contextlib.contextmanager
+def _noting_calls() -> Iterator[list[tuple[Stage, Context | None]]]:
+    token = _CALLS.set(calls := [])
+    try:
+        yield calls
+    finally:
+        _CALLS.reset(token)
+    for call in calls:
+        note_call(*call)  # Wrappers nest, and an outer one hides all that an inner one does.
+
+
+class Foreign(Stage):
+    """Such a stage does not know the verdict, so it always runs, and is rolled back afterwards."""
+
+    state_type = object
+
+    def __init__(self, name: str, init: Callable[..., Any], update: Callable[..., Any]) -> None:
+        self.name, self.their_init, self.their_update = name, init, update
+        signature = inspect.signature(update)
+        try:
+            named = signature.bind_partial("updates", "state", "params").arguments
+        except TypeError:
+            raise TypeError(
+                f"{name} has update{signature}, but must take (updates, state, params=None)."
+            ) from None
+        rest = [p for p in signature.parameters.values() if p.name not in named]
+        self.takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
+        self.takes = {p.name for p in rest}
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
+        return remembering(self, self._init, jax.tree.map(widen, params))
+
+    def _init(self, params: Tree) -> Any:
+        with _noting_calls() as calls:
+            state = self.their_init(params)
+        for stage, _ in calls:
+            placement.check_hidden_init(self.name, stage)
+        # Copy every leaf, since a state that holds the parameters themselves cannot be donated.
+        return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return ctx.once(self._step, flow, state)  # It may have side effects.
+
+    def _step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        extra = {k: v for k, v in ctx.extra.items() if self.takes_any or k in self.takes}
+        params = jax.tree.map(widen, ctx.params)
+        with _noting_calls() as calls:
+            result = self.their_update(flow.values(), state, params, **extra)
+        for stage, inside in calls:
+            if inside:
+                placement.check_hidden_update(self.name, stage, inside, ctx)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(
+                f"{self.name} must return (updates, state), got a {type(result).__name__}."
+            )
+        updates, new = result
+        if error := per_example_error(self.name, flow.tree, updates):
+            raise ValueError(error)
+        check_alike(self.name, ("updates it returned", "gradients"), updates, flow.tree)
+        check_alike(self.name, ("state it returned", "state it was given"), new, state)
+        if ctx.late:
+            # A chain inside this stage has a guard of its own. If that skips, the whole step must.
+            for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
+                skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
+                ctx.late.veto(keep(ctx.ok, skipped.any(), False))
+        return Flow(updates), keep(
+            ctx.ok, jax.tree.map_with_path(self._as_before, new, state), state
+        )
+
+    def _as_before(self, path: Path, new: Any, old: Any) -> jax.Array:
+        dtype = jnp.asarray(old).dtype
+        if is_trainable(new) and not is_trainable(old):
+            raise TypeError(
+                f"{self.name} turned {leaf_name(path)} of its state from {dtype} into a float. "
+                "State must keep its dtype, so start it as a float."
+            )
+        return cast(new, dtype)

@@ -1,0 +1,90 @@
+"""Gates: the stages that have a say in whether a step is skipped.
+
+The guard consults each gate before any stage runs, and tells it the verdict afterwards. A gate
+costs no pass over the gradients, since it sees only their norm and the extra arguments of `update`.
+Its state is the only kind that may change on a skipped step.
+"""
+
+import functools
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+
+from optx._base.trees import Path, Tree
+from optx._core.protocol import Context, EmptyState, Flow, Stage
+from optx._core.record import Fault, SkipRecord
+from optx._exchange.workers import Workers
+
+
+class Evidence(NamedTuple):
+    """What a gate knows of a step. All workers have the same, except for `extra`."""
+
+    norm: jax.Array  # The unscaled global norm. Across workers, the root mean square of theirs.
+    fault: jax.Array  # The code of what is wrong with the gradients themselves, if anything is.
+    measured: Mapping[str, jax.Array]  # The workers' mean of what the gate's `measure` returned.
+    extra: Mapping[str, Any]
+    workers: Workers
+
+    def vetoed_if(self, flag: jax.Array) -> jax.Array:
+        """The fault of a step that the gate rejects if `flag`. Non-finite gradients come first."""
+        return self.fault | Fault.VETO.code_if(flag & (self.fault == 0))
+
+
+class Gate(Stage):
+    """A subclass writes `judge`, and `init` and `advance` if it keeps state."""
+
+    reads: tuple[str, ...] = ()  # The names of the extra arguments that it reads.
+    # A gate with state must see every step, so it stands at the head of the outermost chain.
+    leads: bool = True
+
+    def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
+        """Scalars from one worker's own norm and arguments, for the guard to average over all."""
+        return {}
+
+    def judge(self, state: Any, evidence: Evidence) -> jax.Array:
+        """The code of the step's fault, which is `evidence.fault` unless the gate knows better."""
+        return evidence.fault
+
+    def advance(self, state: Any, evidence: Evidence, own: jax.Array, final: jax.Array) -> Any:
+        """The next state, given the fault that `judge` returned and the one that was recorded."""
+        return state
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return flow, state
+
+
+class LossScaleGate(Gate):
+    """The gate that says by how much the incoming gradients are scaled.
+
+    The loss function reads its state too. So that lies in `GuardState.loss_scale`, and the gate's
+    own slot in the chain is empty.
+    """
+
+    def first_state(self) -> Any:
+        raise NotImplementedError
+
+    def unscale(self, grads: Tree, state: Any) -> Flow:
+        raise NotImplementedError
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> EmptyState:
+        return EmptyState()
+
+
+class Diagnosis(NamedTuple):
+    """What `explain` says of the latest skip."""
+
+    causes: tuple[str, ...]  # Each completes the sentence "The step was skipped because ...".
+    remedy: str  # This completes "If it goes on, ...".
+    outlook: str | None = None  # A better sentence than that one, for a run that is still skipping.
+
+
+@functools.singledispatch
+def diagnose(state: object, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    """`so_far`, improved by what a gate's state knows. A gate registers this for its class."""
+    return so_far
+
+
+def is_stuck(record: SkipRecord) -> bool:
+    """Whether so many steps in a row were skipped that the run is unlikely to recover by itself."""
+    return bool(record.consecutive_skipped >= 3)

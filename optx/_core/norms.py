@@ -1,0 +1,115 @@
+"""Sums of squares, in one read of the gradients and few kernels."""
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._base import xla
+from optx._base.numerics import abs_square, may_be_sharded, rescaled, safe_sqrt, scalar_dtype
+from optx._base.trees import Tree
+from optx._storage.blocks import Blocks
+
+_SMALL = 2**14  # Leaves up to this size share one reduction with the others of their shape.
+
+
+def global_norm(tree: Tree, factor: jax.Array | None) -> jax.Array:
+    """The norm of `factor * tree`."""
+    return norm_from(jnp.sum(leaf_squares(jax.tree.leaves(tree), factor)), factor)
+
+
+def norm_from(squares: jax.Array, factor: jax.Array | None) -> jax.Array:
+    """The norm of `factor * x`, from what `leaf_squares` gave for `x` and that factor."""
+    root = safe_sqrt(squares)
+    return root if factor is None else root * jnp.minimum(factor, 1).astype(root.dtype)
+
+
+def leaf_squares(
+    leaves: Sequence[Any], factor: jax.Array | None, by_blocks: bool = False
+) -> jax.Array:
+    """The vector of the sums of squares of `max(factor, 1) * leaf`. A None counts as zero.
+
+    So it overflows if the squares of either the leaf or `factor * leaf` would, and does not
+    underflow because of a tiny loss scale. A checkpoint can bring such a scale to any transform.
+    With `by_blocks`, a GPU can share its read of a leaf with a stage that reduces over `Blocks`.
+    """
+    dtype, gain = scalar_dtype(leaves), None if factor is None else jnp.maximum(factor, 1)
+    batches = collections.defaultdict(list)
+    for i, x in enumerate(leaves):
+        if x is not None:
+            alone = jnp.size(x) > _SMALL or may_be_sharded(x)
+            batches[None if alone else jax.typeof(x)].append(i)
+    parts = []
+    for shared_type, batch in batches.items():
+        arrays = [leaves[i] for i in batch]
+        sums = _apart(arrays, gain, by_blocks) if shared_type is None else _stacked(arrays, gain)
+        parts.append(sums.astype(dtype))
+    order = [i for batch in batches.values() for i in batch]
+    source = np.full(len(leaves), len(order))
+    source[order] = range(len(order))
+    return jnp.concatenate([*parts, np.zeros(1, dtype)])[source]
+
+
+@jax.jit
+def _stacked(batch: list[jax.Array], gain: jax.Array | None) -> jax.Array:
+    return jax.vmap(_plain, (0, None))(jnp.stack(batch), gain)
+
+
+@jax.jit(static_argnums=2)
+def _apart(leaves: list[jax.Array], gain: jax.Array | None, by_blocks: bool) -> jax.Array:
+    """A sum for each large or sharded leaf, in the form that suits the device."""
+
+    def vector(sums: list[jax.Array]) -> jax.Array:
+        return jnp.stack([own.astype(scalar_dtype(leaves)) for own in sums])
+
+    def on_gpu() -> jax.Array:
+        blocked = lambda x: by_blocks and x.size > _SMALL
+        return vector([(_blockwise if blocked(x) else _plain)(x, gain) for x in leaves])
+
+    def on_cpu_with(gain: jax.Array | None) -> jax.Array:
+        if gain is None:
+            return vector([(_folded if x.dtype.itemsize == 2 else _plain)(x, None) for x in leaves])
+        sums = []
+        for x in leaves:
+            sums.append(_folded(x, gain))
+            gain = xla.ordered_after(gain, sums[-1])
+        return vector(sums)
+
+    def on_cpu() -> jax.Array:
+        return on_cpu_with(None) if gain is None else xla.unless_one(on_cpu_with, gain)
+
+    return lax.platform_dependent(cpu=on_cpu, default=on_gpu)
+
+
+def _squares(x: jax.Array, gain: jax.Array | None) -> jax.Array:
+    return abs_square(rescaled(x, gain, None))
+
+
+@jax.jit
+def _plain(x: jax.Array, gain: jax.Array | None) -> jax.Array:
+    return jnp.sum(_squares(x, gain))
+
+
+@jax.jit
+def _blockwise(x: jax.Array, gain: jax.Array | None) -> jax.Array:
+    if gain is not None and jax.typeof(x).sharding.mesh.explicit_axes:
+        # On such a mesh, the function given to `Blocks.reduce` cannot close over another array.
+        x, gain = rescaled(x, gain, None), None
+    sums = Blocks.of(x.shape).reduce(lambda x, axis: _squares(x, gain).sum(axis), x)
+    return jnp.sum(xla.unmerged(sums))
+
+
+@jax.jit
+def _folded(x: jax.Array, gain: jax.Array | None) -> jax.Array:
+    """`_plain` on a CPU, without a widened or multiplied copy of `x` in memory."""
+    if may_be_sharded(x):
+        return _plain(x, gain)
+    fold, lanes = xla.LONGEST_FUSED_AXIS, 256
+    whole = x.size - x.size % (fold * lanes)
+    head, tail = x.ravel()[:whole], x.ravel()[whole:]
+    squares = _squares(head, gain).reshape(-1, fold, lanes)
+    return jnp.sum(xla.fused_reduction(jnp.add, squares, 1)) + _plain(tail, gain)

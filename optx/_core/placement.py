@@ -1,0 +1,237 @@
+"""All the rules on where a stage may stand. A stage only declares facts, in its `Placement`.
+
+Most rules are checked when a transform is built. Another library's wrapper hides the stages in it,
+so the rules about those are checked later, on their state or when they are called.
+"""
+
+import itertools
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from optx._base.numerics import narrow_leaves
+from optx._base.trees import drop, is_trainable, leaf_name, paths
+from optx._core.gate import Gate, LossScaleGate
+from optx._core.protocol import Context, Passes, Stage
+from optx._exchange.workers import workers_differ
+
+
+def check(stage: Stage) -> None:
+    """Refuse a new wrapper that breaks a rule. Its children were checked when they were built."""
+    if stage.placement.passes is Passes.ALL:
+        _check_gates_lead(stage)
+        _check_nothing_follows_a_last_stage(stage)
+        _check_single_exchange(stage)
+        # Our stages declare whether they have state. Another library's shows that only at `init`.
+        check_stateless_before_exchange(stage, list(map(_declares_state, stage.children)))
+    elif stage.children:
+        _check_no_leading_gate_inside(stage)
+    if stage.placement.passes is Passes.SOME_LEAVES:
+        _check_no_exchange_inside(stage)
+    _check_unique(stage)
+
+
+def _row(stage: Stage) -> list[Stage]:
+    """The stages that run one after another here, with the wrappers opened that pass all on."""
+    if stage.placement.passes is not Passes.ALL:
+        return [stage]
+    return [held for child in stage.children for held in _row(child)]
+
+
+def _check_nothing_follows_a_last_stage(wrapper: Stage) -> None:
+    for before, after in itertools.pairwise(wrapper.children):
+        for held in before.walk():
+            if reason := held.placement.last:
+                raise ValueError(
+                    f"{wrapper.name}: {after.name} cannot follow {held.name}: {reason}"
+                )
+
+
+def _check_unique(wrapper: Stage) -> None:
+    what = wrapper.placement.unique
+    if what and sum(held.placement.unique == what for held in wrapper.walk()) > 1:
+        raise ValueError(f"{wrapper.name}: inner has {what} already. Keep only one.")
+
+
+# Gates stand at the head of the outermost chain, and the loss scale is the first of them.
+
+
+def _leads(stage: Stage) -> bool:
+    return isinstance(stage, Gate) and stage.leads
+
+
+def _leading_gate_in(stage: Stage) -> Stage | None:
+    return next(filter(_leads, stage.walk()), None)
+
+
+def _noun(gate: Stage) -> str:
+    return "loss scale" if isinstance(gate, LossScaleGate) else "gate"
+
+
+def _check_gates_lead(wrapper: Stage) -> None:
+    for before, after in itertools.pairwise(_row(wrapper)):
+        if isinstance(after, LossScaleGate):
+            twice = isinstance(before, LossScaleGate)
+            remedy = "Keep one." if twice else "Earlier ones would see scaled values."
+            raise ValueError(
+                f"{wrapper.name}: the loss scale must be the first stage and the only one, but "
+                f"{after.name} comes after {before.name}. {remedy}"
+            )
+        if _leads(after) and not _leads(before):
+            raise ValueError(
+                f"{wrapper.name}: {after.name} comes after {before.name}, but it is a gate, and "
+                "judges the gradients before any stage has changed them. Put it at the head of the "
+                "chain, after the loss scale if there is one."
+            )
+
+
+def _check_no_leading_gate_inside(wrapper: Stage) -> None:
+    if gate := _leading_gate_in(wrapper):
+        raise ValueError(
+            f"{wrapper.name}: a {_noun(gate)} cannot go inside {wrapper.name}, since it must see "
+            f"every gradient of every step. Put it before: chain({gate.name}(...), "
+            f"{wrapper.name}(...))."
+        )
+
+
+def check_unguarded(stage: Stage) -> None:
+    """Refuse to step a gate that no chain holds, since nothing would then be skipped."""
+    if gate := _leading_gate_in(stage):
+        raise ValueError(
+            f"{stage.name}: no optx.chain holds this {_noun(gate)}, so no step would be skipped. "
+            f"Put it at the head of one: optx.chain({gate.name}(...), ...)."
+        )
+
+
+# Before an exchange each worker has its own gradient, and after it all workers have the same.
+
+
+def exchange_in(stage: Stage) -> Stage | None:
+    """The stage here that exchanges gradients across an axis of workers."""
+    return next((held for held in stage.walk() if held.placement.axis_name is not None), None)
+
+
+def _check_single_exchange(wrapper: Stage) -> None:
+    count = sum(held.placement.exchanges for held in wrapper.walk())
+    if count > 1 and (exchange := exchange_in(wrapper)):
+        raise ValueError(
+            f"{wrapper.name}: with an axis_name, {exchange.name} must appear once, but appears "
+            f"{count} times. After the first, all workers hold the same gradients."
+        )
+
+
+def _check_no_exchange_inside(wrapper: Stage) -> None:
+    if exchange := exchange_in(wrapper):
+        raise ValueError(
+            f"{wrapper.name}: {exchange.name} with an axis_name cannot go inside {wrapper.name}, "
+            "since the other groups would step on each worker's own gradient. Put it before: "
+            f"chain({exchange.name}(...), {wrapper.name}(...))."
+        )
+
+
+def _declares_state(stage: Stage) -> bool:
+    return any(not s.children and getattr(s.state_type, "_fields", ()) for s in stage.walk())
+
+
+def check_stateless_before_exchange(wrapper: Stage, has_state: Sequence[bool]) -> None:
+    """Refuse state that would be fed each worker's own gradient, and so differ among workers."""
+    stateful = None
+    for child, own in zip(wrapper.children, has_state, strict=True):
+        if stateful and (exchange := exchange_in(child)):
+            raise ValueError(
+                f"{wrapper.name}: {stateful.name} keeps state, so it cannot come before "
+                f"{exchange.name}(axis_name={exchange.placement.axis_name!r}), where each worker "
+                f"has its own gradient. Move it after {exchange.name}. Only the loss scale, gates "
+                "and stateless stages go before, such as clips and decay at a fixed rate."
+            )
+        stateful = stateful or (child if own else None)
+
+
+def check_axis(call: str, stage: Stage, axis_name: str) -> None:
+    """Refuse an exchange among other workers than those along `axis_name`."""
+    for held in stage.walk():
+        if held.placement.exchanges and held.placement.axis_name != axis_name:
+            raise ValueError(
+                f"{call}: {held.name} has axis_name={held.placement.axis_name!r}, but the mesh's "
+                f"axis is {axis_name!r}. Use {held.name}(axis_name={axis_name!r})."
+            )
+
+
+def check_visible_exchange(stage: Stage, state: Any) -> None:
+    """Refuse a guarded state that belongs to several workers, if the guard knows of no workers."""
+    if workers_differ(state) and not exchange_in(stage):
+        raise ValueError(
+            f"{stage.name}: another library's stage hides a dgc with an axis_name, so each worker "
+            "would decide alone what to skip. Make dgc a stage of this optx.chain."
+        )
+
+
+# A wrapper such as `optax.inject_hyperparams` calls our public `init` and `update`, like a user.
+# If that gives a wrong result it is an error, and if a feature only partly works it is a warning.
+
+
+def check_hidden_init(wrapper: str, stage: Stage) -> None:
+    """Check a transform of ours that another library's stage, named `wrapper`, has initialized."""
+    if gate := _leading_gate_in(stage):
+        raise ValueError(
+            f"{wrapper} hides a {_noun(gate)}, whose state would be rolled back with every skipped "
+            f"step. Put {gate.name} at the head of the outermost optx.chain."
+        )
+
+
+def check_hidden_update(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
+    """Check a transform of ours that `wrapper` has stepped, by what was known on either side."""
+    check_hidden_init(wrapper, stage)
+    if unknown := sorted(map(leaf_name, inside.frozen - outside.frozen)):
+        warnings.warn(
+            f"{wrapper} hides a freeze, so the stages outside it still treat "
+            f"{unknown[0]} as trained: its gradient counts in their norms and can skip "
+            "a step. Put partition around the wrapper instead of inside it.",
+            stacklevel=2,
+        )
+    for held in stage.walk():
+        if isinstance(held, Gate):
+            _check_hidden_extra(wrapper, held, inside, outside)
+    for held in stage.walk():
+        if held.placement.needs_half:
+            _check_hidden_half(wrapper, held, inside, outside)
+        elif held.placement.last:
+            _check_hidden_last(wrapper, held, outside)
+
+
+def _check_hidden_half(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
+    ours, theirs = set(paths(outside.params)), set(paths(drop(inside.given, inside.frozen)))
+    # A wrapper may pass on only some leaves. If it renames them too, any leaf may be among them.
+    others = ours - theirs if theirs <= ours else set()
+    half = narrow_leaves(drop(outside.params, others | outside.frozen))
+    for path, param in jax.tree.leaves_with_path(half):
+        raise ValueError(
+            f"{wrapper} hides {stage.name}. Another library's stage is given float32 parameters, "
+            f"so {leaf_name(path)}, which is {param.dtype}, would get no master and lose its small "
+            f"updates. Put it outermost: {stage.name}(optx.chain(...))."
+        )
+
+
+def _check_hidden_last(wrapper: str, stage: Stage, outside: Context) -> None:
+    for later, state in outside.later:
+        reason = stage.placement.last
+        message = f"{wrapper} hides {stage.name}, which {later} cannot follow: {reason}"
+        # A stage with arrays for state would average the zeros in. A clip or a scale does no harm.
+        if any(is_trainable(x) and np.ndim(x) for x in jax.tree.leaves(state)):
+            raise ValueError(message)
+        warnings.warn(message, stacklevel=2)
+
+
+def _check_hidden_extra(wrapper: str, gate: Gate, inside: Context, outside: Context) -> None:
+    for name in gate.reads:
+        if outside.extra.get(name) is None:
+            continue
+        remedy = f"Put {gate.name} around the wrapper instead of inside it."
+        if inside.extra.get(name) is None:
+            raise ValueError(f"{wrapper} hides {gate.name}, and does not pass {name} on. {remedy}")
+        if outside.ok is not None:
+            message = f"{wrapper} hides {gate.name}, so the chain cannot check {name}. {remedy}"
+            warnings.warn(message, stacklevel=2)

@@ -1,0 +1,188 @@
+"""What a transform is: the public pair of functions, and the stage behind each of ours.
+
+A stage is a transform as the other transforms see it. A wrapper is a stage that holds other stages.
+"""
+
+import enum
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from optx._base.numerics import all_of, keep, rescaled
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree, drop
+from optx._core.late_faults import LateFaults
+
+
+@state_class()
+class GradientTransformation(NamedTuple):
+    """A pure optimizer transform, with the protocol of optax.
+
+    Build one from two functions to make a stage of your own. Inside a `chain` it sees unscaled
+    gradients and parameters in float32 or wider, and its state is rolled back on a bad step.
+
+    Attributes:
+        init: `init(params) -> state`.
+        update: `update(updates, state, params=None, **extra) -> (updates, state)`.
+
+    Examples:
+        >>> def update(updates, state, params=None, **extra):
+        ...     return jax.tree.map(jnp.sign, updates), state
+        >>> tx = optx.chain(optx.GradientTransformation(lambda params: (), update), optx.sgd(0.5))
+        >>> grads = jnp.array([3.0, -2.0])
+        >>> tx.update(grads, tx.init(grads))[0].tolist()
+        [-0.5, 0.5]
+    """
+
+    init: Callable[[Tree], Any]
+    update: Callable[..., tuple[Tree, Any]]
+
+
+class Transform(Protocol):
+    """Anything with `init` and `update`: ours, optax's or a user's."""
+
+    @property
+    def init(self) -> Callable[..., Any]: ...
+    @property
+    def update(self) -> Callable[..., Any]: ...
+
+
+@state_class()
+class EmptyState(NamedTuple):
+    """The state of a stage that remembers nothing."""
+
+
+class Flow(NamedTuple):
+    """The updates on their way from one stage to the next. They stand for `factor * tree`.
+
+    The factor is kept apart so that unscaling and clipping cost no pass over the tree. Only those
+    may set it, so it is never negative, and the norm of the updates is that of the tree times it.
+    """
+
+    tree: Tree
+    factor: jax.Array | None = None
+    norm: jax.Array | None = None  # The norm of `factor * tree`, for as long as it is known.
+    live: jax.Array | None = None  # If false, `tree` is meaningless and the updates are -0.0.
+
+    def values(self) -> Tree:
+        """The tree with its factor applied, in float32 or wider."""
+        return jax.tree.map(lambda x: rescaled(x, self.factor, None), self.tree)
+
+    def materialize(self) -> Tree:
+        """The finished updates, which are `values()` if the flow is live and -0.0 otherwise."""
+        return jax.tree.map(lambda x: rescaled(x, self.factor, self.live), self.tree)
+
+    def multiplied(self, number: jax.Array) -> "Flow":
+        """The flow times a number of any sign and size, which is applied now and not kept apart."""
+        return Flow(Flow(self.values(), number).values())
+
+    def shrunk(self, factor: jax.Array) -> "Flow":
+        """The flow times a factor in [0, 1], such as a clip's, which joins the pending factor."""
+        if self.factor is not None:
+            factor = factor * self.factor.astype(factor.dtype)
+        return Flow(self.tree, factor)
+
+    def zeroed(self, paths: frozenset[Path]) -> "Flow":
+        """The same flow with no update for the leaves at `paths`."""
+        if not paths:
+            return self
+        zero = lambda path, x: -jnp.zeros_like(x) if path in paths else x
+        return self._replace(tree=jax.tree.map_with_path(zero, self.tree))
+
+
+class Context(NamedTuple):
+    """What a stage knows of the step. Its trees hold None at leaves that other stages handle."""
+
+    params: Tree | None  # The values to compute with, which are the master weights if any exist.
+    given: Tree  # What labels and masks see: the parameters as passed, or else the gradients.
+    extra: Mapping[str, Any]
+    frozen: frozenset[Path]
+    ok: jax.Array | None = None  # If false, the state must keep its bits. None outside a chain.
+    late: LateFaults | None = None  # None outside a chain, and in the run after a trial.
+    trial_results: Iterator[tuple[Flow, Any]] | None = None  # What `once` returned in the trial.
+    later: tuple[tuple[str, Any], ...] = ()  # The name and state of each stage that follows.
+
+    def require_params(self, call: str) -> Tree:
+        if self.params is None:
+            raise ValueError(
+                f"{call}: this stage reads the parameters, but got params=None. "
+                "Call tx.update(grads, state, params)."
+            )
+        return self.params
+
+    def once(
+        self, step: Callable[[Flow, Any, "Context"], tuple[Flow, Any]], flow: Flow, state: Any
+    ) -> tuple[Flow, Any]:
+        """Call a `step` that costs too much, or does too much, to be repeated after a trial."""
+        if self.trial_results is not None:
+            out, new = next(self.trial_results)
+            return out, keep(self.ok, new, state)
+        result = step(flow, state, self)
+        if self.late:
+            self.late.results.append(result)
+        return result
+
+
+class Passes(enum.Enum):
+    """Which gradients a wrapper passes on to each stage that it holds."""
+
+    ALL = enum.auto()  # Its stages run in a row, on every leaf and on every step.
+    SOME_STEPS = enum.auto()
+    SOME_LEAVES = enum.auto()
+
+
+class Placement(NamedTuple):
+    """The facts about a stage that decide where it may stand. `placement` has the rules."""
+
+    passes: Passes | None = None  # None for a stage that is no wrapper.
+    last: str | None = None  # Why no stage may follow it, and what to do instead.
+    unique: str | None = None  # What it provides, if its inner stages must not provide that too.
+    needs_half: bool = False  # Whether it does nothing if it is given widened parameters.
+    exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
+    axis_name: str | None = None  # The axis of those workers. None if there is a single worker.
+
+
+class Stage:
+    """One of our transforms. A subclass sets `name`, and writes `step` and usually `init`.
+
+    A stage is told the verdict in `ctx.ok`, and keeps its own state on a bad step. It selects the
+    new state first, and computes its update from what it selected. XLA then updates every buffer in
+    place, whereas a select after the finished step would hold the old and new state side by side.
+    """
+
+    name: str  # The public call, for errors.
+    state_type: type = EmptyState
+    children: tuple["Stage", ...] = ()
+    placement: Placement = Placement()
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
+        """The first state. `frozen` has the leaves that any stage of the transform freezes."""
+        return EmptyState()
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        raise NotImplementedError
+
+    def frozen(self, params: Tree) -> frozenset[Path]:
+        """The leaves that this stage, or one that it holds, declares to have no gradient."""
+        return frozenset().union(*(child.frozen(params) for child in self.children))
+
+    def walk(self) -> Iterator["Stage"]:
+        """This stage and every stage that it holds, in the order in which they run."""
+        yield self
+        for child in self.children:
+            yield from child.walk()
+
+    def run(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        """`step`, under the rules that hold for every stage. Wrappers call this."""
+        late = ctx.late
+        seen_before = late and late.seen
+        out, new = self.step(flow, state, ctx)
+        if out.tree is not flow.tree:
+            out = out.zeroed(ctx.frozen)
+        if late and late.checks_updates:
+            late.check(drop(out.values(), ctx.frozen), all_of(ctx.ok, out.live))
+        if late and late.possible:
+            late.blame(seen_before, new, state, shows_children=bool(self.children))
+        return out, new

@@ -1,0 +1,93 @@
+"""The state that the guard keeps: what was skipped and why, and the loss scale."""
+
+import enum
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from optx._base import xla
+from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Tree
+
+
+class Fault(enum.IntEnum):
+    """Why a step was skipped. The numbers are stored in checkpoints."""
+
+    NONE = 0
+    OVERFLOW = 1  # The gradients held an inf, or their sum of squares was one.
+    NAN = 2
+    EXTRA = 3  # An extra argument of `update` had a value that a stage cannot take.
+    UPDATE = 4  # A stage made a non-finite update.
+    STATE = 5  # A stage turned its state non-finite.
+    EMPTY = 6  # The gradients were not finite, but came from a micro-batch with no examples.
+    VETO = 7  # The gradients were finite, and a gate rejected the step.
+
+    @property
+    def code(self) -> jax.Array:
+        return cast(int(self), jnp.int8)
+
+    def code_if(self, flag: jax.Array) -> jax.Array:
+        return jnp.where(flag, self.code, Fault.NONE.code)
+
+
+def fault_of(squares: jax.Array) -> jax.Array:
+    """The code of the fault that each sum of squared gradients shows."""
+    return jnp.where(jnp.isnan(squares), Fault.NAN.code, Fault.OVERFLOW.code_if(jnp.isinf(squares)))
+
+
+@state_class(leaf_faults="number of floating leaves")
+class SkipRecord(NamedTuple):
+    steps: jax.Array
+    skipped: jax.Array
+    consecutive_skipped: jax.Array
+    grad_norm: jax.Array
+    # The last three fields describe the latest skip.
+    steps_at_skip: jax.Array
+    fault: jax.Array
+    leaf_faults: jax.Array  # A `Fault` for each trainable leaf, in tree order; at least one slot.
+
+
+class HasScale(Protocol):
+    """All that the core reads of a loss scale's state."""
+
+    @property
+    def scale(self) -> jax.Array: ...
+
+
+@state_class(loss_scale="loss scale")
+class GuardState(NamedTuple):
+    """The state of a transform that holds a chain."""
+
+    record: SkipRecord
+    loss_scale: HasScale | None
+    inner: Any  # The stages' states. On a bad step, only those of gates may change.
+
+
+def empty_record(params: Tree) -> SkipRecord:
+    return SkipRecord(
+        steps=zero_count(),
+        skipped=zero_count(),
+        consecutive_skipped=zero_count(),
+        grad_norm=jnp.zeros((), scalar_dtype(params)),
+        steps_at_skip=zero_count(),
+        fault=jnp.zeros((), jnp.int8),
+        leaf_faults=jnp.zeros(max(len(jax.tree.leaves(params)), 1), jnp.int8),
+    )
+
+
+def recorded(
+    old: SkipRecord, norm: jax.Array, fault: jax.Array, leaf_faults: jax.Array
+) -> SkipRecord:
+    """The record after one more call."""
+    taken = old._replace(steps=increment(old.steps), consecutive_skipped=zero_count())
+    skipped = old._replace(
+        skipped=increment(old.skipped),
+        consecutive_skipped=increment(old.consecutive_skipped),
+        steps_at_skip=old.steps,
+        fault=fault,
+        leaf_faults=leaf_faults,
+    )
+    norm = xla.overwriting(norm, old.grad_norm, old.steps)
+    return keep(fault == 0, taken, skipped)._replace(grad_norm=norm)

@@ -1,0 +1,201 @@
+"""Compare the state that `update` is given with the one that `init` would make, leaf by leaf.
+
+Without this a wrong shape would broadcast, and a wrong dtype would round, both in silence. Stages
+rely on this check, and make none of their own.
+"""
+
+import dataclasses
+import weakref
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any, NamedTuple, Protocol
+
+import jax
+import jax.numpy as jnp
+
+from optx._base.boxes import contents, is_box, leaf_key, unboxed
+from optx._base.state_classes import set_by
+from optx._base.trees import Path, Tree, is_trainable
+
+Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
+
+_CHECKING = ContextVar("optx_checking_state", default=False)
+# These two are kept apart from the transforms, which must still pickle after they have been used.
+_LAST_FIT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_FOREIGN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+
+
+class _Initializes(Protocol):
+    def first_state(self, params: Tree) -> Any: ...
+
+
+class _Misfit(NamedTuple):
+    path: Path
+    found: Any
+    expected: Any
+    setting: str | None  # The arguments that decide the layout here.
+
+
+class _Absent:
+    """Stands for a key that only one of the two trees has."""
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Remembered:
+    """Stands for the state of another library's stage, with its leaves' types if they are known."""
+
+    types: tuple[Type, ...] | None
+
+
+def state_error(
+    call: str, transform: _Initializes, state: Any, params: Tree, *, from_gradients: bool = False
+) -> Exception | None:
+    """What to raise if `state` does not fit `params`, for which the gradients may stand in."""
+    leaves, structure = jax.tree.flatten((state, params))
+    signature = structure, list(map(_type_of, leaves)), from_gradients
+    if signature == _LAST_FIT.get(transform):  # Eager steps need not trace `init` each time.
+        return None
+    for misfit in _misfits((), state, _expected(transform, params), None):
+        if not (from_gradients and _differ_only_in_width(misfit)):
+            return _error(call, misfit, from_gradients)
+    _LAST_FIT[transform] = signature
+    return None
+
+
+def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any:
+    """`init(params)` of another library's stage, whose types are remembered for the check.
+
+    The check cannot call such an `init` again, since it may have side effects or need real arrays.
+    """
+    key = tuple((leaf_key(path), _type_of(x)) for path, x in jax.tree.leaves_with_path(params))
+    known = _FOREIGN.setdefault(stage, {})
+    if _CHECKING.get():
+        return _Remembered(known.get(key))
+    state = init(params)
+    known[key] = tuple(map(_type_of, jax.tree.leaves(state)))
+    return state
+
+
+def _expected(transform: _Initializes, params: Tree) -> Any:
+    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), params)
+    token = _CHECKING.set(True)
+    try:
+        return jax.eval_shape(transform.first_state, shapes)
+    except (jax.errors.JAXTypeError, AttributeError):
+        # A function that gives labels or a mask has read more than shapes and dtypes.
+        return transform.first_state(params)
+    finally:
+        _CHECKING.reset(token)
+
+
+def _foreign_misfits(path: Path, found: Any, types: tuple[Type, ...] | None) -> Iterator[_Misfit]:
+    leaves = jax.tree.leaves_with_path(found)
+    if types is None:
+        return
+    if len(leaves) != len(types):
+        yield _Misfit(path, f"a tree of {len(leaves)} arrays", f"{len(types)}", None)
+        return
+    for (inner, leaf), expected in zip(leaves, types, strict=True):
+        # A scalar may be a hyperparameter, which users set by hand to a number of any kind.
+        if expected[0] and _type_of(leaf) != expected:
+            yield _Misfit((*path, *inner), leaf, jax.ShapeDtypeStruct(*expected), None)
+
+
+def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iterator[_Misfit]:
+    if isinstance(expected, _Remembered):
+        yield from _foreign_misfits(path, found, expected.types)
+        return
+    if _is_record(expected) and is_box(found) and type(contents(found)) is type(expected):
+        # Version 1 kept both arrays of an int8 moment in one box, where now each has its own.
+        found, expected = contents(found), unboxed(expected)
+    have, want = _children(found), _children(expected)
+    if have is None and want is None:
+        (shape, dtype), weak = _type_of(found), _is_weak(found)
+        if shape != expected.shape or not (weak or dtype == expected.dtype):
+            yield _Misfit(path, found, expected, setting)
+    elif have is None or want is None or not _same_container(found, expected):
+        yield _Misfit(path, found, expected, setting)
+    elif have.keys() == want.keys() and list(have) != list(want):
+        orders = (f"in the order {jax.tree_util.keystr(tuple(keys))}" for keys in (have, want))
+        yield _Misfit(path, next(orders), next(orders), None)
+    else:
+        settings = set_by(type(expected))
+        for key in want | have:
+            own = settings.get(getattr(key, "name", ""), setting)
+            if key in have and key in want:
+                yield from _misfits((*path, key), have[key], want[key], own)
+            else:
+                yield _Misfit((*path, key), have.get(key, _Absent), want.get(key, _Absent), own)
+
+
+def _children(node: Any) -> dict[Any, Any] | None:
+    """A container's children by their keys. None for a leaf."""
+    if node is None:
+        return {}
+    pairs = jax.tree.leaves_with_path(node, lambda x: x is not node)
+    return None if pairs and not pairs[0][0] else {path[0]: child for path, child in pairs}
+
+
+def _same_container(found: Any, expected: Any) -> bool:
+    # Users of optax pass None or () as the state of a stage that has none.
+    stateless = _is_record(expected) and not expected and not jax.tree.leaves(found)
+    return stateless or isinstance(found, type(expected))
+
+
+def _is_record(node: Any) -> bool:
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def _type_of(x: Any) -> Type:
+    if hasattr(x, "dtype") or isinstance(x, int | float | complex):
+        return getattr(x, "shape", ()), jax.dtypes.result_type(x)
+    return (), type(x)
+
+
+def _is_weak(x: Any) -> bool:
+    """Whether `x` is a Python number, or came from one. It takes the dtype of what it meets."""
+    return type(x) in (int, float, complex) or getattr(x, "weak_type", False)
+
+
+def _differ_only_in_width(misfit: _Misfit) -> bool:
+    """Gradients do not tell whether their parameters are float32, float64 or complex."""
+    pair = misfit.found, misfit.expected
+    wide = all(is_trainable(x) and jnp.result_type(x).itemsize >= 4 for x in pair)
+    return wide and _type_of(misfit.found)[0] == misfit.expected.shape
+
+
+def _error(call: str, misfit: _Misfit, from_gradients: bool) -> Exception:
+    path, found, expected, setting = misfit
+    if not path and (_is_record(expected) or _is_record(found)):
+        return TypeError(
+            f"{call}: got a {type(found).__name__} that is not this transform's state. The order "
+            "is tx.update(grads, state, params), with the state that this tx's init(params) "
+            "returned. Restore a checkpoint into that structure."
+        )
+    source = "the gradients, since update got params=None" if from_gradients else "the parameters"
+    (shape, _), (wanted, _) = _type_of(found), _type_of(expected)
+    if shape and hasattr(expected, "dtype") and shape[1:] == wanted:
+        remedy = (
+            "If this is the state of several workers, with a worker axis, step it with "
+            "data_parallel. If it is a batch of states, step it under vmap."
+        )
+    else:
+        remedy = (
+            f"It was made for another tree or with another {setting or 'transform'}, or was "
+            "changed since. Use the state that this transform's init(params) returned."
+        )
+    kind = TypeError if _is_record(found) and _is_record(expected) else ValueError
+    return kind(
+        f"{call}: state{jax.tree_util.keystr(path)} is {_describe(found)}, where init would give "
+        f"{_describe(expected)} for {source}. {remedy}"
+    )
+
+
+def _describe(node: Any) -> str:
+    if node is _Absent or node is None:
+        return "nothing"
+    if isinstance(node, str):
+        return node
+    shape, dtype = _type_of(node)
+    return f"a {dtype.__name__}" if isinstance(dtype, type) else f"{dtype}{list(shape)}"

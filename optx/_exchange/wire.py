@@ -1,0 +1,79 @@
+"""How a worker's entries travel: as one message of uint32 words."""
+
+from typing import Protocol
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._base import xla
+from optx._exchange.sparse import SparseGrad
+
+_PAGE_BITS = 16
+_LOW = np.uint32(2**_PAGE_BITS - 1)
+_BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
+
+
+class Wire(Protocol):
+    """A format for `k` entries of a vector of `size`, whose indices ascend."""
+
+    def rounded(self, values: jax.Array) -> jax.Array:
+        """The nearest values that travel without loss."""
+        ...
+
+    def words(self, k: int, size: int, dtype: np.dtype) -> int: ...
+    def encode(self, sparse: SparseGrad, size: int) -> jax.Array: ...
+    def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad: ...
+
+
+class _Exact:
+    """The indices, and then the bits of the values. For float32 this is `SparseGrad.encode`."""
+
+    def rounded(self, values: jax.Array) -> jax.Array:
+        return values
+
+    def words(self, k: int, size: int, dtype: np.dtype) -> int:
+        return k * (1 + dtype.itemsize // 4)
+
+    def encode(self, sparse: SparseGrad, size: int) -> jax.Array:
+        return jnp.concatenate([lax.bitcast_convert_type(x, jnp.uint32).ravel() for x in sparse])
+
+    def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad:
+        bits = message[k:] if dtype.itemsize == 4 else message[k:].reshape(k, 2)
+        return SparseGrad(message[:k].astype(jnp.int32), lax.bitcast_convert_type(bits, dtype))
+
+
+class _Compact:
+    """A word for each entry, and then the number of entries in each page of 65536 positions.
+
+    The word holds a bfloat16 value above the position within the page. bfloat16 has the range of
+    float32, so it needs no scale.
+    """
+
+    def rounded(self, values: jax.Array) -> jax.Array:
+        return xla.rounded(jnp.clip(values, -_BFLOAT16_MAX, _BFLOAT16_MAX), jnp.bfloat16)
+
+    def words(self, k: int, size: int, dtype: np.dtype) -> int:
+        return k + _pages(size)
+
+    def encode(self, sparse: SparseGrad, size: int) -> jax.Array:
+        bits = lax.bitcast_convert_type(sparse.values.astype(jnp.float32), jnp.uint32)
+        entries = (bits & ~_LOW) | (sparse.indices.astype(jnp.uint32) & _LOW)
+        counts = jnp.zeros(_pages(size), jnp.uint32).at[sparse.indices >> _PAGE_BITS].add(1)
+        return jnp.concatenate([entries, counts])
+
+    def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad:
+        entries, counts = message[:k], message[k:].astype(jnp.int32)
+        turns = jnp.zeros(k, jnp.int32).at[jnp.cumsum(counts, dtype=jnp.int32)].add(1, mode="drop")
+        pages = jnp.cumsum(turns, dtype=jnp.int32)
+        indices = (pages << _PAGE_BITS) | (entries & _LOW).astype(jnp.int32)
+        values = lax.bitcast_convert_type(entries & ~_LOW, jnp.float32)
+        return SparseGrad(indices, values.astype(dtype))
+
+
+def _pages(size: int) -> int:
+    return -(-size // 2**_PAGE_BITS)
+
+
+WIRES: dict[str, Wire] = {"exact": _Exact(), "compact": _Compact()}

@@ -1,0 +1,95 @@
+"""Workers along a named axis: their collectives, and the state that is each one's own."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+
+from optx._base.trees import Tree, find, registered
+
+
+@functools.singledispatch
+def own_leaves(state: object) -> Tree | None:
+    """A tree of bools like `state`, true at the leaves that each worker has its own value of.
+
+    A state class that can belong to one of several workers registers this. The result is None if
+    this state does not, and so is fed gradients that all workers share.
+    """
+    return None
+
+
+def per_worker(state: Any) -> Tree:
+    """A tree of bools like `state`, true at the leaves where workers differ.
+
+    Those are the buffers of the leaves that `dgc(axis_name=...)` compresses, and the running mean
+    of an `accumulate` around it. Use it for the specs of your own `shard_map`, for the axes of a
+    `vmap`, or to know what each process must save. It reads only the structure of `state`.
+
+    Examples:
+        >>> tx = optx.dgc(min_size=4, axis_name="workers")
+        >>> marks = optx.per_worker(tx.init({"b": jnp.ones(2), "w": jnp.ones(4)}))
+        >>> marks.count, marks.u
+        (False, {'b': False, 'w': True})
+    """
+    if hasattr(state, "init"):
+        raise TypeError("per_worker: got a transform. Pass its state, from tx.init(params).")
+
+    def marks(node: Any) -> Tree:
+        own = own_leaves(node)
+        return jax.tree.map(lambda _: False, node) if own is None else own
+
+    return jax.tree.map(marks, state, is_leaf=lambda node: isinstance(node, registered(own_leaves)))
+
+
+def workers_differ(state: Any) -> bool:
+    """Whether `state` belongs to a transform that takes each worker's own gradient."""
+    return any(own_leaves(node) is not None for node in find(state, registered(own_leaves)))
+
+
+class Workers(NamedTuple):
+    """The workers along a bound axis. Without an axis there is one, and nothing is exchanged."""
+
+    axis: str | None = None
+    size: int = 1
+    typed: bool = False  # Whether types record which values differ: `shard_map`'s `check_vma`.
+
+    @classmethod
+    def along(cls, call: str, axis: str | None) -> "Workers":
+        if axis is None:
+            return cls()
+        try:
+            size = lax.axis_size(axis)
+        except NameError:
+            raise ValueError(
+                f"{call}: axis_name={axis!r} is unbound here. Step it through optx.data_parallel, "
+                f"or inside a shard_map or vmap over an axis named {axis!r}. For one worker, leave "
+                "axis_name out."
+            ) from None
+        return cls(axis, size, _varies(lax.axis_index(axis), axis))
+
+    def shares(self, x: jax.Array) -> bool:
+        """Whether the type of `x` says that all workers hold the same value."""
+        return self.typed and not _varies(x, self.axis)
+
+    def own(self, tree: Tree) -> Tree:
+        """`tree`, marked as varying across workers, so that JAX takes no leaf for a shared one."""
+        mark = lambda x: lax.pcast(x, str(self.axis), to="varying") if self.shares(x) else x
+        return jax.tree.map(mark, tree)
+
+    def mean(self, x: jax.Array) -> jax.Array:
+        """The workers' mean. It divides before it sums, so that finite values cannot overflow."""
+        return x if self.axis is None else lax.psum(self.own(x / self.size), self.axis)
+
+    def any(self, flags: jax.Array) -> jax.Array:
+        return flags if self.axis is None else self.mean(flags.astype("float32")) > 0
+
+    def gather(self, x: jax.Array) -> jax.Array:
+        """Every worker's `x` on a new first axis, as a value that they share."""
+        if self.axis is None:
+            return x[None]
+        return lax.all_gather(self.own(x), self.axis, to="invarying" if self.typed else "varying")
+
+
+def _varies(x: jax.Array, axis: str | None) -> bool:
+    return axis in jax.typeof(x).manual_axis_type.varying

@@ -1,0 +1,1 @@
+"""The formats that hold optimizer state in fewer bits than float32."""

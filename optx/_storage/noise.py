@@ -1,0 +1,41 @@
+"""Noise for stochastic rounding: a hash of the step, the leaf and the position, with no key."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._base.trees import Tree
+
+
+def seeds(tree: Tree, count: jax.Array, stream: int) -> Tree:
+    """A `(step seed, leaf seed)` pair for each leaf. Each `stream` has noise of its own."""
+    step = _mix(jnp.asarray(count).astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
+    structure = jax.tree.structure(tree)
+    offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(structure.num_leaves)]
+    return structure.unflatten([(step, offset) for offset in offsets])
+
+
+def noise(shape: tuple[int, ...], seed: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
+    """Two independent uint32 arrays, uniform on [0, 2**16)."""
+    # An iota for each axis and no reshape, so that a sharded leaf's noise is made in place.
+    position = jnp.asarray(seed[0] + seed[1])
+    for axis in range(len(shape)):
+        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
+        position += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    bits = _mix(position)
+    return bits >> 16, bits & 0xFFFF
+
+
+def uniform(bits: jax.Array) -> jax.Array:
+    """16 bits of `noise` as a float32 strictly between 0 and 1."""
+    return (bits.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
+
+
+def _mix(x: jax.Array) -> jax.Array:
+    """Two rounds of xorshift and multiply, with the constants of MurmurHash3's finalizer."""
+    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
+    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
+    return x ^ (x >> 16)

@@ -1,0 +1,1 @@
+"""Whole training steps, built from transforms and mixed precision."""

@@ -1,0 +1,32 @@
+"""Transforms in a row, under one guard."""
+
+from optx._base.checks import Check
+from optx._core.chain import Chain
+from optx._core.entry import as_stage, transformation
+from optx._core.protocol import GradientTransformation, Transform
+
+
+def chain(*stages: Transform, check_updates: bool = False) -> GradientTransformation:
+    """Run the stages in order, or skip the step whole.
+
+    A step is bad when the squared norm of its gradients, as received or once unscaled, is not
+    finite. Every stage's state then keeps its bits and the updates are -0.0. Only the loss scale
+    and the record behind `report` and `explain` move. However chains nest, there is one verdict
+    and one record, at the outermost level.
+
+    Args:
+        *stages: Transforms of optx, of optax, or your own. A loss scale must be the first.
+        check_updates: Also skip when a stage produces a non-finite update, or turns a finite
+            value of its state non-finite. The step is then computed twice, first as a trial. If
+            any nested chain asks for it, the whole transform is checked. If the mean of an
+            `accumulate` is the cause, its micro-batches are dropped.
+
+    Examples:
+        >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))
+        >>> state = tx.init(jnp.zeros(2))
+        >>> updates, state = tx.update(jnp.array([jnp.inf, 4.0]), state)
+        >>> updates.tolist(), int(optx.report(state).skipped)
+        ([-0.0, -0.0], 1)
+    """
+    children = tuple(as_stage("chain", f"stage {i}", tx) for i, tx in enumerate(stages))
+    return transformation(Chain(children, Check("chain").flag("check_updates", check_updates)))
