@@ -27,12 +27,18 @@ def contents(box: Any) -> Any:
 
 
 def is_boxed_array(node: Any) -> bool:
-    """False for a box that holds a whole tree, or None in place of another group's array."""
+    """Whether `node` is a box around one array.
+
+    A box may also hold a whole tree, or None where `partition` gave the array to another group.
+    """
     return is_box(node) and jax.tree_util.all_leaves([contents(node)])
 
 
 def without_nnx_boxes(tree: Tree) -> Tree:
-    """`nnx.Optimizer` passes boxes to `init` but not to `update`. This gives both the same tree."""
+    """`tree` with each NNX box replaced by its value.
+
+    `nnx.Optimizer` passes boxes to `init` but not to `update`, and both must see the same tree.
+    """
     return jax.tree.map(lambda x: x.get_value() if is_nnx_box(x) else x, tree, is_leaf=is_nnx_box)
 
 
@@ -41,7 +47,7 @@ def without_boxes(tree: Tree) -> Tree:
 
 
 def unboxed(node: T) -> T:
-    """A flat NamedTuple with a bare array in each field."""
+    """A NamedTuple of arrays, with any box around a field removed."""
     return type(node)(*jax.tree.leaves(node))
 
 
@@ -56,7 +62,7 @@ def leaf_key(path: Path) -> tuple[str, ...]:
 
 
 def replicated_along(box: Any, axis: int) -> Any:
-    """A copy of `box` whose annotation does not shard `axis`."""
+    """A copy of `box` whose sharding annotation leaves `axis` unsharded."""
     cleared = lambda spec: tuple(None if i == axis else name for i, name in enumerate(spec))
     if not is_nnx_box(box):
         return box.replace(names=cleared(box.names)) if hasattr(box, "names") else box

@@ -1,4 +1,4 @@
-"""Check settings at construction, and read rates during a step."""
+"""Check arguments when a transform is built, and evaluate schedules during a step."""
 
 import contextlib
 import inspect
@@ -16,10 +16,12 @@ from optx._base.numerics import INT32_MAX, cast
 
 Scalar = float | jax.Array
 Schedule = Callable[[Any], Any]
-Rate = float | jax.Array | Schedule
+Rate = float | jax.Array | Schedule  # A learning rate, weight decay or other scheduled coefficient.
 
 
 class Range(NamedTuple):
+    """The allowed values of an argument: their description for errors, and a test for them."""
+
     text: str
     holds: Callable[[float], Any]  # False for NaN.
 
@@ -31,7 +33,10 @@ FRACTION = Range("in [0, 1)", lambda x: 0 <= x < 1)
 
 
 class Check(NamedTuple):
-    """Checks for the arguments of one public call. Each takes a value to suggest on failure."""
+    """Argument checks for the public function named `call`.
+
+    Each returns the checked value or raises. `good` is a valid value for the error to suggest.
+    """
 
     call: str
 
@@ -39,23 +44,27 @@ class Check(NamedTuple):
         return f"{self.call}: {name} must be {wanted}, got {value!r}. Try {good}."
 
     def plain(self, name: str, value: Any, allowed: Range, good: Any) -> float:
-        """A number known now, as a Python float, which never promotes an array."""
-        if not _is_real_scalar(value) or isinstance(value, Tracer):
+        """Accept a number that is not traced. Return a Python float, which promotes no array."""
+        if not is_real_scalar(value) or isinstance(value, Tracer):
             raise TypeError(self.fault(name, "a plain number", value, good))
         if not allowed.holds(float(value)):
             raise ValueError(self.fault(name, allowed.text, value, good))
         return float(value)
 
     def scalar(self, name: str, value: Any, allowed: Range, good: Any) -> Scalar:
-        """A number, or a JAX scalar. That is taken unread, so it acts the same traced or not."""
-        if isinstance(value, jax.Array) and _is_real_scalar(value):
+        """Accept a number or a JAX scalar.
+
+        The range of a JAX scalar is not checked, so that it behaves the same inside and outside
+        jit.
+        """
+        if isinstance(value, jax.Array) and is_real_scalar(value):
             return value
-        if not _is_real_scalar(value):
+        if not is_real_scalar(value):
             raise TypeError(self.fault(name, "a number or a JAX scalar", value, good))
         return self.plain(name, value, allowed, good)
 
     def precise(self, name: str, value: Any, allowed: Range, good: Any) -> Scalar:
-        """A `scalar` that half precision would spoil, as bfloat16 turns 0.999 into 1."""
+        """Like `scalar`, but refuse half precision: bfloat16 rounds a decay of 0.999 to 1."""
         if getattr(value, "dtype", None) in (jnp.float16, jnp.bfloat16):
             raise ValueError(
                 f"{self.call}: {name} came as {value.dtype}, which is too coarse for it. Pass a "
@@ -65,6 +74,7 @@ class Check(NamedTuple):
         return self.scalar(name, value, allowed, good)
 
     def rate(self, name: str, value: Any, good: Any, allowed: Range = NON_NEGATIVE) -> Rate:
+        """Accept what `scalar` does, or a schedule that can be called with the count alone."""
         if not callable(value):
             return self.scalar(name, value, allowed, good)
         try:
@@ -85,13 +95,14 @@ class Check(NamedTuple):
 
 
 def is_plain_zero(value: Rate) -> bool:
+    """Whether `value` is a Python 0.0, so that the work it multiplies can be left out."""
     return isinstance(value, float) and value == 0
 
 
 def rate_at(call: str, rate: Rate, count: Any, dtype: Any) -> jax.Array:
-    """The rate of update number `count`, counted from 0."""
+    """The value of a constant or a schedule at update number `count`, counted from 0."""
     value = rate(count) if callable(rate) else rate
-    if not _is_real_scalar(value):
+    if not is_real_scalar(value):
         raise TypeError(_not_a_schedule(call, f"{rate!r} returned {value!r}"))
     return cast(value, dtype)
 
@@ -103,7 +114,7 @@ def _not_a_schedule(call: str, fault: str) -> str:
     )
 
 
-def _is_real_scalar(value: Any) -> bool:
+def is_real_scalar(value: Any) -> bool:
     if isinstance(value, jax.Array | np.ndarray | np.generic):
         real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
         return real and value.shape == ()

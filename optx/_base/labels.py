@@ -11,7 +11,10 @@ from optx._base.trees import Path, Tree, is_none, leaf_name, names, paths
 
 
 def is_function(spec: Any) -> bool:
-    """An Equinox module of labels is callable too, but it is a tree."""
+    """Whether `spec` is a function to call on the parameters, rather than a tree of entries.
+
+    `callable` is not enough, because an Equinox module of labels is a tree and is callable too.
+    """
     if isinstance(spec, jax.tree_util.Partial):
         return True
     return callable(spec) and jax.tree_util.all_leaves([spec])
@@ -31,7 +34,8 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
             )
         found[path] = entries[owner][1]
 
-    # A None may stand for any subtree that belongs to another group.
+    # Refuse entries that match no parameter. Entries under a None are allowed, because `partition`
+    # puts None in place of the subtrees that belong to other groups.
     nodes = jax.tree.leaves_with_path(params, is_none)
     known = {prefix for path, _ in nodes for prefix in _prefixes(path)}
     holes = {names(path) for path, node in nodes if node is None}
@@ -59,9 +63,10 @@ def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Pa
 
 
 def _prefixes(path: Path) -> list[tuple[str, ...]]:
-    """The names under which a leaf's entry may stand, longest first.
+    """The paths in a spec whose entry would apply to the leaf at `path`, longest first.
 
-    NNX boxes each leaf under `.value` at `init` but not at `update`, so that name counts too.
+    The first is `path` plus "value". A spec built from NNX's boxed parameters has that extra key,
+    while the parameters that reach `update` do not.
     """
     full = (*names(path), "value")
     return [full[:length] for length in range(len(full), -1, -1)]

@@ -27,7 +27,7 @@ def narrow_leaves(tree: Tree) -> Tree:
 
 
 def real_dtype(x: Any) -> np.dtype:
-    """`wide_dtype`, or that of the real part."""
+    """`wide_dtype(x)`, or the dtype of its real part if `x` is complex."""
     return np.finfo(wide_dtype(x)).dtype
 
 
@@ -42,7 +42,7 @@ def widen(x: Any) -> jax.Array:
 
 
 def cast(x: Any, dtype: Any) -> jax.Array:
-    """`x` as a strongly typed array of `dtype`. It traces nothing if it is one already."""
+    """`x` as a strongly typed array of `dtype`. If it is one already, no op is added to a trace."""
     if isinstance(x, jax.Array) and x.dtype == dtype and not jax.typeof(x).weak_type:
         return x
     return jnp.asarray(x, dtype)
@@ -62,18 +62,21 @@ def increment(count: jax.Array) -> jax.Array:
 
 
 def all_of(*flags: jax.Array | None) -> jax.Array | None:
-    """The conjunction of the flags that are not None."""
+    """The logical AND of the flags. None counts as true, and is returned if all flags are None."""
     known = [flag for flag in flags if flag is not None]
     return functools.reduce(jnp.logical_and, known) if known else None
 
 
 def keep(ok: jax.Array | None, new: Tree, old: Tree) -> Tree:
-    """`new` if `ok`, and otherwise the bits of `old`. Without a guard, `ok` is None."""
+    """`new` if `ok` is true, and otherwise `old`, bit for bit.
+
+    `ok` is None where no step can be skipped, as outside a chain, and that counts as true.
+    """
     return new if ok is None else jax.tree.map(lambda n, o: jnp.where(ok, n, o), new, old)
 
 
 def rescaled(x: Any, factor: jax.Array | None, live: jax.Array | None) -> jax.Array:
-    """`x * factor` in float32 or wider, or -0.0 unless `live`."""
+    """`x * factor` in float32 or wider, or -0.0 if `live` is false. None stands for 1 or true."""
     return widen(x) if factor is None and live is None else _rescaled(x, factor, live)
 
 

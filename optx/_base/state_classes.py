@@ -1,4 +1,4 @@
-"""The register of the classes that optimizer state is made of."""
+"""The registry of the classes that optimizer state is made of."""
 
 from collections.abc import Callable
 from typing import TypeVar

@@ -79,7 +79,8 @@ class _Dispatches(Protocol):
 def registered(function: _Dispatches) -> tuple[type, ...]:
     """The classes for which a `functools.singledispatch` function has its own implementation.
 
-    That is how a lower layer asks a question of state classes that it does not know.
+    A lower layer uses this to find the state classes that answer `function`, without importing
+    them.
     """
     return tuple(cls for cls in function.registry if cls is not object)
 
@@ -96,7 +97,7 @@ def check_alike(
     second: Tree,
     is_leaf: Callable[[Any], bool] | None = None,
 ) -> None:
-    """Refuse trees that differ in structure or shapes, since a shape might broadcast."""
+    """Raise if the trees differ in structure or shapes. A wrong shape could broadcast silently."""
     (a, a_structure), (b, b_structure) = (
         jax.tree.flatten_with_path(tree, is_leaf) for tree in (first, second)
     )

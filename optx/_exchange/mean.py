@@ -16,11 +16,11 @@ from optx._exchange.sparse import MAX_SIZE, SparseGrad
 from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
 
-ROW = 32
+ROW = 32  # A bucket's vector is stored as rows of this many entries.
 
 
 class Bucket(NamedTuple):
-    """Leaves of one dtype, laid end to end as one vector. Each starts on a new row of it."""
+    """Leaves of one dtype, laid end to end as one vector. Each is padded to whole rows."""
 
     dtype: np.dtype
     paths: tuple[Path, ...]
@@ -38,15 +38,16 @@ class Bucket(NamedTuple):
         return 4 * wire.words(k, self.size, self.dtype)
 
     def gathers(self, k: int, wire: Wire, workers: int) -> bool:
-        """Whether to gather `k` entries a worker, or else to average the whole vector.
+        """Whether gathering `k` entries per worker moves fewer bytes than a dense all-reduce.
 
-        On a ring, N workers each receive N - 1 messages, or 2 (N - 1) / N of the vector.
+        On a ring of N workers, each receives N - 1 messages in the first case, and 2 (N - 1) / N
+        times the vector in the second.
         """
         return workers * self.message_bytes(k, wire) < 2 * self.size * self.dtype.itemsize
 
 
 def buckets(leaves: Mapping[Path, Any]) -> list[Bucket]:
-    """One bucket for each dtype, and another whenever the int32 indices run out."""
+    """Group the leaves by dtype, starting a new bucket whenever int32 indices would overflow."""
     found: list[Bucket] = []
     total = 0
     for path, x in sorted(
@@ -62,7 +63,7 @@ def buckets(leaves: Mapping[Path, Any]) -> list[Bucket]:
 
 
 class Table(NamedTuple):
-    """A bucket's vector as `rows[slots]`, where the rows that nobody touched share one slot.
+    """A bucket's vector, stored as `rows[slots]` so that its all-zero rows can share one row.
 
     XLA fuses the lookup into whatever reads a leaf, so a sparse mean is never written out in full.
     """
@@ -79,10 +80,14 @@ class Table(NamedTuple):
         return cls(jnp.zeros(bucket.size // ROW, jnp.int32), jnp.zeros((rows, ROW), bucket.dtype))
 
     def within(self, room: "Table") -> "Table":
-        """The same vector, in a table as long as `room`: a conditional's branches must agree."""
+        """The same vector, with `rows` padded to the length that they have in `room`.
+
+        Each sparsity is a branch of a conditional, and all branches must return the same shapes.
+        """
         return self._replace(rows=lax.dynamic_update_slice(room.rows, self.rows, (0, 0)))
 
     def leaf(self, start: int, shape: tuple[int, ...]) -> jax.Array:
+        """The leaf of this shape that begins at position `start` of the vector."""
         size = math.prod(shape)
         return _looked_up(self.rows, self.slots[start // ROW : _padded(start + size) // ROW], shape)
 
@@ -93,7 +98,7 @@ def _looked_up(rows: jax.Array, slots: jax.Array, shape: tuple[int, ...]) -> jax
 
 
 def rows_needed(bucket: Bucket, k: int | None, wire: Wire, workers: int) -> int:
-    """The length of the table for a mean of `k` entries a worker. None stands for a dense mean."""
+    """How many rows a `Table` needs for the mean of `k` entries per worker. None means dense."""
     whole = bucket.size // ROW
     return min(k * workers + 1, whole) if k and bucket.gathers(k, wire, workers) else whole
 
@@ -110,12 +115,15 @@ def sparse_mean(bucket: Bucket, own: SparseGrad, wire: Wire, workers: Workers) -
     whole, length = bucket.size // ROW, rows_needed(bucket, k, wire, workers.size)
     touched, columns = lax.div(indices, np.int32(ROW)), indices & (ROW - 1)
     slots = jnp.arange(whole, dtype=jnp.int32)
-    if length < whole:  # Each touched row takes the number of the last entry in it.
+    # Number the entries from 1, and store each row at the number of the last entry that falls in
+    # it. Rows with no entry keep slot 0, which stays zero.
+    if length < whole:
         numbers = jnp.arange(1, length, dtype=jnp.int32)
         slots = jnp.zeros_like(slots).at[touched.ravel()].max(numbers)
         touched = take(slots, touched)
 
-    # One worker at a time. A GPU adds to a repeated index in any order, so replicas would part.
+    # Add one worker's entries at a time. A GPU adds to a repeated index in any order, so one
+    # scatter could round differently on each worker, and their parameters would drift apart.
     def add(rows: jax.Array, entries: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
         row, column, value = entries
         return rows.at[row, column].add(value / workers.size, unique_indices=True), None
@@ -125,7 +133,7 @@ def sparse_mean(bucket: Bucket, own: SparseGrad, wire: Wire, workers: Workers) -
 
 
 def dense_mean(leaves: Sequence[jax.Array], workers: Workers) -> Table:
-    """The mean of a bucket's whole leaves."""
+    """The workers' mean of a bucket's leaves, with every entry sent."""
     padded = [jnp.pad(x.ravel(), (0, -x.size % ROW)).reshape(-1, ROW) for x in leaves]
     return Table.of(workers.mean(jnp.concatenate(padded)))
 

@@ -54,14 +54,15 @@ class SparseGrad(NamedTuple):
         return slots.add(values, mode="drop", wrap_negative_indices=False).reshape(shape)
 
     def encode(self) -> jax.Array:
-        """Paddle's buffer of 2k float32 slots: the bits of the k indices, and then the k values."""
+        """Pack into Paddle's format: 2k float32 slots, the bits of k indices and then k values."""
         indices, values = _checked("SparseGrad.encode", self)
         if values.dtype.itemsize > 4:
             raise TypeError(
                 f"SparseGrad.encode: the slots are float32, which would round {values.dtype} "
                 "values. If that is fine, cast the values first."
             )
-        # Joined as integers, since as floats small indices are subnormal and may be flushed.
+        # Concatenate as integers. Read as floats, small indices are subnormal and may be flushed to
+        # zero.
         bits = lax.bitcast_convert_type(values.astype(jnp.float32), jnp.int32)
         words = jnp.concatenate([indices.astype(jnp.int32), bits], axis=-1)
         return lax.bitcast_convert_type(words, jnp.float32)
@@ -142,6 +143,7 @@ def check_k(call: str, k: Any, size: int) -> int:
 
 
 def _checked(call: str, sparse: SparseGrad) -> SparseGrad:
+    """`sparse` with JAX arrays as its fields. Raise if their dtypes or shapes are wrong."""
     indices, values = map(jnp.asarray, sparse)
     fits = jnp.issubdtype(indices.dtype, jnp.integer) and jnp.issubdtype(values.dtype, jnp.floating)
     if not fits or indices.shape != values.shape or not indices.ndim:

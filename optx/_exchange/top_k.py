@@ -1,9 +1,26 @@
 """Exact selection of the k largest magnitudes, in a time that does not depend on the values.
 
-The k largest entries lie within the k blocks that have the largest maxima. So one read of an
-array leaves two small problems of the same kind: choose the blocks, then choose among their
-entries. Once k is a large share of what is left, a search over the bits finds the k-th value.
-Nothing is sampled or sorted, so no input needs a fallback, and there is no conditional.
+Cut an array into blocks. Its k largest entries lie within the k blocks that have the largest
+maxima. So one read of the array leaves two small problems of the same kind: choose the blocks, then
+choose among their entries. Once blocks no longer pay, `bit_search` solves what is left. Nothing is
+sampled or sorted, so no input needs a fallback, and there is no conditional.
+
+For example, with k = 2 and blocks of 4:
+
+    x             1 0 2 1 | 9 3 0 4 | 6 2 1 0 | 0 -7 5 1
+    maxima        2         9         6         7           blocks 1 and 3 are the best
+    candidates              9 3 0 4             0  7 5 1    candidates 0 and 5 are the largest
+
+Those two are at indices 4 and 13 of `x`. `largest` uses blocks only for much longer arrays, so the
+code below takes its steps one at a time.
+
+Examples:
+    >>> x = jnp.array([1.0, 0, 2, 1, 9, 3, 0, 4, 6, 2, 1, 0, 0, -7, 5, 1])
+    >>> top_two = lambda row: largest([[row]], (2,))[0][0]
+    >>> best = top_two(_maxima(x, block=4))
+    >>> chosen = top_two(_entries(x, best, block=4))
+    >>> best.tolist(), chosen.tolist(), _original_indices(chosen, best, 4, x.size).tolist()
+    ([1, 3], [0, 5], [4, 13])
 """
 
 import functools
@@ -20,18 +37,19 @@ from optx._base.numerics import take
 from optx._exchange.bit_search import search
 
 _MIN_BLOCK = 4
-_SHORT = 4096  # Blocks save nothing on a row up to this length,
-_LITTLE = 2**16  # and on this many entries in all they save less than they cost to compile.
+_SHORT = 4096  # Blocks save nothing on a row up to this length.
+_LITTLE = 2**16  # Up to this many entries in all, blocks save less than they cost to compile.
 
-Rows = jax.Array | Sequence[jax.Array]  # Of one length. Leaves are too large to be stacked.
+# Rows of one length, as a matrix or a list. Leaves come as a list, since stacking would copy them.
+Rows = jax.Array | Sequence[jax.Array]
 
 
 @jax.jit(static_argnums=1)
 def largest(groups: Sequence[Rows], ks: tuple[int, ...]) -> list[jax.Array]:
-    """For each group of flat arrays, a row each of the indices of its k largest magnitudes.
+    """The indices of the k largest magnitudes in each row, as one matrix for each group of rows.
 
-    All arrays have one dtype. Indices ascend, and of equal magnitudes the first win. NaN counts as
-    larger than inf.
+    `ks` has the k of each group, and all rows have one dtype. Indices ascend, and of equal
+    magnitudes the first are chosen. NaN counts as larger than inf.
     """
     lengths = [group[0].size for group in groups]
     blocks = {i: _block(n, k) for i, (n, k) in enumerate(zip(lengths, ks, strict=True))}
@@ -46,25 +64,33 @@ def largest(groups: Sequence[Rows], ks: tuple[int, ...]) -> list[jax.Array]:
         candidates[i] = _each(functools.partial(_entries, block=block), groups[i], best[i])
     chosen = largest(candidates, ks)
     for i, block in blocks.items():
-        places = functools.partial(_places, block=block, length=lengths[i])
-        chosen[i] = xla.materialized_indices(jax.vmap(places)(chosen[i], best[i]))
+        restore = functools.partial(_original_indices, block=block, length=lengths[i])
+        chosen[i] = xla.materialized_indices(jax.vmap(restore)(chosen[i], best[i]))
     return chosen
 
 
 def _each(fn: Callable[..., jax.Array], rows: Rows, *more: jax.Array) -> jax.Array:
+    """Apply `fn` to each row, and to the matching rows of `more`, and stack the results."""
     if isinstance(rows, jax.Array):
         return jax.vmap(fn)(rows, *more)
     return jnp.stack([fn(*args) for args in zip(rows, *map(jnp.unstack, more), strict=True)])
 
 
 def _block(n: int, k: int) -> int | None:
-    """The block size that makes the two smaller problems alike. None if it would not pay."""
+    """The block size for a row of `n`, or None if blocks would not pay.
+
+    The two smaller problems have `n / block` and `k * block` entries, which are equal at
+    `sqrt(n / k)`.
+    """
     block = min(2 ** round(math.log2(n / k) / 2), xla.LONGEST_FUSED_AXIS)
     return block if block >= _MIN_BLOCK and n > _SHORT else None
 
 
 def _keys(x: jax.Array) -> jax.Array:
-    """Integers in the order of the magnitudes. They tell subnormals apart, as floats may not."""
+    """The bits of `x` without the sign, as integers, which sort as the magnitudes do.
+
+    Integers also tell subnormals apart, which a comparison of floats may treat as zero.
+    """
     bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
     return bits & np.iinfo(bits.dtype).max
 
@@ -76,13 +102,13 @@ def _maxima(x: jax.Array, block: int) -> jax.Array:
 
 @jax.jit(static_argnames="block")
 def _entries(x: jax.Array, best: jax.Array, block: int) -> jax.Array:
-    """The keys of the best blocks, and then those past the last whole block."""
+    """The candidates: the keys of the `best` blocks, then any keys after the last whole block."""
     one = lambda start: lax.dynamic_slice(x, (start,), (block,), allow_negative_indices=False)
     tail = x[x.size // block * block :]
     return _keys(jnp.concatenate([jax.vmap(one)(best * block).ravel(), tail]))
 
 
-def _places(chosen: jax.Array, best: jax.Array, block: int, length: int) -> jax.Array:
+def _original_indices(chosen: jax.Array, best: jax.Array, block: int, length: int) -> jax.Array:
     """Turn indices among `_entries` into indices of the array that they came from."""
     row, column = lax.div(chosen, np.int32(block)), chosen & (block - 1)
     return take(jnp.append(best, np.int32(length // block)), row) * block + column

@@ -1,4 +1,4 @@
-"""How a worker's entries travel: as one message of uint32 words."""
+"""Wire formats, which pack the entries that a worker sends into one message of uint32 words."""
 
 from typing import Protocol
 
@@ -19,7 +19,7 @@ class Wire(Protocol):
     """A format for `k` entries of a vector of `size`, whose indices ascend."""
 
     def rounded(self, values: jax.Array) -> jax.Array:
-        """The nearest values that travel without loss."""
+        """The nearest values that this format represents exactly."""
         ...
 
     def words(self, k: int, size: int, dtype: np.dtype) -> int: ...
@@ -45,10 +45,11 @@ class _Exact:
 
 
 class _Compact:
-    """A word for each entry, and then the number of entries in each page of 65536 positions.
+    """One word for each entry, then a count of the entries in each page of 65536 positions.
 
-    The word holds a bfloat16 value above the position within the page. bfloat16 has the range of
-    float32, so it needs no scale.
+    A word has a bfloat16 value in its upper half and the position within the page in its lower
+    half. Indices ascend, so the counts tell which page each entry is in. bfloat16 has the range of
+    float32, so the values need no scale.
     """
 
     def rounded(self, values: jax.Array) -> jax.Array:
@@ -65,8 +66,11 @@ class _Compact:
 
     def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad:
         entries, counts = message[:k], message[k:].astype(jnp.int32)
-        turns = jnp.zeros(k, jnp.int32).at[jnp.cumsum(counts, dtype=jnp.int32)].add(1, mode="drop")
-        pages = jnp.cumsum(turns, dtype=jnp.int32)
+        # Mark the entry at which each page starts. A running sum then gives the page numbers.
+        page_starts = (
+            jnp.zeros(k, jnp.int32).at[jnp.cumsum(counts, dtype=jnp.int32)].add(1, mode="drop")
+        )
+        pages = jnp.cumsum(page_starts, dtype=jnp.int32)
         indices = (pages << _PAGE_BITS) | (entries & _LOW).astype(jnp.int32)
         values = lax.bitcast_convert_type(entries & ~_LOW, jnp.float32)
         return SparseGrad(indices, values.astype(dtype))

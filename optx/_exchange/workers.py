@@ -1,4 +1,4 @@
-"""Workers along a named axis: their collectives, and the state that is each one's own."""
+"""Collectives over the workers of a named axis, and which leaves of a state differ among them."""
 
 import functools
 from typing import Any, NamedTuple
@@ -13,8 +13,9 @@ from optx._base.trees import Tree, find, registered
 def own_leaves(state: object) -> Tree | None:
     """A tree of bools like `state`, true at the leaves that each worker has its own value of.
 
-    A state class that can belong to one of several workers registers this. The result is None if
-    this state does not, and so is fed gradients that all workers share.
+    A state class that can hold such leaves registers an implementation. The result is None if this
+    state is not one worker's own, which means that its stage gets the same gradients on all
+    workers.
     """
     return None
 
@@ -52,7 +53,9 @@ class Workers(NamedTuple):
 
     axis: str | None = None
     size: int = 1
-    typed: bool = False  # Whether types record which values differ: `shard_map`'s `check_vma`.
+    # Whether JAX's types track which values vary across workers, as under
+    # `shard_map(check_vma=True)`.
+    typed: bool = False
 
     @classmethod
     def along(cls, call: str, axis: str | None) -> "Workers":
@@ -73,7 +76,7 @@ class Workers(NamedTuple):
         return self.typed and not _varies(x, self.axis)
 
     def own(self, tree: Tree) -> Tree:
-        """`tree`, marked as varying across workers, so that JAX takes no leaf for a shared one."""
+        """Mark every leaf of `tree` as varying across workers, if JAX's types track that."""
         mark = lambda x: lax.pcast(x, str(self.axis), to="varying") if self.shares(x) else x
         return jax.tree.map(mark, tree)
 
@@ -85,7 +88,7 @@ class Workers(NamedTuple):
         return flags if self.axis is None else self.mean(flags.astype("float32")) > 0
 
     def gather(self, x: jax.Array) -> jax.Array:
-        """Every worker's `x` on a new first axis, as a value that they share."""
+        """Every worker's `x`, stacked on a new first axis and typed as the same on all workers."""
         if self.axis is None:
             return x[None]
         return lax.all_gather(self.own(x), self.axis, to="invarying" if self.typed else "varying")

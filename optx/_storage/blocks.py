@@ -7,15 +7,17 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
-MIN_SIZE = 4096  # Smaller leaves are not worth blocks.
+MIN_SIZE = 4096  # Smaller leaves stay in float32, since blocks would save little.
 _SHORTEST, _LONGEST = 64, 128
 
 
 class Blocks(NamedTuple):
-    """An axis halved into `parts`, and each part cut into `cuts` blocks of `length` at most.
+    """How one axis of a leaf is cut into blocks, each of which shares a scale.
 
-    The parts are a power of two in number, so with 2, 4, 8... shards either a shard holds whole
-    parts or a part holds whole shards. This layout is stored in checkpoints.
+    The axis is split into `parts` equal parts, and each part into `cuts` blocks of `length`
+    elements, of which the last may be shorter. An axis of 600 gives 8 parts of 75, with one block
+    each. `parts` is a power of two, so with 2, 4, 8... shards either a shard holds whole parts or a
+    part holds whole shards. Checkpoints depend on this layout, so it must not change.
     """
 
     shape: tuple[int, ...]
@@ -36,7 +38,8 @@ class Blocks(NamedTuple):
     def shard_evenly(self, x: jax.Array) -> bool:
         """Whether every shard of `x` along the block axis will hold the same number of blocks.
 
-        Only an explicit mesh tells the number of shards, so otherwise all possible ones are tried.
+        The number of shards is known only on an explicit mesh. Otherwise the answer must hold for
+        every number that the devices allow.
         """
         length, sharding = self.shape[self.axis], jax.typeof(x).sharding
         if sharding.mesh.explicit_axes:
@@ -46,7 +49,7 @@ class Blocks(NamedTuple):
         return all(self.parts * self.cuts % n == 0 for n in counts)
 
     def reduce(self, fn: Callable[[jax.Array, int], jax.Array], x: jax.Array) -> jax.Array:
-        """`fn(blocks, axis)`, which gives one value a block. A short block is filled with zeros."""
+        """Reduce each block of `x` to one value with `fn(blocks, axis)`, padding with zeros."""
 
         def reduced(x: jax.Array) -> jax.Array:
             x = x.reshape(self._with(self.parts, -1))
@@ -58,7 +61,7 @@ class Blocks(NamedTuple):
         return self._sharded_like(x, reduced, self.parts)(x)
 
     def spread(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        """Each block's value at each of its elements."""
+        """Repeat each block's value over its elements, in an array with the sharding of `like`."""
 
         def repeated(x: jax.Array) -> jax.Array:
             x = jnp.broadcast_to(jnp.expand_dims(x, self.axis + 1), self._with(blocks, self.length))
@@ -69,10 +72,15 @@ class Blocks(NamedTuple):
         return self._sharded_like(like, repeated, self.shape[self.axis])(values)
 
     def _with(self, *sizes: int) -> tuple[int, ...]:
+        """The leaf's shape, with `sizes` in place of the block axis."""
         return (*self.shape[: self.axis], *sizes, *self.shape[self.axis + 1 :])
 
     def _sharded_like(self, x: jax.Array, fn: Any, size: int) -> Any:
-        """On an explicit mesh, let XLA shard the reshapes, and name only the result's sharding."""
+        """Wrap `fn` so that, on an explicit mesh, its result is sharded like `x`.
+
+        XLA chooses the shardings of the reshapes inside `fn`. The block axis of the result is
+        replicated if its shards do not divide `size`.
+        """
         sharding = jax.typeof(x).sharding
         if not sharding.mesh.explicit_axes:
             return fn

@@ -1,7 +1,8 @@
-"""How one leaf's master is stored: as a float32 copy, or as the remainder the parameter lacks.
+"""How one leaf's master weight is stored: as a float32 copy, or as an integer remainder.
 
-A remainder `r` of `b` bits stands for the master `p + r * gap / 2**b`, where `gap` is the distance
-from `p` to the next value of its dtype on the side of `r`.
+A remainder holds only the digits that the half-precision parameter `p` lacks. A remainder `r` of
+`b` bits stands for the master `p + r * gap / 2**b`, where `gap` is the distance from `p` to the
+next value of its dtype on the side of `r`. Below, `gap / 2**b` is called a unit.
 """
 
 from typing import Any
@@ -20,8 +21,8 @@ DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}
 
 @jax.jit(static_argnums=2)
 def stored_for(param: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array:
-    """What to store for a master of `value`, or of `param` where `value` does not round to it."""
-    value = _if_unchanged(param, cast(value, jnp.float32))
+    """The stored form of the master `value`. Where that does not round to `param`, `param` wins."""
+    value = _master_or_param(param, cast(value, jnp.float32))
     if dtype == jnp.float32:
         return value
     return _remainder(value, xla.rounded(value, param.dtype), param.dtype, dtype)
@@ -29,9 +30,9 @@ def stored_for(param: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array
 
 @jax.jit
 def current(param: jax.Array, stored: jax.Array) -> jax.Array:
-    """The master in float32."""
+    """The master in float32, decoded from what is stored."""
     if stored.dtype == jnp.float32:
-        return _if_unchanged(param, stored)
+        return _master_or_param(param, stored)
     return widen(param) + _offset(param, stored)
 
 
@@ -41,69 +42,82 @@ def move(
 ) -> tuple[jax.Array, jax.Array]:
     """Add `update` to the master. Returns the update for `param`, and what to store.
 
-    The update leads to the rounded master, so the sum is exact in the half dtype. Then it does no
-    harm if the GPU compiler deletes the cast of that sum, as it may between two steps of a program.
+    The returned update takes `param` to the rounded master, so their sum is exact in half
+    precision. It then does no harm if the GPU compiler deletes the cast of that sum, as it may
+    between two steps in one program.
     """
     base, update = widen(param), cast(update, jnp.float32)
     finite = jnp.isfinite(base)  # An infinite parameter, as in an attention mask, stays as it is.
     if stored.dtype == jnp.float32:
-        # A sum with the parameter, so that it has no bits that `apply_updates` could not reach.
+        # Compute the master as the parameter plus a step, as `apply_updates` will. Otherwise it
+        # could round to a value that no float32 step from the parameter reaches.
         master = jnp.where(finite, base + (current(param, stored) - base + update), base)
         master = keep(ok, master, stored)
         return jnp.where(finite, xla.rounded(master, param.dtype) - base, 0), master
-    master, odds = base + (_offset(param, stored) + update), None
+    master, draws = base + (_offset(param, stored) + update), None
     if stored.dtype == jnp.int8:
-        # Rounded to nearest, 8 bits would lose any update below 2**-16 of a bfloat16 weight.
-        odds = uniform(noise(param.shape, seed)[0])
-        master = _over_the_midpoint(master, param.dtype, odds)
+        # Round stochastically, with uniform noise. Rounding 8 bits to nearest would lose any update
+        # below about 2**-16 of a bfloat16 weight.
+        draws = uniform(noise(param.shape, seed)[0])
+        master = _round_across_midpoint(master, param.dtype, draws)
     master = xla.materialized_on_cpu(master)
-    landed = xla.rounded(master, param.dtype)
-    remainder = _remainder(master, landed, param.dtype, stored.dtype, odds)
-    return jnp.where(finite, landed - base, 0), keep(ok, remainder, stored)
+    new_param = xla.rounded(master, param.dtype)
+    remainder = _remainder(master, new_param, param.dtype, stored.dtype, draws)
+    return jnp.where(finite, new_param - base, 0), keep(ok, remainder, stored)
 
 
-def _if_unchanged(param: jax.Array, master: jax.Array) -> jax.Array:
-    # Compared in the half dtype: the GPU compiler deletes a cast down that is cast back up.
+def _master_or_param(param: jax.Array, master: jax.Array) -> jax.Array:
+    """`master` where it still rounds to `param`. Elsewhere the user changed `param`, which wins."""
+    # Compare in half precision, because the GPU compiler deletes a cast down that is cast back up.
     return jnp.where(master.astype(param.dtype) == param, master, widen(param))
 
 
 def _unit(value: jax.Array, side: jax.Array, half: Any, dtype: Any) -> jax.Array:
-    """What 1 in a remainder is worth on this side of `value`. 0 if float32 cannot hold that."""
+    """The size of a remainder's unit next to `value`, in the direction of the sign of `side`.
+
+    It is a power of two, built from the exponent bits, or 0 if it is too small for a normal
+    float32.
+    """
     info, bits = jnp.finfo(half), lax.bitcast_convert_type(value, jnp.int32)
-    inward = (value != 0) & ((side < 0) != (bits < 0))  # The gap halves below a power of two.
+    # From a power of two, the gap towards zero is half as wide as the gap away from it.
+    inward = (value != 0) & ((side < 0) != (bits < 0))
     exponent = (jnp.where(inward, bits - 1, bits) >> 23) & 0xFF
     exponent = jnp.maximum(exponent, info.minexp + 127) - info.nmant - jnp.iinfo(dtype).bits
     return lax.bitcast_convert_type(jnp.maximum(exponent, 0) << 23, jnp.float32)
 
 
 def _offset(param: jax.Array, stored: jax.Array) -> jax.Array:
+    """The master minus the parameter, decoded from a remainder."""
     units = stored.astype(jnp.float32)
     return units * _unit(widen(param), units, param.dtype, stored.dtype)
 
 
-def _over_the_midpoint(master: jax.Array, half: Any, odds: jax.Array) -> jax.Array:
-    """Round stochastically across the tie between two parameters, which 8 bits cannot express.
+def _round_across_midpoint(master: jax.Array, half: Any, draws: jax.Array) -> jax.Array:
+    """Round stochastically across the midpoint between two half-precision values.
 
-    127 units from one parameter, the next value is 129, or -127 from its neighbour. Saturating
-    alone would stop a weight there for good, if its updates are below one unit.
+    They are 256 units apart, and an int8 remainder reaches 127 units from each, so the midpoint at
+    128 cannot be stored. A master beyond 127 units therefore jumps to 129, which is -127 from the
+    neighbour, with the probability that leaves no bias. If it were only clipped to 127, a weight
+    whose updates are below one unit would never get across.
     """
     near = xla.rounded(master, half)
     offset = master - near
     unit = _unit(near, offset, half, jnp.int8)
-    crosses = (unit > 0) & (jnp.abs(offset) - 127 * unit > 2 * odds * unit)
+    crosses = (unit > 0) & (jnp.abs(offset) - 127 * unit > 2 * draws * unit)
     return jnp.where(crosses, near + 129 * jnp.copysign(unit, offset), master)
 
 
 def _remainder(
-    master: jax.Array, param: jax.Array, half: Any, dtype: Any, odds: jax.Array | None = None
+    master: jax.Array, param: jax.Array, half: Any, dtype: Any, draws: jax.Array | None = None
 ) -> jax.Array:
+    """`master - param` in units, rounded stochastically if `draws` holds uniform noise."""
     offset = master - param
     unit = _unit(param, offset, half, dtype)
     units = jnp.where((unit > 0) & jnp.isfinite(param), offset / unit, 0)
-    if odds is None:
+    if draws is None:
         units = jnp.round(units)
     else:
         low = jnp.floor(units)
-        units = jnp.where(odds < units - low, low + 1, low)
+        units = jnp.where(draws < units - low, low + 1, low)
     limit = jnp.iinfo(dtype).max
     return jnp.clip(units, -limit, limit).astype(dtype)

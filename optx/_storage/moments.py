@@ -19,8 +19,9 @@ from optx._storage.noise import uniform
 
 _NAMES = ("float32", "bfloat16", "int8")
 _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
-# The smallest code of a second moment that is not zero. Lower levels lie so far apart that rounding
-# down to one would blow the update up. At the floor it is too small instead, which is safe.
+# A positive second moment is never stored below this code. The levels under it are so far apart
+# that rounding down to one would blow up the update, which divides by the root of this moment.
+# Rounding up to the floor makes the update too small instead, which is safe.
 _FLOOR = 4
 
 
@@ -69,9 +70,10 @@ def zeros(name: str, params: Tree, signed: bool) -> Tree:
 
 
 def _zero_blocks(node: Any, codes: jax.Array) -> BlockMoment:
-    """Each of the two arrays gets a box of its own, if the parameter `node` is in one.
+    """A zero `BlockMoment`. If the parameter `node` is in a Flax box, each field gets its own.
 
-    NNX cannot keep a NamedTuple in a box, and one sharding annotation need not fit both shapes.
+    One box around both would not do: NNX cannot keep a NamedTuple in a box, and one sharding
+    annotation may not fit both shapes.
     """
     blocks, scale = Blocks.of(codes.shape), boxed_like(node, peaks(codes))
     if is_boxed_array(node) and not blocks.shard_evenly(codes):
@@ -80,7 +82,7 @@ def _zero_blocks(node: Any, codes: jax.Array) -> BlockMoment:
 
 
 def stored_leaves(moment: Tree) -> list[Stored]:
-    """What is stored for each parameter, out of its boxes."""
+    """The array or `BlockMoment` of each parameter, with Flax's boxes removed."""
     in_blocks = lambda node: isinstance(node, BlockMoment)
     return [unboxed(x) if in_blocks(x) else x for x in jax.tree.leaves(moment, in_blocks)]
 
@@ -106,6 +108,7 @@ def _largest_folded(x: jax.Array, axis: int) -> jax.Array:
 
 
 def load(stored: Stored) -> jax.Array:
+    """Decode one leaf of a moment to float32 or wider."""
     if not isinstance(stored, BlockMoment):
         return stored.astype(wide_dtype(stored))
     codes, scale = stored
@@ -114,7 +117,11 @@ def load(stored: Stored) -> jax.Array:
 
 
 def to_bfloat16(x: jax.Array, noise: jax.Array, ok: jax.Array | None, old: jax.Array) -> jax.Array:
-    """Round up or down with the odds that leave no bias, by adding noise to the bits cut off."""
+    """Round `x` stochastically to bfloat16, or keep `old` if `ok` is false.
+
+    Uniform noise is added to the 16 bits that are cut off. It carries into the other bits with the
+    probability that leaves no bias.
+    """
     bits = lax.bitcast_convert_type(jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), jnp.uint32)
     bits = jnp.where(jnp.isnan(x), 0x7FC0, (bits + noise) >> 16)
     new = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
@@ -122,7 +129,10 @@ def to_bfloat16(x: jax.Array, noise: jax.Array, ok: jax.Array | None, old: jax.A
 
 
 def to_blocks(x: jax.Array, scale: jax.Array, dtype: Any, noise: jax.Array) -> BlockMoment:
-    """Round `x`, which `scale` bounds, to one of the two nearest levels, without bias."""
+    """Round `x` stochastically to one of the two nearest levels, without bias.
+
+    `scale` must be at least the largest magnitude in each block.
+    """
     signed, top = dtype == jnp.int8, jnp.iinfo(dtype).max
     inverse = 1 / jnp.maximum(scale, np.finfo(np.float32).tiny)
     share = jnp.abs(x) * Blocks.of(x.shape).spread(inverse, x)
@@ -139,4 +149,5 @@ def to_blocks(x: jax.Array, scale: jax.Array, dtype: Any, noise: jax.Array) -> B
 
 
 def _expand(level: jax.Array) -> jax.Array:
+    """`sign(level) * level**4`: the fraction of its block's scale that `code / top` stands for."""
     return level * jnp.abs(level) * jnp.square(level)

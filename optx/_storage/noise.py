@@ -1,4 +1,7 @@
-"""Noise for stochastic rounding: a hash of the step, the leaf and the position, with no key."""
+"""Noise for stochastic rounding.
+
+It is a hash of the step, the leaf and the position, so the state needs no PRNG key.
+"""
 
 import math
 
@@ -20,7 +23,8 @@ def seeds(tree: Tree, count: jax.Array, stream: int) -> Tree:
 
 def noise(shape: tuple[int, ...], seed: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Two independent uint32 arrays, uniform on [0, 2**16)."""
-    # An iota for each axis and no reshape, so that a sharded leaf's noise is made in place.
+    # Build the flat position from one iota per axis. With no reshape, each device can compute the
+    # noise of its own shard.
     position = jnp.asarray(seed[0] + seed[1])
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)

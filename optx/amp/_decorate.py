@@ -31,15 +31,16 @@ def decorate(
 ) -> tuple[Tree, Any]:
     """Prepare parameters and their transform for `auto_cast` at `level`.
 
-    At "O1" both come back as they are. At "O2" the parameters are cast to `dtype`, and the new
-    transform's `init` starts the master weights from the original values, not their rounding. It
-    keeps those on the host for that.
+    At level "O1" parameters stay in float32 and `auto_cast` casts them where they are used, so
+    `params` and `tx` come back unchanged. At "O2" the parameters are stored in `dtype`, and the
+    transform gets master weights. Its `init` starts those from the original values rather than the
+    rounded ones, so it keeps a copy of the originals on the host.
 
     Args:
         params: One model's parameters, or a list of them. float64 and integers are left alone.
         tx: A transform, or a list with one for each model. If it has `master_weights` already,
             such as with `extra_bits`, those are used.
-        level: "O1" or "O2".
+        level: "O1" for float32 parameters, or "O2" for half-precision ones.
         dtype: float16 or bfloat16.
         keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
             default those of rank below 2, such as biases and the scales of norms.
@@ -78,6 +79,7 @@ def decorate(
 
 
 def _kept(params: Tree, keep_float32: Any) -> set[Path]:
+    """The paths of the leaves that `keep_float32` exempts from the cast."""
     mask = (lambda _, leaf: np.ndim(leaf) < 2) if keep_float32 is None else keep_float32
     if is_function(mask):
         mask = jax.tree.map_with_path(mask, params)
@@ -97,7 +99,10 @@ def _cast(path: Path, x: Any, half: np.dtype) -> Any:
 
 
 def _original(x: Any, narrow: Any) -> Any:
-    """What a half leaf's master starts from. A copy on the host frees the device's memory."""
+    """The value to start a leaf's master from, or None if the leaf is not in half precision.
+
+    It is copied to the host where possible, so that it does not hold on to device memory.
+    """
     if not hasattr(narrow, "dtype") or narrow.dtype not in HALVES:
         return None
     if isinstance(x, Tracer) or not getattr(x, "is_fully_addressable", True):
@@ -106,13 +111,14 @@ def _original(x: Any, narrow: Any) -> Any:
 
 
 def _seeded(stage: Stage, trees: list[Tree]) -> Any:
-    if not any(isinstance(held, Master) for held in stage.walk()):
+    """`stage` with master weights, added if it has none, that start from the values in `trees`."""
+    if not any(isinstance(node, Master) for node in stage.walk()):
         stage = Master(stage, FLOAT32)
     return transformation(_Seeded(stage, trees))
 
 
 class _Seeded(Stage):
-    """`inner`, whose fresh masters get back what the cast to half precision rounded off."""
+    """A wrapper that changes only `init`, to start the masters from the values before the cast."""
 
     placement = Placement(Passes.ALL)
 
@@ -126,7 +132,7 @@ class _Seeded(Stage):
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         state, leaves = self.inner.init(params, frozen), dict(jax.tree.leaves_with_path(params))
-        mastered = {path for held in find(state, MasterState) for path in paths(held.master)}
+        mastered = {path for node in find(state, MasterState) for path in paths(node.master)}
         for path, param in jax.tree.leaves_with_path(drop(params, frozen | mastered)):
             if jnp.result_type(param) in HALVES:
                 raise ValueError(
@@ -136,7 +142,7 @@ class _Seeded(Stage):
         seed = lambda path, old: stored_for(
             leaves[path], self._value(path, leaves[path]), old.dtype
         )
-        seeded = lambda held: held._replace(master=jax.tree.map_with_path(seed, held.master))
+        seeded = lambda node: node._replace(master=jax.tree.map_with_path(seed, node.master))
         return replace(state, MasterState, map(seeded, find(state, MasterState)))
 
     def _value(self, path: Path, param: jax.Array) -> jax.Array:

@@ -38,7 +38,7 @@ from optx._storage.noise import seeds
 
 @state_class(master="extra_bits")
 class MasterState(NamedTuple):
-    moves: jax.Array  # Updates so far, which seed the rounding of 8 extra bits.
+    moves: jax.Array  # The number of updates so far, which seeds the noise for `extra_bits=8`.
     # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,
     # or that `inner` freezes.
     master: Tree
@@ -48,16 +48,17 @@ class MasterState(NamedTuple):
 def master_weights(inner: Transform, *, extra_bits: int | None = None) -> GradientTransformation:
     """Run `inner` on float32 copies of the half-precision parameters, so small updates add up.
 
-    After `apply_updates` each parameter is its master, rounded. So the update of a half parameter
-    is zero until its master has moved far enough. If you change a parameter between steps, your
-    value wins and the master restarts from it. Leaves that are float32 or wider get no copy. Wrap
-    the whole chain in it, or make it the last stage; `update` needs `params`.
+    After `apply_updates` each parameter equals its master, rounded. So the update of a
+    half-precision parameter is zero until its master has moved far enough. If you change a
+    parameter between steps, your value wins and the master restarts from it. Leaves that are
+    float32 or wider get no copy. Wrap the whole chain in it, or make it the last stage; `update`
+    needs `params`.
 
     Args:
         inner: The transform to run. It sees the masters as its parameters.
-        extra_bits: 16 or 8 keeps only what the parameter lacks, as an integer remainder of that
-            many bits, instead of a 32-bit copy. A change that you make to a parameter then keeps
-            the old remainder, which is half a unit in the new value's last place at most.
+        extra_bits: With 16 or 8, store only the digits that the parameter lacks, as an integer
+            remainder of that many bits, instead of a 32-bit copy. If you then change a parameter,
+            the old remainder stays, and shifts your value by at most half a unit in its last place.
 
     Examples:
         >>> tx, w = optx.amp.master_weights(optx.sgd(1e-3)), jnp.ones((), jnp.bfloat16)
@@ -76,23 +77,24 @@ def master_weights(inner: Transform, *, extra_bits: int | None = None) -> Gradie
 def master_params(state: Any, params: Tree) -> Tree:
     """The parameters at full precision: a leaf's master, or else the leaf in float32 or wider.
 
-    The arrays are new, so they outlive a `state` and `params` that are donated.
+    The arrays are copies, so they stay valid after `state` and `params` are donated to a jitted
+    step.
 
     Examples:
         >>> w = jnp.ones(2, jnp.float16)
         >>> optx.amp.master_params(optx.amp.master_weights(optx.adam()).init(w), w)
         Array([1., 1.], dtype=float32)
     """
-    holders = find(state, MasterState)
-    if not holders:
+    master_states = find(state, MasterState)
+    if not master_states:
         raise ValueError(
             f"master_params: this {type(state).__name__} holds no master weights. The order is "
             "master_params(state, params), for a transform that has master_weights(...) in it."
         )
     masters = {
         leaf_key(path): (path, master)
-        for holder in holders
-        for path, master in jax.tree.leaves_with_path(holder.master)
+        for master_state in master_states
+        for path, master in jax.tree.leaves_with_path(master_state.master)
     }
 
     def full(path: Path, param: Any) -> Any:

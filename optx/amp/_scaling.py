@@ -35,11 +35,11 @@ def scale_loss(loss: Any, state: Any) -> jax.Array:
 def value_and_grad(
     fn: Callable[..., Any], state: Any, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Tree]]:
-    """As `jax.value_and_grad`, with the true loss and the scaled gradients that `update` takes.
+    """Like `jax.value_and_grad`, but the gradients are scaled, for `update`. The loss is not.
 
     Args:
-        fn: Returns the loss, or `(loss, aux)` with `has_aux`. The gradient is by its first
-            argument, and is float0 for integer leaves.
+        fn: Returns the loss, or `(loss, aux)` with `has_aux`. The gradient is with respect to its
+            first argument, and is float0 for integer leaves.
         state: The state that the gradients will be passed to `update` with.
         has_aux: Whether `fn` returns a pair.
 
@@ -83,7 +83,7 @@ def value_and_grad(
 
 
 def unscale(grads: Tree, state: Any) -> Tree:
-    """The true gradients in float32 or wider, to look at. `update` still takes the scaled ones.
+    """The unscaled gradients in float32 or wider, for inspection. `update` takes the scaled ones.
 
     Pass the state that scaled the loss, not the one that `update` returned.
 
@@ -111,7 +111,8 @@ def find_scale(call: str, state: Any) -> LossScaleState | None:
         raise ValueError(f"{call}: found {len(found)} loss scales. Pass the state of one chain.")
     if found:
         return unboxed(found[0])
-    # Every state of ours or of optax has a NamedTuple in it. Parameters seldom do.
+    # Tell a state from parameters passed by mistake: every state of ours or of optax has a
+    # NamedTuple in it, and parameters seldom do.
     is_record = lambda node: hasattr(node, "_fields")
     nodes = jax.tree.leaves(state, is_record)
     if hasattr(state, "init") or (nodes and not any(map(is_record, nodes))):

@@ -48,7 +48,8 @@ def state_dict(state: Any) -> dict[str, Any]:
     scale = _require_scale("state_dict", state)
     saved = {key: np.asarray(getattr(scale, field)).item() for field, key in _PADDLE.items()}
     for key in ("incr_ratio", "decr_ratio"):
-        saved[key] = float(str(np.float32(saved[key])))  # 0.8, which loads to the same bits.
+        # Save 0.8 rather than 0.800000011920929. Both load as the same float32.
+        saved[key] = float(str(np.float32(saved[key])))
     return {**saved, "scale": [saved["scale"]]}
 
 
@@ -56,7 +57,8 @@ def load_state_dict(state: Any, d: Mapping[str, Any]) -> Any:
     """A new state whose loss scale, counters and settings are those of `d`.
 
     Args:
-        state: An optimizer's state with a loss scale. Its bounds stay, and must hold the new scale.
+        state: An optimizer's state with a loss scale. Its `min_scale` and `max_scale` are kept, and
+            the new scale must lie between them.
         d: From `state_dict`, or from the `GradScaler` of Paddle or torch.
 
     Examples:
@@ -83,7 +85,7 @@ def load_state_dict(state: Any, d: Mapping[str, Any]) -> Any:
 
 
 def _parse(d: Mapping[str, Any]) -> dict[str, Any]:
-    """The state's fields, checked."""
+    """Check a dict of Paddle's or torch's, and return its values by the state's field names."""
     if not d:
         raise ValueError(
             "load_state_dict: the dict is empty, as it is when saved from a disabled GradScaler. "
@@ -111,12 +113,12 @@ def _parse(d: Mapping[str, Any]) -> dict[str, Any]:
     }
     try:
         return _TORCH_IMPLIES | {f: rules[f](key, _single(d[key])) for f, key in keys.items()}
-    except TypeError as error:  # The argument is a dict, as it should be. Its contents are wrong.
+    except TypeError as error:  # `d` has the right type, so bad contents are a ValueError.
         raise ValueError(*error.args) from None
 
 
 def _single(value: Any) -> Any:
-    """The number in a list, an array or a tensor of one."""
+    """Unwrap a list, an array or a tensor that holds a single number."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return value[0] if isinstance(value, list | tuple) and len(value) == 1 else value
 

@@ -30,13 +30,15 @@ from optx._exchange.workers import own_leaves, per_worker, workers_differ
 class AccumulateState(NamedTuple):
     pending: jax.Array  # Good micro-batches since the last update.
     weight: jax.Array  # Their total weight.
-    mean: Tree  # Their mean, unscaled; stale while `weight` is 0. None for leaves `inner` freezes.
+    # Their mean gradient, unscaled. It is out of date while `weight` is 0, and is None at the
+    # leaves that `inner` freezes.
+    mean: Tree
     inner: Any
 
 
 @own_leaves.register
 def _mean_around_an_exchange(state: AccumulateState) -> AccumulateState | None:
-    """Around an exchange, each worker accumulates its own gradients."""
+    """If `inner` exchanges gradients, as `dgc` does, each worker has its own mean and weight."""
     if not workers_differ(state.inner):
         return None
     weight, mean = jax.tree.map(lambda _: True, (state.weight, state.mean))
@@ -45,6 +47,7 @@ def _mean_around_an_exchange(state: AccumulateState) -> AccumulateState | None:
 
 @emptied_if_closed.register
 def _emptied(before: AccumulateState, after: AccumulateState, flag: jax.Array) -> AccumulateState:
+    """`before`, without its micro-batches if `flag` is true and the step to `after` used them."""
     cleared = lambda x: jnp.where(flag & (after.pending == 0), 0, x)
     inner = without_closed_windows(before.inner, after.inner, flag)
     return AccumulateState(cleared(before.pending), cleared(before.weight), before.mean, inner)
@@ -109,7 +112,11 @@ class _Accumulate(Stage):
 
 
 class _WeightGate(Gate):
-    """Rejects a bad `batch_weight`, and tells an empty micro-batch from an overflow."""
+    """Skips a micro-batch whose `batch_weight` is negative or non-finite.
+
+    It also keeps the NaN gradient of an empty micro-batch, whose loss is 0 / 0, from counting as an
+    overflow, which would lower the loss scale.
+    """
 
     name = "accumulate"
     reads = ("batch_weight",)
@@ -125,6 +132,8 @@ class _WeightGate(Gate):
     def judge(self, state: Any, evidence: Evidence) -> jax.Array:
         if not evidence.measured:
             return evidence.fault
+        # Judge by the workers whose micro-batch is not empty. If their gradients are fine, any
+        # fault comes from an empty one.
         fault = fault_of(evidence.measured["square_unless_empty"])
         fault = jnp.where(fault == 0, Fault.EMPTY.code_if(evidence.fault != 0), fault)
         return jnp.where(evidence.measured["refused"].astype(bool), Fault.EXTRA.code, fault)
@@ -157,7 +166,8 @@ def _weight(extra: Mapping[str, Any], dtype: Any) -> jax.Array:
 def _blend(
     grad: jax.Array, mean: jax.Array, share: jax.Array, fresh: jax.Array, ok: jax.Array | None
 ) -> jax.Array:
-    # A running mean cannot overflow as a weighted sum can. It is cleared when next written, not
-    # when used, so that `inner` reads it straight from the state's buffer.
+    # Keep a running mean, because a weighted sum could overflow. The old mean is cleared here, on
+    # the first micro-batch after an update, so that `inner` can read the finished mean straight
+    # from the state's buffer.
     start = jnp.where(fresh, 0, mean)
     return keep(ok, start + cast(share, mean.dtype) * (cast(grad, mean.dtype) - start), mean)

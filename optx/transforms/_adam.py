@@ -81,7 +81,7 @@ def adamw(
     state_dtype: Any = None,
     mask: Any = None,
 ) -> GradientTransformation:
-    r"""`adam` with decoupled decay: $-\eta \lambda p$ joins the update, and not the moments.
+    r"""`adam` with decoupled decay: $-\eta \lambda p$ is added to the update, not to the moments.
 
     The default $\lambda$ is Paddle's and torch's; optax's is 1e-4. `mask` picks the leaves that
     decay, as for `add_decayed_weights`.
@@ -106,7 +106,7 @@ def scale_by_adam(
     amsgrad: bool = False,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    """The direction of `adam`, without its rate, sign or decay.
+    """The direction of `adam`, without its learning rate, sign or weight decay.
 
     Examples:
         >>> tx, grads = optx.scale_by_adam(), jnp.array([300.0])

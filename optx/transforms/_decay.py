@@ -23,7 +23,7 @@ def add_decayed_weights(
     `scale_by_learning_rate` it is decoupled decay.
 
     Args:
-        rate: $\lambda \ge 0$.
+        rate: The weight decay $\lambda \ge 0$: a number, a JAX scalar or a schedule.
         penalty: "l2" or "l1". The sign of 0 is 0, and "l1" refuses complex leaves.
         mask: True for the leaves that decay: a tree of bools, a prefix of one, or a function
             from the parameters to either. By default all decay.

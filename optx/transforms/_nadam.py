@@ -104,7 +104,7 @@ def scale_by_nadam(
     momentum_decay: Scalar = 0.004,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    """The direction of `nadam`, without its rate, sign or decay.
+    """The direction of `nadam`, without its learning rate, sign or weight decay.
 
     Examples:
         >>> tx, grad = optx.scale_by_nadam(), jnp.array(1.0)
@@ -130,9 +130,9 @@ class _NAdam(Stage):
     def step(self, flow: Flow, state: NAdamState, ctx: Context) -> tuple[Flow, NAdamState]:
         count = increment(state.count)
         t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.moments.b1, self.psi))
-        now, then = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
-        product = state.mu_product * now
-        weights = then / (1 - product * then), (1 - now) / (1 - product)
+        mu_now, mu_next = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
+        product = state.mu_product * mu_now
+        weights = mu_next / (1 - product * mu_next), (1 - mu_now) / (1 - product)
         moments = state.mu, state.nu, None
         updates, mu, nu, _ = self.moments.step(flow, moments, count, weights, ctx.ok)
         count, product = keep(ctx.ok, (count, product), (state.count, state.mu_product))

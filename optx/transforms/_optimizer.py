@@ -1,4 +1,4 @@
-"""What every optimizer shares: decay, a direction, and a rate."""
+"""What every optimizer shares: weight decay, a direction, and a learning rate."""
 
 from typing import Any
 
@@ -18,9 +18,11 @@ def optimizer(
     decoupled: bool = False,
     mask: Any = None,
 ) -> GradientTransformation:
-    """Descend along `direction`, whose state is the optimizer's and has the schedules' `count`.
+    """Make an optimizer from the stage `direction`, by adding a learning rate and weight decay.
 
-    So a checkpoint stays valid when the rate or the decay changes, or becomes a schedule.
+    The optimizer's state is that of `direction`, which must have a `count` for schedules to read.
+    Nothing else is stored, so a checkpoint stays valid when the learning rate or the weight decay
+    changes, or becomes a schedule.
     """
     check = Check(direction.name)
     rate = check.rate("learning_rate", learning_rate, 1e-3)

@@ -56,8 +56,9 @@ def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTrans
 def freeze() -> GradientTransformation:
     """A group for `partition` whose leaves have no gradient, and never move.
 
-    The guard and every stage, before the partition too, see zeros for these leaves. So their infs
-    skip nothing, they add nothing to a global norm, and XLA drops their backward pass.
+    The check for non-finite gradients and every stage, even one before the partition, see zeros for
+    these leaves. So an inf in them causes no skip, they add nothing to a global norm, and XLA drops
+    their backward pass.
 
     Examples:
         >>> tx = optx.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
@@ -75,7 +76,7 @@ class _Freeze(Stage):
         return frozenset(paths(params))
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
-        return Flow(flow.tree), state  # Its leaves were zeroed on the way in.
+        return Flow(flow.tree), state  # `entry` has already zeroed the frozen leaves.
 
 
 class _Partition(Stage):

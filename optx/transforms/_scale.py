@@ -1,4 +1,4 @@
-"""Multiply the updates by a rate."""
+"""Multiply the updates by a factor or a learning rate."""
 
 from typing import Any, NamedTuple
 
@@ -41,7 +41,7 @@ def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
 
 
 class Rated(Stage):
-    """A stage whose only state is the count that its rate needs, if that is a schedule."""
+    """A stage with one coefficient, `rate`. If that is a schedule, the state is its count."""
 
     def __init__(self, name: str, rate: Rate) -> None:
         self.name, self.rate = name, rate

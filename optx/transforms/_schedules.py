@@ -1,4 +1,4 @@
-"""Schedules: functions from the number of updates so far to a rate."""
+"""Schedules: functions from the number of updates so far to a learning rate."""
 
 import itertools
 from collections.abc import Sequence
@@ -15,9 +15,9 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[Scalar]) -> S
     """`values[i]`, once the count has reached `i` of the boundaries.
 
     Args:
-        boundaries: The counts at which the rate changes, in increasing order.
-        values: One more than there are boundaries. They are rates as in Paddle's
-            `PiecewiseDecay`, not factors as in optax.
+        boundaries: The counts at which the learning rate changes, in increasing order.
+        values: One more than there are boundaries. They are the learning rates themselves, as in
+            Paddle's `PiecewiseDecay`, not factors as in optax.
 
     Examples:
         >>> schedule = optx.piecewise_constant([2], [1.0, 0.5])
@@ -46,10 +46,10 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
     """Rise in a line from 0 to `peak`, fall along half a cosine to `end`, and stay there.
 
     Args:
-        peak: The rate at count `warmup_steps`.
+        peak: The learning rate at count `warmup_steps`.
         warmup_steps: The length of the rise. With 0 the first update runs at `peak`.
         total_steps: The count at which `end` is reached, warm-up included.
-        end: The final rate.
+        end: The final learning rate.
 
     Examples:
         >>> schedule = optx.warmup_cosine(1.0, warmup_steps=2, total_steps=4)
@@ -68,7 +68,7 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
     def schedule(count: ArrayLike) -> jax.Array:
         t, top, bottom = cast(count, float), cast(peak, float), cast(end, float)
         left = jnp.clip((total - t) / (total - warmup), 0, 1)
-        # (1 + cos) / 2 as a squared sine, which does not cancel near the end.
+        # Write (1 + cos) / 2 as a squared sine, which keeps its precision as it nears zero.
         falling = bottom + (top - bottom) * jnp.square(jnp.sin(jnp.pi / 2 * left))
         return jnp.where(t < warmup, top * t / max(warmup, 1), falling)
 

@@ -46,7 +46,7 @@ def sgd(
 
 
 def trace(decay: Scalar, *, nesterov: bool = False) -> GradientTransformation:
-    """The direction of `sgd` with `momentum=decay`, without its rate or sign.
+    """The direction of `sgd` with `momentum=decay`, without its learning rate or sign.
 
     Examples:
         >>> tx, grads = optx.trace(0.5, nesterov=True), jnp.array([1.0])
@@ -85,6 +85,7 @@ class _Trace(Stage):
 def momentum_step(
     grad: jax.Array, buffer: jax.Array, momentum: Scalar, ok: jax.Array | None, nesterov: bool
 ) -> tuple[jax.Array, jax.Array]:
+    """One leaf's direction and new momentum buffer. If `ok` is false, the buffer is unchanged."""
     grad, momentum = cast(grad, buffer.dtype), cast(momentum, buffer.dtype)
     buffer = keep(ok, momentum * buffer + grad, buffer)
     return grad + momentum * buffer if nesterov else buffer, buffer

@@ -1,1 +1,6 @@
-"""`auto_cast`: the table is in `policy`, and `plan` and `interpreter` apply it."""
+"""`auto_cast` traces a function, plans a dtype for each op, and runs the ops in those dtypes.
+
+An op is one equation of the jaxpr. `policy` has the table of ops, `plan` applies it, and
+`interpreter` runs the result. To narrow a value is to cast it to half precision, and `low` in a
+name means the half-precision dtype. An op that runs "as traced" keeps the dtypes of the original.
+"""

@@ -32,18 +32,23 @@ def auto_cast(
 ) -> Callable[P, R]:
     """Run `fn` in mixed precision, with a dtype chosen for each of its ops.
 
-    Matmuls and convolutions run in `dtype`, forward and backward. Exponentials, logarithms, powers,
-    sums and the arithmetic on their results run in float32. float64, integers and ops that are not
-    in the table run as traced. Outputs are never narrower than `fn`'s own, and each gradient has
-    the dtype of its argument. `describe` shows every choice.
+    Matmuls and convolutions (the white list) run in `dtype`, forward and backward. Exponentials,
+    logarithms, powers and sums (the black list) run in float32, and so does the arithmetic on their
+    results. `level` decides the dtype of other arithmetic. Ops on float64 or integers, and ops that
+    have no rule, keep their dtypes. Outputs are never narrower than `fn`'s own, and each gradient
+    has the dtype of its argument. `describe` shows every choice.
 
     Args:
         fn: A function that `jax.jit` could trace. Its arguments and results may be any pytrees,
-            with leaves that are not arrays. It sees half arguments as float32, where it can.
-        dtype: The low dtype: float16, which needs a loss scale to train, or bfloat16.
-        level: What other arithmetic does. At "O1" it follows its widest input. At "O2" it runs low.
+            even with leaves that are not arrays. Where possible, it is traced with float32 in place
+            of half-precision arguments.
+        dtype: The half-precision dtype: float16, which needs a loss scale to train, or bfloat16.
+        level: The optimization level, as in Paddle and NVIDIA's Apex. At "O1", arithmetic such as
+            an addition takes the widest dtype among its inputs. At "O2" it runs in half precision,
+            and the parameters are usually stored that way too; see `decorate`.
         enable: If false, `fn` runs as written, even inside another `auto_cast`.
-        custom_white_list: More ops to run low: JAX primitives, their names, or Paddle's or torch's.
+        custom_white_list: More ops to run in half precision: JAX primitives, their names, or the
+            names that Paddle or torch gives them.
         custom_black_list: More ops to run in float32, named in the same ways.
 
     Returns:
@@ -88,5 +93,5 @@ def auto_cast(
 
 
 def _output_dtype(value: Value) -> np.dtype | None:
-    """A result that was computed in float32 is not rounded just to match a half trace."""
+    """The dtype to return `value` in: as traced, or float32 if narrowing might damage it."""
     return FLOAT32 if value.kind.wide else castable(value.aval)

@@ -1,4 +1,4 @@
-"""Apply the table to one op, given what is known about its inputs."""
+"""Choose the dtype of one op, from the table in `policy` and what is known about its inputs."""
 
 import math
 from collections.abc import Iterable
@@ -15,7 +15,7 @@ Choice = tuple[np.dtype | None, str]  # A dtype, or None for "as traced", and a 
 
 
 def choose(op: Op, policy: Policy) -> Choice:
-    """The dtype of an op that has no body to cast. The first rule that applies wins."""
+    """The dtype of an op without an inner jaxpr to cast. The first rule that applies wins."""
     name = op.name
     if name == "mul" and op.inputs[0] is op.inputs[1] and name not in policy.black:
         name = "square"
@@ -37,7 +37,7 @@ def choose(op: Op, policy: Policy) -> Choice:
 
 
 def fits(numbers: Iterable[float], low: np.dtype) -> bool:
-    """Whether narrowing leaves each number close to itself, and distinct from 0, 1 and infinity."""
+    """Whether the dtype `low` holds each number without overflow, underflow or rounding it to 1."""
     info = jnp.finfo(low)
     smallest, largest = float(info.tiny), float(info.max)
     return all(
@@ -53,6 +53,7 @@ def contracted_size(dimension_numbers: Any, lhs_shape: tuple[int, ...]) -> int:
 
 
 def _white(op: Op, floats: list[Value], policy: Policy, *, custom: bool) -> Choice:
+    """The choice for an op on the white list, whether built in or custom."""
     if op.name in WHITE and len(floats) < 2:
         return None, "other_dtype"
     if op.name == "dot_general":
@@ -72,6 +73,7 @@ def _white(op: Op, floats: list[Value], policy: Policy, *, custom: bool) -> Choi
 
 
 def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
+    """The choice for an op in `ARITHMETIC` or `EXACT`."""
     arrays = [value.kind for value in floats if value.kind.constant is None]
     if not arrays:
         return _widest(value.kind.dtype for value in floats), "constant"
@@ -87,8 +89,10 @@ def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
     if op.name == "mul" and result.summed:
         return FLOAT32, "product"
     if op.name == "div" and op.inputs[1].kind.constant is None:
-        return FLOAT32, "quotient"  # The derivative squares the divisor.
-    # An argument may be a mask of -1e9, and softmax subtracts the maximum.
+        # The derivative squares the divisor, which could leave the range of half precision.
+        return FLOAT32, "quotient"
+    # On the way to exp, sin or cos, do not narrow a float32 input: it may be a mask of -1e9. Widen
+    # a subtraction too, because exp would magnify the rounding of softmax's `x - max(x)`.
     if result.amplified and (widest == FLOAT32 or op.name == "sub"):
         return FLOAT32, "amplified"
     if op.name == "add" and {kind.origin for kind in arrays} == {"matmul", "vector"}:
@@ -96,7 +100,8 @@ def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
     if policy.level == "O1" or widest == policy.low:
         return widest, "follows"
     if result.aval.ndim < 2 and all(kind.dtype != policy.low for kind in arrays):
-        return widest, "small"  # Running statistics, for one. There is no memory to save.
+        # Narrowing a scalar or a vector saves little memory, and would harm running statistics.
+        return widest, "small"
     return policy.low, "level"
 
 
@@ -106,12 +111,13 @@ def _widest(dtypes: Iterable[np.dtype | None]) -> np.dtype | None:
 
 
 def _has_unfit_constant(floats: list[Value], policy: Policy, held: np.dtype | None = None) -> bool:
+    """Whether a constant does not fit `held` if that is half precision, or else `policy.low`."""
     low = held if held is not None and held in HALVES else policy.low
     return any(not fits(value.kind.constant or (), low) for value in floats)
 
 
 def _is_other_float(value: Value) -> bool:
-    """float64, complex, 8-bit floats, and mutable references to floats."""
+    """Whether `value` is float64, complex, an 8-bit float, or a mutable reference to floats."""
     dtype = getattr(value.aval, "dtype", np.bool_)
     return castable(value.aval) is None and jnp.issubdtype(dtype, jnp.inexact)
 

@@ -1,7 +1,8 @@
 """Cast a `custom_jvp` or `custom_vjp` function together with its own derivative rule.
 
-Running the cast body alone would have JAX differentiate that body and drop the rule. So the cast
-body gets a new rule, which traces the derivative of the original call and runs that, cast.
+If only the cast body ran, JAX would differentiate that body and ignore the custom rule. So the cast
+body gets a new rule, which traces the derivative of the original call and runs it in mixed
+precision too.
 """
 
 from collections.abc import Callable, Sequence

@@ -41,7 +41,8 @@ class Description:
 
     Attributes:
         rows: One `Row(source, dtype, why, flops, ops)` for each line of the table.
-        low_share: The share of matmul and convolution FLOPs on half inputs; 0 if there are none.
+        low_share: The share of matmul and convolution FLOPs that run in half precision, or 0 if
+            there are none.
     """
 
     def __init__(self, rows: list[Row]) -> None:

@@ -24,7 +24,7 @@ class Interpreter:
 
     Args:
         policy: What the programs were planned with.
-        recompute: Whether to checkpoint cheap float32 stretches.
+        recompute: Whether to recompute cheap float32 ops in the backward pass. See `recompute`.
         caller: The traceback to give every op, in place of its own.
     """
 
@@ -36,7 +36,7 @@ class Interpreter:
     ) -> list[Any]:
         """The program's outputs, in `dtypes` if given and otherwise as planned."""
         arrays = dict(zip(program.inputs, inputs, strict=True)) | program.constants
-        narrowed: Arrays = {}  # Low copies of activations, shared by the matmuls that read them.
+        narrowed: Arrays = {}  # Half-precision copies of activations, shared among matmuls.
         for stretch in stretches(program):
             if self.recompute and stretch.recompute:
                 self._run_checkpointed(stretch, arrays, narrowed)
@@ -54,11 +54,13 @@ class Interpreter:
         def recomputed(*inputs: Any) -> tuple[list[Any], list[Any]]:
             local = known | dict(zip(traced, inputs, strict=True))
             self._run_ops(stretch.ops, local, {})
-            # The checkpoint's barrier forces its cotangents into memory, so they should be low.
+            # Narrow the matmuls' inputs inside the checkpoint. Its barrier forces the cotangents of
+            # its outputs into memory, where half precision takes half the space.
             low = [cast(local[value], self.policy.low) for value in stretch.narrowed]
             return [local[value] for value in stretch.outputs], low
 
-        # Without that barrier, XLA would merge the two computations and store float32 after all.
+        # `prevent_cse` adds that barrier. Without it, XLA would merge the recomputation with the
+        # forward pass, and store the float32 values after all.
         outputs, low = jax.checkpoint(recomputed, prevent_cse=True)(*(known[v] for v in traced))
         narrowed.update(zip(stretch.narrowed, low, strict=True))
         arrays.update(zip(stretch.outputs, outputs, strict=True))
@@ -111,12 +113,14 @@ class Interpreter:
             closed = retrace(program, dtypes)
             (key,) = BODIES[op.name]
             bodies = {key: closed if hasattr(params[key], "consts") else closed.jaxpr}
-        # The body takes the last of the inputs. Before those come an index or a test's constants.
+        # The body takes the last of the inputs. Any before those are the branch index of a `cond`,
+        # or the constants of a `while` loop's condition.
         start = len(inputs) - len(program.inputs)
         inputs[start:] = map(cast, inputs[start:], (v.kind.dtype for v in program.inputs))
         return _bind(op, inputs, **bodies)
 
     def _retrace(self, program: Program, dtypes: Sequence[np.dtype | None] = ()) -> AnyJaxpr:
+        """The jaxpr of a body with its casts in place. It is cached on `program`."""
         if (key := (self.recompute, *dtypes)) not in program.retraced:
             avals = [
                 v.aval if v.kind.dtype is None else v.aval.update(dtype=v.kind.dtype)
@@ -124,13 +128,19 @@ class Interpreter:
             ]
             body = lambda *xs: self.run(program, xs, dtypes)
             closed = jax.make_jaxpr(body)(*avals)
-            if closed.consts:  # They came from a `jit` that was opened, and only a `jit` holds any.
+            # Constants come from a `jit` that `flatten` inlined. The body of a loop or a
+            # conditional cannot hold any, so wrap them in a `jit` again.
+            if closed.consts:
                 closed = jax.make_jaxpr(jax.jit(body))(*avals)
             program.retraced[key] = closed
         return program.retraced[key]
 
     def _run_rule(self, rule: Callable[..., Any], avals: Sequence[Any], *inputs: Any) -> Any:
-        """Trace a derivative rule on `avals`, and run it cast. Only its matmuls narrow anything."""
+        """Trace a custom derivative rule on `avals`, and run it in mixed precision.
+
+        It is planned at O1 with its float32 inputs marked wide, so that only its white-list ops
+        narrow anything. Returns its outputs, and their types as traced.
+        """
         held = [castable(jax.typeof(x)) for x in inputs]
         kinds = [Kind(dtype, wide=dtype == FLOAT32) for dtype in held]
         closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
@@ -160,7 +170,9 @@ def _run_as_traced(op: Op, inputs: list[Any]) -> Sequence[Any]:
 
 
 def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any], narrowed: Arrays) -> Sequence[Any]:
+    """Run `op` in `dtype`, and cast its results to their planned dtypes."""
     result = op.outputs[0].aval
+    # The backward pass of an op that repeats values is a sum, so such an op works in float32.
     repeats = op.name in REPEATING and op.inputs[0].kind.constant is None
     if op.name == "broadcast_in_dim":
         repeats = repeats and result.shape != () and result.size != op.inputs[0].aval.size
@@ -174,8 +186,8 @@ def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any], narrowed: Arrays) -> S
             # Broadcast before narrowing, so that a bias's gradient is summed in float32.
             axes = tuple(range(value.aval.ndim))
             return cast(lax.broadcast_in_dim(cast(x, FLOAT32), result.shape, axes), dtype)
-        # Queries, keys and values share one low copy of their input. A weight is cast for each
-        # use, so that the gradients of its uses are summed in float32.
+        # Matmuls that read one activation, as in attention, share a half-precision copy of it. A
+        # weight is cast for each use, so that the gradients of its uses are summed in float32.
         if op.name in WHITE and dtype in HALVES and (value in narrowed or not value.kind.origin):
             if value not in narrowed:
                 narrowed[value] = cast(x, dtype)

@@ -11,7 +11,7 @@ from optx.amp._cast.program import CALLS
 
 OpList = Iterable[str | Primitive]
 
-# Primitives: the peers' names for them.
+# Each key lists primitives, and its value lists the names that Paddle and torch use for them.
 _SYNONYMS = {
     "dot_general": "matmul matmul_v2 mm bmm mv addmm baddbmm dot einsum tensordot linear",
     "conv_general_dilated": """conv conv1d conv2d conv3d convolution depthwise_conv2d
@@ -37,7 +37,8 @@ _SYNONYMS = {
     "reduce_window_max": "max_pool1d max_pool2d max_pool3d max_pool2d_with_index",
 }
 
-# The same, for ops that JAX builds from primitives which unrelated ops use too.
+# The same for composite ops. Unrelated ops use their primitives too, so the white list refuses
+# them.
 _COMPOSITES = {
     "exp reduce_sum": "softmax softmin",
     "exp log reduce_sum": """log_softmax logsumexp cross_entropy cross_entropy2
@@ -50,7 +51,8 @@ _COMPOSITES = {
     "tanh erf erfc": "gelu",
 }
 
-# Primitives that hold a dtype or a traced function among their parameters.
+# These have a dtype or a traced function among their parameters, so casting their inputs is not
+# enough to narrow them.
 _CANNOT_NARROW = names("""
     convert_element_type bitcast_convert_type iota reduce reduce_window select_and_scatter
     scatter scatter-add scatter-mul scatter-min scatter-max custom_linear_solve

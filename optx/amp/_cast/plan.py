@@ -1,7 +1,8 @@
 """Choose a dtype for every op of a program, without running any.
 
-One pass from the end notes where each value is going. One from the start asks `choose` about each
-op, and works out what is then known about its results.
+A first pass, from the last op to the first, notes which values feed a sum or an op like exp. A
+second pass, in program order, asks `choose` for each op's dtype and works out the `Kind` of its
+results.
 """
 
 import itertools
@@ -27,7 +28,7 @@ from optx.amp._cast.program import (
 )
 from optx.amp._cast.scopes import marked_reason
 
-# The parameters that hold the bodies of each primitive that is cast inside.
+# The primitives whose inner jaxprs, or bodies, are cast too, and the parameters that hold those.
 BODIES = {
     "jit": ("jaxpr",),
     "remat2": ("jaxpr",),
@@ -39,7 +40,7 @@ BODIES = {
     "custom_vjp_call": ("call_jaxpr",),
 }
 
-# Enough to see through `1 / jnp.sqrt(64)` and `(1 - mask) * -1e9`.
+# The ops to evaluate on constants: enough to know `1 / jnp.sqrt(64)` and `(1 - mask) * -1e9`.
 _FOLDS = {
     "add": np.add,
     "sub": np.subtract,
@@ -50,7 +51,7 @@ _FOLDS = {
 }
 _MOST_CONSTANTS = 8
 
-# Float32 for these reasons does not bind the ops that come after.
+# A result that is float32 for one of these reasons is not marked wide, so later ops may narrow it.
 _NOT_BINDING = names("follows small constant")
 
 # JAX caches a loop's compiled code by the identity of its body, so eager calls must reuse ours.
@@ -74,27 +75,29 @@ def plan(
         value.amplified = True
     _look_ahead(program.ops)
     for op in program.ops:
-        for value, kind in zip(op.outputs, _settle(op, policy), strict=True):
+        for value, kind in zip(op.outputs, _plan_op(op, policy), strict=True):
             value.kind = kind
     return program
 
 
 def argument(aval: Any, dtype: np.dtype | None) -> Kind:
-    """The kind of an array from outside, whose numbers cannot be seen."""
+    """The kind of an input array, whose values are unknown while planning."""
     if dtype is None:
         return Kind(None)
-    # A traced scalar may be an epsilon or a loss scale.
+    # A float32 scalar is marked wide: it may be an epsilon or a loss scale that float16 cannot
+    # hold.
     wide = aval.ndim == 0 and dtype == FLOAT32
     return Kind(dtype, wide, origin="vector" if sum(n != 1 for n in aval.shape) < 2 else "argument")
 
 
 def as_traced(value: Value) -> Kind:
-    """The kind of a value that something other than the table has computed."""
+    """The kind of a value that keeps its traced dtype. If that is float32, it is marked wide."""
     dtype = castable(value.aval)
     return Kind(dtype, wide=dtype == FLOAT32)
 
 
 def _closed_over(value: Value, array: Any, policy: Policy, *, is_weight: bool) -> Kind:
+    """The kind of a literal or a closed-over array, whose values can often be read now."""
     kind = argument(value.aval, value.kind.dtype)
     if isinstance(array, Tracer) or not getattr(array, "is_fully_addressable", True):
         return kind
@@ -107,6 +110,7 @@ def _closed_over(value: Value, array: Any, policy: Policy, *, is_weight: bool) -
     if kind.dtype == FLOAT32 and at_risk and not is_weight:
         sizes = np.abs(np.asarray(array))
         peak = float(sizes.max(initial=0, where=np.isfinite(sizes)))
+        # `fits` rejects a number that rounds to 1, but that is harmless in an array's maximum.
         return kind._replace(wide=not 0.5 < peak < 2 and not fits([peak], policy.low))
     return kind
 
@@ -116,6 +120,7 @@ def _is_real(value: Value) -> bool:
 
 
 def _look_ahead(ops: list[Op]) -> None:
+    """Set `amplified` and `summed` on each value, from the ops that read it."""
     for op in reversed(ops):
         if op.name in EXACT or op.name in ARITHMETIC or op.name == "convert_element_type":
             amplified = any(value.amplified for value in op.outputs)
@@ -126,13 +131,13 @@ def _look_ahead(ops: list[Op]) -> None:
             value.summed |= op.name == "reduce_sum"
 
 
-def _settle(op: Op, policy: Policy) -> list[Kind]:
+def _plan_op(op: Op, policy: Policy) -> list[Kind]:
     """Record the choice for `op`, and return the kinds of its results."""
     if marked_reason(op.eqn):
         return [as_traced(value) for value in op.outputs]
     if op.name in BODIES and op.name not in policy.black:
         op.reason = "body"
-        return _settle_bodies(op, policy)
+        return _plan_bodies(op, policy)
     if op.name == "convert_element_type":
         op.reason = "unknown"
         return [_converted(op.inputs[0], op.outputs[0])]
@@ -141,6 +146,7 @@ def _settle(op: Op, policy: Policy) -> list[Kind]:
 
 
 def _result(op: Op, value: Value) -> Kind:
+    """The kind of the result `value` of an op whose dtype has been chosen."""
     if op.dtype is None or value.kind.dtype is None:
         return as_traced(value)
     if (constant := _fold(op)) is not None:
@@ -158,7 +164,7 @@ def _result(op: Op, value: Value) -> Kind:
 
 
 def _fold(op: Op) -> tuple[float, ...] | None:
-    """The numbers that an op can give, if its inputs are constants."""
+    """Every number that the result of `op` can hold, or None if they are not known."""
     inputs = [v.kind.constant for v in op.inputs if v.kind.dtype is not None]
     known = [numbers for numbers in inputs if numbers is not None]
     if len(known) < len(inputs) or op.reason == "custom_black":
@@ -173,7 +179,10 @@ def _fold(op: Op) -> tuple[float, ...] | None:
 
 
 def _converted(source: Value, result: Value) -> Kind:
-    """A cast in the function is the author's wish. From an integer, it may need all its digits."""
+    """The kind of the result of a cast that the function itself makes, whose dtype is respected.
+
+    An integer cast to float32 is marked wide, because half precision may lack the digits for it.
+    """
     dtype = result.kind.dtype
     if dtype is None:
         return Kind(None)
@@ -186,7 +195,8 @@ def _converted(source: Value, result: Value) -> Kind:
     return as_traced(result)
 
 
-def _settle_bodies(op: Op, policy: Policy) -> list[Kind]:
+def _plan_bodies(op: Op, policy: Policy) -> list[Kind]:
+    """Plan the bodies of `op` into `op.bodies`, and return the kinds of its results."""
     params = op.eqn.params
     kinds = [value.kind for value in op.inputs]
     amplified = tuple(value.amplified for value in op.outputs)
@@ -213,7 +223,8 @@ def _settle_bodies(op: Op, policy: Policy) -> list[Kind]:
         stacked = _count_stacked(op.inputs, jaxpr.in_avals)
         carries = len(op.outputs) - _count_stacked(op.outputs, jaxpr.out_avals)
         fixed = len(kinds) - stacked - carries
-        # What every step reads enters as traced, since its gradient is a sum over the steps.
+        # The inputs that every step reads keep their traced dtype, because the gradient of each is
+        # a sum over the steps.
         shared = [v.kind._replace(dtype=castable(v.aval)) for v in op.inputs[:fixed]]
         slices = [
             kind._replace(origin=argument(aval, kind.dtype).origin)

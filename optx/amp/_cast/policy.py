@@ -1,4 +1,7 @@
-"""The table: which JAX primitive runs in which dtype. One not named here runs as it was traced."""
+"""The table of which JAX primitive runs in which dtype. Any other primitive runs as traced.
+
+The white and black lists hold at both levels. The levels differ only in `ARITHMETIC`.
+"""
 
 import contextlib
 from typing import Any, NamedTuple
@@ -15,10 +18,10 @@ def names(text: str) -> frozenset[str]:
     return frozenset(text.split())
 
 
-# Low at both levels.
+# The white list runs in half precision.
 WHITE = names("dot_general conv_general_dilated ragged_dot_general")
 
-# Float32 at both levels, and so is the arithmetic on their results, up to the next matmul.
+# The black list runs in float32, and so does the arithmetic on its results, up to the next matmul.
 BLACK = names("""
     exp exp2 expm1 exp2m1 logistic sinh cosh
     log log2 log1p log2p1 asinh acosh atanh erf_inv lgamma digamma
@@ -28,11 +31,11 @@ BLACK = names("""
     psum psum_invariant reduce_scatter
 """)
 
-# In the widest dtype among their inputs at O1. Low at O2.
+# These run in the widest dtype among their inputs at O1, and in half precision at O2.
 ARITHMETIC = names("add add_any sub mul div neg abs max min clamp select_n tanh erf erfc")
 
-# In the widest dtype among their inputs at both levels: they move, pick or compare values, so
-# narrowing could only lose something.
+# These run in the widest dtype among their inputs at both levels. They only move, pick or compare
+# values, so narrowing would lose precision for no gain.
 EXACT = names("""
     reshape transpose squeeze rev slice dynamic_slice dynamic_update_slice split unstack
     concatenate stack pad tile broadcast_in_dim gather

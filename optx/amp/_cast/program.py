@@ -1,7 +1,7 @@
-"""A jaxpr as one flat list of ops, with plain `jit` calls opened up.
+"""A jaxpr as one flat list of ops, with plain `jit` calls inlined.
 
-Much of `jax.numpy` is jitted. Opening those calls lets a low value stay low through `jnp.where`,
-and lets the constant that it is given be seen.
+Much of `jax.numpy` is jitted. Inlining those calls lets a value stay in half precision through
+`jnp.where`, and lets the plan see the constants that are passed to it.
 """
 
 import os
@@ -28,10 +28,12 @@ _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 class Kind(NamedTuple):
     """What is known about a value before the program runs."""
 
-    dtype: np.dtype | None  # What it is held in; None unless that is float32 or a half.
+    dtype: np.dtype | None  # Its planned dtype. None unless float32 or half precision.
     wide: bool = False  # It may not survive narrowing, so arithmetic on it stays in float32.
-    constant: tuple[float, ...] | None = None  # Every number that it can hold.
-    origin: str | None = None  # "argument", "vector" (an argument with one long axis), "matmul".
+    constant: tuple[float, ...] | None = None  # If known, all the numbers that it can hold.
+    # Where it comes from: "argument", "vector" (an argument with at most one axis longer than 1,
+    # such as a bias), "matmul" (one in half precision), or None for any other computation.
+    origin: str | None = None
 
 
 @dataclass(eq=False)
@@ -53,8 +55,9 @@ class Op:
     outputs: list[Value]
     name_stack: Any
     traceback: Any
-    dtype: np.dtype | None = None  # None: as traced.
-    reason: str | None = None  # None: an inner region has settled it.
+    dtype: np.dtype | None = None  # The dtype to run in, or None to run as traced.
+    # A key of `REASONS`. None if an inner `auto_cast` or `full_precision` has chosen the dtype.
+    reason: str | None = None
     bodies: list["Program"] = field(default_factory=list)
 
     @property
@@ -89,7 +92,10 @@ def all_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
 
 
 def is_jax_function(jaxpr: Jaxpr) -> bool:
-    """Whether JAX itself defines this function. Its cached trace points at its first caller."""
+    """Whether JAX itself defines this function.
+
+    JAX caches such a trace, so the tracebacks in it point at its first caller, not the current one.
+    """
     return (jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
 
 
@@ -104,6 +110,8 @@ def flatten(jaxpr: AnyJaxpr) -> Program:
 def _append(
     program: Program, closed: AnyJaxpr, inputs: list[Value], stack: Any, caller: Any
 ) -> list[Value]:
+    """Add the ops of `closed` to `program`, inlining plain calls, and return its outputs."""
+
     def constant(atom: Any, array: Any) -> Value:
         program.constants[value := _value(atom)] = array
         return value
@@ -131,7 +139,11 @@ def _append(
 
 
 def _plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
-    """The body of a call that means nothing more than running that body."""
+    """The body of a call that can be inlined, or None if this is no such call.
+
+    A call stays if its dtypes are already chosen, or if it sets shardings, layouts or compiler
+    options.
+    """
     name, params = eqn.primitive.name, eqn.params
     if name not in CALLS or marked_reason(eqn):
         return None

@@ -2,7 +2,7 @@
 
 Left alone, autodiff would store the float32 intermediates of every softmax, norm and activation,
 and mixed precision would save little memory. Under `jax.checkpoint`, a stretch of cheap ops
-between two matmuls stores only its inputs, most of which are low.
+between two matmuls stores only its inputs, most of which are in half precision.
 """
 
 import itertools
@@ -27,7 +27,7 @@ class Stretch(NamedTuple):
     recompute: bool
     inputs: list[Value]
     outputs: list[Value]
-    narrowed: list[Value]  # The outputs that a low matmul reads.
+    narrowed: list[Value]  # The float32 outputs that a half-precision matmul reads.
 
 
 def stretches(program: Program) -> Iterator[Stretch]:
@@ -60,6 +60,7 @@ def _is_cheap(op: Op) -> bool:
 
 
 def _stores_float32(op: Op) -> bool:
+    """Whether autodiff would store a float32 array for the backward pass of `op`."""
     if op.bodies:
         return any(map(_stores_float32, op.bodies[0].ops))
     nonlinear = op.name in _NONLINEAR or (op.name == "mul" and op.reason == "black")

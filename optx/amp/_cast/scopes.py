@@ -1,4 +1,4 @@
-"""Name scopes that say an op's dtype is settled, and why.
+"""Name scopes that mark an op's dtype as already chosen, and say why.
 
 JAX carries an op's name scope through `grad`, `vmap` and the rest, so a mark made in the forward
 pass is still there in the backward pass, for an outer `auto_cast` and for `describe` to read.
@@ -30,8 +30,9 @@ def marked_reason(eqn: JaxprEqn) -> str | None:
 def full_precision() -> Generator[None]:
     """Keep a region as written: `auto_cast` changes no dtype in it, forward or backward.
 
-    Use it as a context manager, or as the decorator `@full_precision()`. Low values that enter the
-    region are widened first. Outside `auto_cast` it has no effect on any result.
+    Use it as a context manager, or as the decorator `@full_precision()`. Values that `auto_cast`
+    has narrowed are cast back as they enter the region. Outside `auto_cast` it has no effect on any
+    result.
 
     Examples:
         >>> def scores(q, k):

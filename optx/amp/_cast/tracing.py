@@ -1,4 +1,4 @@
-"""Trace a call whose arguments and results are any pytrees, and keep its effects on them."""
+"""Trace a call whose arguments and results are any pytrees, and keep its changes to arguments."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -12,7 +12,7 @@ from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 from optx.amp._cast.policy import FLOAT32, HALVES, names
 from optx.amp._cast.program import AnyJaxpr, all_equations, castable
 
-# What these compute, or hand to foreign code, depends on the width of their inputs.
+# These primitives read raw bits or call foreign code, so widening their inputs changes the result.
 _READS_BITS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
 
 _REMEDY = (
@@ -34,22 +34,23 @@ class Traced(NamedTuple):
 
     jaxpr: AnyJaxpr
     inputs: list[Any]
-    # From the jaxpr's outputs to the function's result. It also updates mutated arguments.
+    # Builds the function's result from the jaxpr's outputs, and updates any mutated arguments.
     finish: Callable[[Sequence[Any]], Any]
 
 
 def trace_as_float32(call: Call) -> Traced:
-    """Trace `call` with its half arguments presented as float32, if it allows that.
+    """Trace `call` with float32 in place of its half-precision arguments, if it allows that.
 
-    A model traced on half parameters rounds its own constants, so that -1e9 is already -inf and
-    1e-12 is already 0, and JAX refuses to convolve a float32 image with a half kernel.
+    A model traced on half-precision parameters would round its own constants: in float16, -1e9
+    becomes -inf and 1e-12 becomes 0. JAX also refuses to convolve a float32 image with a
+    half-precision kernel.
     """
     if not any(_is_float(x) and x.dtype in HALVES for x in jax.tree.leaves(call)):
         return trace(call)
     try:
         traced = trace(call, widen=True)
     except (TypeError, ValueError, AssertionError, NotImplementedError):
-        return trace(call)  # The function insists on half inputs.
+        return trace(call)  # The function works only on half-precision inputs.
     equations = (inner for outer in traced.jaxpr.eqns for inner in all_equations(outer))
     read = (x for eqn in equations if eqn.primitive.name in _READS_BITS for x in eqn.invars)
     return trace(call) if any(castable(x.aval) is not None for x in read) else traced
@@ -64,7 +65,7 @@ def trace(call: Call, *, widen: bool = False) -> Traced:
     def flat(*inputs: Any) -> list[Any]:
         before = _replaced(leaves, chosen, inputs)
         copy = jax.tree.unflatten(structure, before)
-        result = _guarded(copy)
+        result = _checked_call(copy)
         after, new_structure = jax.tree.flatten(copy)
         changed = [i for i, (x, y) in enumerate(zip(before, after, strict=False)) if x is not y]
         if new_structure != structure:
@@ -89,7 +90,7 @@ def trace(call: Call, *, widen: bool = False) -> Traced:
 
 
 def _is_float(x: Any) -> bool:
-    """Whether `x` is an array that JAX takes as float32 or half."""
+    """Whether `x` is an array that JAX takes as float32 or half precision."""
     if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
         return False
     return castable(jax.typeof(x)) is not None
@@ -103,14 +104,14 @@ def _replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]
     return list((dict(enumerate(items)) | dict(zip(positions, new, strict=True))).values())
 
 
-def _guarded(call: Call) -> Any:
-    """Make the call, and refuse the changes to state that would be lost with the trace."""
+def _checked_call(call: Call) -> Any:
+    """Make the call. Raise if it stores a tracer on a non-pytree object, where it would leak."""
     objects = [x for x in jax.tree.leaves(call) if not isinstance(x, jax.Array | type)]
     attributes = [(x, dict(vars(x))) for x in objects if hasattr(x, "__dict__")]
     try:
         result = call.fn(*call.args, **call.kwargs)
     except Exception as error:
-        if type(error).__name__ == "TraceContextError":  # Flax's.
+        if type(error).__name__ == "TraceContextError":  # Matched by name, to avoid importing Flax.
             error.add_note(
                 "auto_cast traces its function, which therefore cannot change a module that it "
                 "closes over. Pass the module as an argument."
@@ -131,24 +132,24 @@ def _write_back(call: Call, changed: dict[int, Any]) -> None:
     slots = []
     for i, new in changed.items():
         path, old = entries[i]
-        holder = _holder(call, path)
-        if holder is None or any(
-            x is old and other != path and other[-1] == path[-1] and _holder(call, other) is holder
+        parent = _parent(call, path)
+        if parent is None or any(
+            x is old and other != path and other[-1] == path[-1] and _parent(call, other) is parent
             for other, x in entries
         ):
             _refuse(f"changed {keystr(path)[1:]}, which is shared or cannot be reached by its path")
         widened = _is_float(old) and _is_float(new) and old.dtype in HALVES
-        slots.append((holder, path[-1], new.astype(old.dtype) if widened else new))
-    for holder, key, new in slots:
-        if hasattr(holder, "set_raw_value"):  # A Flax NNX variable. Its hooks have run already.
-            holder.set_raw_value(new)
+        slots.append((parent, path[-1], new.astype(old.dtype) if widened else new))
+    for parent, key, new in slots:
+        if hasattr(parent, "set_raw_value"):  # A Flax NNX variable. Its hooks have run already.
+            parent.set_raw_value(new)
         elif isinstance(key, GetAttrKey):
-            setattr(holder, key.name, new)
+            setattr(parent, key.name, new)
         else:
-            holder[_index(key)] = new
+            parent[_index(key)] = new
 
 
-def _holder(tree: Any, path: Sequence[Any]) -> Any:
+def _parent(tree: Any, path: Sequence[Any]) -> Any:
     """The container that holds the leaf at `path`, or None if the path cannot be followed."""
     if not all(isinstance(key, GetAttrKey | DictKey | SequenceKey) for key in path):
         return None

@@ -1,1 +1,1 @@
-"""Deep Gradient Compression. `stage` is the transform, and `round` one exchange."""
+"""Deep Gradient Compression. Start with `round`, for a worked example, and then `stage`."""

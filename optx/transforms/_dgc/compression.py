@@ -53,16 +53,20 @@ class Compression(NamedTuple):
         return leaves
 
     def phases(self, begin: int, steps: int) -> dict[int, float]:
-        """The sparsity from each count on, where the ramp starts at `begin` and takes `steps`."""
+        """Map the count at which each phase begins to its sparsity. Before `begin`, that is 0.
+
+        The phases of the ramp share `steps` updates evenly. If two begin at one count, the later
+        wins.
+        """
         first = lambda i: min(begin - (-i * steps // len(self.ramp)), INT32_MAX)
         return {0: 0.0} | {first(i): sparsity for i, sparsity in enumerate(self.ramp)}
 
 
 def entries(size: int, sparsity: float) -> int:
-    """k: how many entries of a leaf are sent."""
+    """The number k of entries that are sent from a leaf of `size`."""
     return max(1, round(size * (1 - sparsity)))
 
 
 def bucket_entries(bucket: Bucket, sparsity: float) -> int | None:
-    """How many entries of a bucket are sent. None if it goes dense."""
+    """How many entries of a bucket are sent. None at sparsity 0, where it is sent densely."""
     return sum(entries(size, sparsity) for size in bucket.sizes) if sparsity else None

@@ -10,7 +10,7 @@ from optx._exchange.sparse import SparseGrad, check_k, check_real
 from optx._exchange.top_k import largest
 from optx._exchange.wire import WIRES, Wire
 
-Buffers = tuple[jax.Array | None, jax.Array]  # u, which is None without momentum, and v.
+Buffers = tuple[jax.Array | None, jax.Array]  # The momentum u (None if it is off) and residual v.
 
 
 def dgc_step(
@@ -79,6 +79,7 @@ def checked_momentum(call: str, momentum: Scalar, nesterov: bool) -> tuple[Scala
 
 @jax.jit(static_argnums=3)
 def built_up(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
+    """Add `grad` to the momentum u, and u to the residual v, by the equations of `dgc_step`."""
     u, v = buffers
     grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
     if u is None:
@@ -89,11 +90,15 @@ def built_up(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool
 
 @jax.jit(static_argnums=2)
 def taken_out(buffers: Buffers, indices: jax.Array, wire: Wire) -> tuple[Buffers, jax.Array]:
-    """The buffers once v's entries at `indices` have left, and the values that travel."""
+    """Remove the entries at `indices` from u and v. Returns the buffers and the values to send.
+
+    What the wire format rounds off stays in v, to be sent later.
+    """
     u, v = buffers
     values = take(v.ravel(), indices)
     sent = wire.rounded(values)
-    # Computed even when it is zero: that orders the read before the write, and spares a copy of v.
+    # Compute `rest` from `values` even for the exact format, where it is zero. The write to v then
+    # depends on the read, so XLA need not copy v.
     rest = jnp.where(jnp.isfinite(values), values - sent, 0)
     u = None if u is None else xla.set_in_place(u, indices, 0.0)
     return (u, xla.set_in_place(v, indices, rest)), sent
@@ -103,7 +108,8 @@ def taken_out(buffers: Buffers, indices: jax.Array, wire: Wire) -> tuple[Buffers
 def dense_share(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool) -> jax.Array:
     """What a worker sends in a dense phase: `sgd`'s direction from its own gradient, and all of v.
 
-    That is linear, so the workers' mean of it is `sgd`'s direction from their mean gradient.
+    This is linear in u and the gradient, so the workers' mean of it is `sgd`'s direction for their
+    mean gradient, plus any residual that a sparse phase left.
     """
     u, v = buffers
     grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
@@ -114,7 +120,11 @@ def dense_share(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: b
 
 @jax.jit(static_argnums=3)
 def after_dense(buffers: Buffers, mean: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
-    """The buffers, given the mean of `dense_share`. `sgd`'s follows from it, with no exchange."""
+    """The buffers after a dense round, given the workers' `mean` of `dense_share`.
+
+    All of v was sent, so it becomes zero. The new u comes from solving `dense_share`'s formula for
+    `sgd`'s momentum buffer, which saves a second exchange for the mean gradient.
+    """
     u, v = buffers
     if u is None:
         return None, xla.zeros_after(mean)

@@ -1,4 +1,33 @@
-"""One round of Deep Gradient Compression: every leaf's selection, and the workers' mean."""
+"""One round of Deep Gradient Compression: every leaf's selection, and the workers' mean.
+
+Each worker adds its gradient g to its momentum u, and u to its residual v. It sends the k entries
+of v that are largest in magnitude, and zeroes both buffers there. The rest stays for a later round.
+Here are two workers and a leaf of four entries, with momentum 0.5 and sparsity 0.75, so k = 1:
+
+                      worker 0          worker 1
+    u and v before    [2, 0, 0,  2]     [0, 2, -2, 0]
+    g                 [1, 2, 0, -1]     [1, 0, -3, 1]
+    u = 0.5 u + g     [2, 2, 0,  0]     [1, 1, -4, 1]
+    v = v + u         [4, 2, 0,  2]     [1, 3, -6, 1]
+    sent              4 at index 0      -6 at index 2
+    u that stays      [0, 2, 0,  0]     [1, 1,  0, 1]
+    v that stays      [0, 2, 0,  2]     [1, 3,  0, 1]
+
+Both workers get the mean of what was sent, [2, 0, -3, 0], as their update.
+
+Examples:
+    >>> tx = optx.dgc(momentum=0.5, sparsity=(0.75,), min_size=4, axis_name="workers")
+    >>> before = jnp.array([[2.0, 0, 0, 2], [0, 2, -2, 0]])
+    >>> grads = jnp.array([[1.0, 2, 0, -1], [1, 0, -3, 1]])
+    >>> worker = lambda g, old: tx.update(g, tx.init(g)._replace(u=old, v=old))
+    >>> mean, state = jax.jit(jax.vmap(worker, axis_name="workers"))(grads, before)
+    >>> mean.tolist()
+    [[2.0, 0.0, -3.0, 0.0], [2.0, 0.0, -3.0, 0.0]]
+    >>> state.u.tolist()
+    [[0.0, 2.0, 0.0, 0.0], [1.0, 1.0, 0.0, 1.0]]
+    >>> state.v.tolist()
+    [[0.0, 2.0, 0.0, 2.0], [1.0, 3.0, 0.0, 1.0]]
+"""
 
 import functools
 import itertools
@@ -33,7 +62,7 @@ from optx.transforms._dgc.residual import Buffers, after_dense, built_up, dense_
 class Outcome(NamedTuple):
     tables: list[Table]  # The mean of each bucket.
     small: list[jax.Array]  # The mean of each small leaf.
-    held: list[list[Buffers]]  # For each bucket, the buffers of its leaves.
+    held: list[list[Buffers]]  # For each bucket, the (u, v) of each of its leaves.
 
 
 class Round(NamedTuple):
@@ -46,12 +75,19 @@ class Round(NamedTuple):
     def run(
         self, grads: Flow, held: list[list[Buffers]], due: Mapping[float, jax.Array | None]
     ) -> Outcome:
-        """Exchange at the sparsity that is due. If none is, select nothing and send nothing.
+        """Run the round at the sparsity that is due. If the step is skipped, send nothing.
 
-        `grads` holds a pair: the leaves of each bucket, and the small leaves. In `due`, None
-        stands for true.
+        Args:
+            grads: Its tree is a pair: the leaves of each bucket, and the small leaves, which are
+                not compressed.
+            held: For each bucket, the (u, v) of each of its leaves.
+            due: For each sparsity, whether this step uses it. At most one flag is true, and None
+                counts as true.
         """
-        tables = [Table.zeros(b, max(self._rows(b, level) for level in due)) for b in self.buckets]
+        # Start from the outcome of a skipped step, with tables large enough for any sparsity.
+        tables = [
+            Table.zeros(b, max(self._rows(b, sparsity) for sparsity in due)) for b in self.buckets
+        ]
         outcome = Outcome(tables, list(map(zero_mean, grads.tree[1])), self.workers.own(held))
         branches = [(now, functools.partial(self._exchange, s, grads)) for s, now in due.items()]
         if any(isinstance(now, Tracer) for now in due.values()):
@@ -63,6 +99,7 @@ class Round(NamedTuple):
         return rows_needed(bucket, bucket_entries(bucket, sparsity), self.wire, self.workers.size)
 
     def _exchange(self, sparsity: float, grads: Flow, idle: Outcome) -> Outcome:
+        """The branch for one sparsity. `idle` has the old buffers, and the shapes to return."""
         large, small = grads.values()
         send = functools.partial(self._sparse, sparsity) if sparsity else self._dense
         sent = [send(*args) for args in zip(self.buckets, large, idle.held, strict=True)]
@@ -77,6 +114,7 @@ class Round(NamedTuple):
     ) -> tuple[Table, list[Buffers]]:
         rule = self.momentum, self.nesterov
         held = [built_up(b, g, *rule) for b, g in zip(held, grads, strict=True)]
+        # Leaves of one size have the same k, so they are selected from as one group.
         groups = [list(g) for _, g in itertools.groupby((v.ravel() for _, v in held), jnp.size)]
         ks = tuple(entries(group[0].size, sparsity) for group in groups)
         chosen = [indices for rows in largest(groups, ks) for indices in jnp.unstack(rows)]
@@ -98,5 +136,5 @@ class Round(NamedTuple):
 
 
 def zero_mean(like: jax.Array) -> jax.Array:
-    """Zeros that all workers share. `zeros_like` would be typed as each worker's own."""
+    """Zeros typed as shared by all workers, as a mean is. `zeros_like` would make them varying."""
     return jnp.zeros(np.shape(like), wide_dtype(like))

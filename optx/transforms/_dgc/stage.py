@@ -31,11 +31,12 @@ class DGCState(NamedTuple):
 
 @state_class(u="momentum", v="min_size")
 class DGCWorkerState(DGCState):
-    """The same fields, held by one of several workers."""
+    """A `DGCState` of one of several workers. Its class tells `per_worker` that buffers differ."""
 
 
 @own_leaves.register
 def _compressed_buffers(state: DGCWorkerState) -> DGCWorkerState:
+    """Workers differ in u and v at the compressed leaves. Small leaves share their momentum."""
     fill = lambda tree, mark: jax.tree.map(lambda _: mark, tree)
     like_v = lambda v, u: fill(u, v is not None)
     u = None if state.u is None else jax.tree.map(like_v, state.v, state.u, is_leaf=is_none)
@@ -56,21 +57,24 @@ def dgc(
     r"""Send only the largest entries of each worker's gradient, and keep the rest for later.
 
     It takes each worker's own gradient, applies `dgc_step` to each large leaf of $n$ entries with
-    $k = \max(1, \mathrm{round}(n (1 - s)))$, and returns the workers' mean of what was sent.
-    Momentum is inside it, so follow it with a plain `sgd(rate)`, or use `momentum=0` before Adam.
+    $k = \max(1, \mathrm{round}(n (1 - s)))$, and returns the workers' mean of what was sent. It
+    applies momentum itself, so follow it with a plain `sgd(learning_rate)`, or use `momentum=0`
+    before Adam.
 
-    A chain that holds it skips a step on all workers together. With an axis it appears once, not
-    inside `partition`, and after nothing but the loss scale and stateless stages, which see the
-    worker's own gradient. An `accumulate` may enclose it, and then it exchanges once an update.
+    A chain that contains it skips a step on all workers together. With an `axis_name` it may appear
+    only once, and not inside `partition`. Only the loss scale and stateless stages may then come
+    before it, because they see each worker's own gradient. Inside `accumulate`, it exchanges once
+    per update rather than once per micro-batch.
 
     Args:
         momentum: In [0, 1). A plain 0 keeps no buffer.
         nesterov: Use Nesterov's form. It needs momentum.
-        sparsity: The ramp: each stage's share $s$ of entries to hold back, in [0, 1). The last
-            stays for good. At 0 the stage is dense, as below.
-        rampup_begin_step: Before this many updates, it is `sgd`'s momentum on the dense mean.
-        rampup_step: How many updates the ramp takes, shared evenly by its stages.
-        min_size: Smaller leaves always get `sgd`'s momentum on the dense mean.
+        sparsity: For each phase of the ramp, the fraction $s$ of entries to hold back, in [0, 1).
+            The last phase never ends. A phase of 0 is dense, like the updates before the ramp.
+        rampup_begin_step: The number of dense updates before the ramp. They apply `sgd`'s momentum
+            to the workers' mean gradient.
+        rampup_step: How many updates the ramp takes, shared evenly by its phases.
+        min_size: Leaves with fewer entries are never compressed, and always get dense updates.
         axis_name: The workers' axis in `data_parallel`, `shard_map` or `vmap`. None for one worker.
         wire: "exact" sends 8 bytes an entry. "compact" sends about 4, with bfloat16 values, and
             keeps what rounding loses in the residual.
@@ -112,7 +116,7 @@ class _DGC(Stage):
     ) -> None:
         self.momentum, self.nesterov, self.compression = momentum, nesterov, compression
         self.phases, self.placement = phases, Placement(exchanges=True, axis_name=axis_name)
-        self.levels = list(dict.fromkeys(phases.values()))
+        self.sparsities = list(dict.fromkeys(phases.values()))
         self.state_type = DGCState if axis_name is None else DGCWorkerState
 
     def _compressed(self, tree: Tree) -> Tree:
@@ -124,7 +128,8 @@ class _DGC(Stage):
         return self.state_type(zero_count(), u, v)
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
-        return ctx.once(self._step, flow, state)  # A second exchange would double the traffic.
+        # `check_updates` runs the stages twice, and a second exchange would double the traffic.
+        return ctx.once(self._step, flow, state)
 
     def _step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.placement.axis_name)
@@ -140,7 +145,7 @@ class _DGC(Stage):
         result = Round(layout, workers, self.compression.wire, self.momentum, self.nesterov).run(
             Flow(leaves, flow.factor),
             [[(u.get(path), v[path]) for path in b.paths] for b in layout],
-            {level: all_of(ctx.ok, self._applies(level, state.count)) for level in self.levels},
+            {s: all_of(ctx.ok, self._applies(s, state.count)) for s in self.sparsities},
         )
 
         updates = {p: zero_mean(g) for p, g in _by_path(flow.tree).items() if p not in grads}
@@ -157,15 +162,16 @@ class _DGC(Stage):
         new = type(state)(count, _replaced(state.u, u), _replaced(state.v, v))
         return Flow(_replaced(flow.tree, updates)), new
 
-    def _applies(self, level: float, count: jax.Array) -> jax.Array | None:
-        """Whether update number `count` has this sparsity. None if every update has."""
-        if len(self.levels) == 1:
+    def _applies(self, sparsity: float, count: jax.Array) -> jax.Array | None:
+        """Whether update number `count` has this sparsity. None if all updates have it."""
+        if len(self.sparsities) == 1:
             return None
         phase = jnp.sum(count >= np.array(list(self.phases), np.int32)) - 1
-        return jnp.array([sparsity == level for sparsity in self.phases.values()])[phase]
+        return jnp.array([s == sparsity for s in self.phases.values()])[phase]
 
 
 def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
+    """Raise if the gradients' types show that they are already the same on all workers."""
     if workers.size > 1 and grads and all(map(workers.shares, grads.values())):
         raise ValueError(
             f"dgc: the gradients are the same on every worker of {workers.axis!r}. Inside "

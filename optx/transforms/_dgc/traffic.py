@@ -44,15 +44,16 @@ def dgc_traffic(
     min_size: int = 16384,
     wire: Literal["exact", "compact"] = "exact",
 ) -> Traffic:
-    """Count the bytes that a worker sends and receives in one update of `dgc`, beside dense.
+    """Count the bytes that a worker sends and receives in one update, with `dgc` and without.
 
-    It leaves out protocol headers, and the few bytes a leaf by which a chain agrees on skips.
+    It leaves out protocol headers, and the few bytes per leaf that a chain exchanges so that all
+    workers skip the same steps.
 
     Args:
         params: Arrays or `jax.ShapeDtypeStruct`s. Put None for frozen leaves, which are not sent.
-        workers: How many there are. What each receives grows with them, until a dense mean is
-            cheaper and `dgc` uses that.
-        sparsity: One stage's, or a ramp, which stands for its last stage.
+        workers: The number of workers. Each receives more as this grows, until a dense mean is
+            cheaper and `dgc` switches to that.
+        sparsity: The sparsity of one phase, or a ramp, of which the last phase is counted.
         min_size: As for `dgc`.
         wire: As for `dgc`.
 
@@ -79,12 +80,13 @@ def dgc_traffic(
             reduced += bucket.size * bucket.dtype.itemsize
 
     dense, large = _bytes(params), _bytes(list(compressed.values()))
-    around = lambda size: 2 * (workers - 1) * size // workers  # A reduce-scatter, then a gather.
+    # On a ring, an all-reduce is a reduce-scatter and then an all-gather.
+    all_reduce = lambda size: 2 * (workers - 1) * size // workers
     return Traffic(
         sent=gathered + reduced + dense - large,
-        received=(workers - 1) * gathered + around(reduced + dense - large),
+        received=(workers - 1) * gathered + all_reduce(reduced + dense - large),
         dense_sent=dense,
-        dense_received=around(dense),
+        dense_received=all_reduce(dense),
         payload=gathered + reduced,
         dense_payload=large,
     )
