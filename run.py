@@ -83,7 +83,7 @@ def call(*command, folder=ROOT):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--jax", metavar="VERSION", help="use this jax instead of the newest")
+    parser.add_argument("--jax", metavar="VERSION", help="use this jax instead of the default")
     parser.add_argument(
         "--h100",
         action="store_true",

@@ -6,6 +6,7 @@ from optx._core.apply import apply_updates
 from optx._core.explain import explain
 from optx._core.protocol import GradientTransformation
 from optx._core.report import Report, report
+from optx._core.rollback import rollback
 from optx._exchange.sparse import SparseGrad, top_k_magnitude
 from optx._exchange.workers import per_worker
 from optx._training.data_parallel import data_parallel
@@ -22,6 +23,8 @@ from optx.transforms._partition import freeze, partition
 from optx.transforms._scale import scale, scale_by_learning_rate
 from optx.transforms._schedules import piecewise_constant, warmup_cosine
 from optx.transforms._sgd import sgd, trace
+from optx.transforms._skip_if import skip_if
+from optx.transforms._skip_spikes import skip_spikes
 
 __version__ = "0.1.0"
 
@@ -53,11 +56,14 @@ __all__ = [
     "per_worker",
     "piecewise_constant",
     "report",
+    "rollback",
     "scale",
     "scale_by_adam",
     "scale_by_learning_rate",
     "scale_by_nadam",
     "sgd",
+    "skip_if",
+    "skip_spikes",
     "top_k_magnitude",
     "trace",
     "warmup_cosine",

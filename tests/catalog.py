@@ -14,6 +14,7 @@ SCHEDULE = optx.piecewise_constant([1, 3], [0.1, 0.05, 0.02])
 # With the usual eps, all of Adam's first updates have one size, and rounding would decide which of
 # them a later `dgc` selects.
 EPS = 0.01
+SPIKE = 3e4
 
 
 def by_rank(params):
@@ -67,6 +68,9 @@ def entries(lib):
         "master_weights_8": amp.master_weights(lib.sgd(0.1), extra_bits=8),
         "chain": lib.chain(own_stage, lib.scale(0.1)),
         "chain_checked": lib.chain(own_stage, lib.adam(eps=EPS), check_updates=True),
+        # These let the trees below pass, and veto one that has a `SPIKE` in it.
+        "skip_spikes": lib.chain(lib.skip_spikes(window=4, threshold=1000), lib.sgd(0.1)),
+        "skip_if": lib.chain(lib.skip_if(lambda norm: norm > SPIKE / 2), lib.sgd(0.1)),
         "static_loss_scale": lib.chain(amp.static_loss_scale(4), lib.sgd(0.1)),
         "dynamic_loss_scale": lib.chain(
             amp.dynamic_loss_scale(4, growth_interval=2),

@@ -20,6 +20,7 @@ SCALE = amp.dynamic_loss_scale(64, growth_interval=5, backoff_interval=2)
 RATE = optx.piecewise_constant([3], [0.02, 0.01])
 DGC = {"sparsity": (0.75,), "min_size": 8}
 GROUPS = {"w": optx.sgd(RATE, momentum=0.9), "b": optx.freeze()}
+GATES = optx.skip_if(lambda norm, limit=1.0: norm > limit), optx.skip_spikes(window=4, threshold=20)
 # The transform, and the dtype and width of the parameter "w".
 FORMATS = {
     "adam": (optx.adam(RATE, amsgrad=True), jnp.float32, 4),
@@ -44,6 +45,7 @@ FORMATS = {
     # In Linen's boxes. Version 1 saved the first, with both arrays of an int8 moment in one box.
     "int8_in_one_box": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "int8_in_two_boxes": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
+    "gates": (optx.chain(SCALE, *GATES, optx.sgd(RATE)), jnp.float32, 4),
     "dgc": (optx.chain(optx.dgc(**DGC, wire="compact"), optx.sgd(RATE)), jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
 }
@@ -79,6 +81,9 @@ def save(name):
     carry, step = trainer(name)
     for seed in (2, 3, 4, *[np.nan] * hasattr(carry[1], "record")):
         carry = step(*carry, seed)
+    if name == "gates":
+        spike = jax.tree.map(lambda p: jnp.full_like(p, 640), carry[0])
+        carry = carry[0], FORMATS[name][0].update(spike, carry[1], limit=2.0)[1]
     saved = jax.device_get(carry)
     (FOLDER / f"{name}.msgpack").write_bytes(serialization.to_bytes(saved))
     (FOLDER / f"{name}.pickle").write_bytes(

@@ -23,6 +23,9 @@ OUT_OF_RANGE = {
     **dict.fromkeys(["every", "growth_interval", "backoff_interval"], (0, 1.5, 2**31)),
     **dict.fromkeys(["scale", "init_scale", "min_scale", "max_scale"], (0, 2.0**127)),
     **dict.fromkeys(["low", "high"], ()),
+    "threshold": (0, -1),
+    "window": (1, 2.5),
+    "max_consecutive": (0,),
     "warmup_steps": (-1,),
     "total_steps": (1,),
     "max_norm": (0, -1),
@@ -35,6 +38,7 @@ FACTORIES = [
     *(optx.scale_by_adam, optx.scale_by_nadam, optx.trace, optx.scale, optx.scale_by_learning_rate),
     *(optx.add_decayed_weights, optx.clip_by_value, optx.clip_by_norm, optx.clip_by_global_norm),
     *(optx.accumulate, optx.warmup_cosine, amp.dynamic_loss_scale, amp.static_loss_scale),
+    optx.skip_spikes,
 ]
 
 

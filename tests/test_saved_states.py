@@ -122,3 +122,13 @@ def test_an_old_pickle_loads_in_a_process_that_has_not_imported_optx(name):
 )
 def test_the_public_classes_load_under_their_old_modules(module, name):
     assert pickle.loads(f"coptx.{module}\n{name}\n.".encode()) is getattr(optx, name)
+
+
+def test_saved_gates_still_know_their_window_and_their_veto():
+    (params, state), _ = opened("gates")
+    text = optx.explain(state, params)
+    assert "predicate was true at grad_norm=43.59, limit=2" in text  # 10 for each of 19 elements.
+    assert "grad_norm was 43.59, over the limit" in text
+    spike = jax.tree.map(lambda p: np.full_like(p, 640), params)
+    _, state = FORMATS["gates"][0].update(spike, state, limit=np.inf)
+    assert optx.report(state).consecutive_skipped == 3

@@ -17,7 +17,7 @@ import optx
 from optx import amp
 
 STEPS = 6
-OVERFLOWS = 1, 5
+OVERFLOWS = 2, 5
 RATE = 1e-4  # Far below a half parameter's last place, so that the masters do the work.
 SCALE = 16
 
@@ -25,6 +25,7 @@ SCALE = 16
 class Case(NamedTuple):
     tx: Any  # It must have master weights.
     dtype: str  # The matrices' half dtype.
+    spike: float | None = None  # What is added to a bad step's gradients. By default they overflow.
 
 
 class Program(NamedTuple):
@@ -37,8 +38,8 @@ class Program(NamedTuple):
         return f"{self.steps} at a time, {self.library.__name__}.apply_updates"
 
 
-def _case(dtype, *stages, extra_bits=None, **options):
-    head = amp.dynamic_loss_scale(SCALE), optx.clip_by_global_norm(100.0)
+def _case(dtype, *stages, extra_bits=None, gates=(), **options):
+    head = amp.dynamic_loss_scale(SCALE), *gates, optx.clip_by_global_norm(100.0)
     return Case(
         amp.master_weights(optx.chain(*head, *stages, **options), extra_bits=extra_bits), dtype
     )
@@ -46,6 +47,7 @@ def _case(dtype, *stages, extra_bits=None, **options):
 
 _adam = lambda state_dtype: optx.adamw(RATE, state_dtype=state_dtype)
 _dgc = lambda wire: (optx.dgc(sparsity=(0.75,), min_size=4096, wire=wire), optx.sgd(RATE))
+_SPIKES, _LARGE = optx.skip_spikes(window=4, threshold=100), optx.skip_if(lambda norm: norm > 1e5)
 CASES = {
     "float16, float32 masters and moments": _case("float16", _adam(None)),
     "float16, 16 extra bits, int8 moments": _case("float16", _adam("int8"), extra_bits=16),
@@ -59,6 +61,9 @@ CASES = {
     "dgc, compact wire": _case("bfloat16", *_dgc("compact"), extra_bits=16),
     "accumulate": _case("float16", optx.accumulate(_adam(None), 2)),
     "a stage of optax's": _case("float16", optax.adamw(RATE)),
+    # In bfloat16 the planted gradients can stay finite, and then only a gate can skip them.
+    "skip_spikes": _case("bfloat16", _adam(None), gates=[_SPIKES])._replace(spike=1e4),
+    "skip_if": _case("bfloat16", _adam(None), gates=[_LARGE])._replace(spike=1e4),
     "check_updates": _case("bfloat16", _adam("int8"), extra_bits=8, check_updates=True),
 }
 PROGRAMS = [Program(steps, library) for steps in (1, 3) for library in (optx, optax)]
@@ -84,10 +89,8 @@ def _batches(case, overflows):
     small = lambda *shape: rng.integers(-3, 4, (STEPS, *shape)).astype(np.float32)
     # In float16 each row's gradient stays finite. Their sum in one row of the embedding is finite
     # in float32, and overflows only in the last cast, which is the one that a GPU may delete.
-    spike, tokens = (
-        3000 if case.dtype == "float16" else 2.0**100,
-        rng.integers(64, size=(STEPS, 32)),
-    )
+    spike = case.spike or (3000 if case.dtype == "float16" else 2.0**100)
+    tokens = rng.integers(64, size=(STEPS, 32))
     tokens[list(overflows)] = 0
     return {
         "tokens": tokens.astype(np.int32),

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-import jax
-
 from optx._base.trees import Path, Tree
 from optx._core import placement
 from optx._core.protocol import Context, Flow, Passes, Placement, Stage
@@ -19,7 +17,7 @@ class Chain(Stage):
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> tuple[Any, ...]:
         states = tuple(child.init(params, frozen) for child in self.children)
-        placement.check_stateless_before_exchange(self, [bool(jax.tree.leaves(s)) for s in states])
+        placement.check_stateless_before_exchange(self, states)
         return states
 
     def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:

@@ -65,7 +65,7 @@ class Foreign(Stage):
         with _noting_calls() as calls:
             state = self.their_init(params)
         for stage, _ in calls:
-            placement.check_hidden_init(self.name, stage)
+            placement.check_hidden_gates(self.name, stage, state)
         # Copy every leaf, since a state that holds the parameters themselves cannot be donated.
         return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
 
@@ -78,6 +78,7 @@ class Foreign(Stage):
         with _noting_calls() as calls:
             result = self.their_update(flow.values(), state, params, **extra)
         for stage, inside in calls:
+            placement.check_hidden_gates(self.name, stage, state)
             if inside:
                 placement.check_hidden_update(self.name, stage, inside, ctx)
         if not (isinstance(result, tuple) and len(result) == 2):

@@ -53,6 +53,18 @@ class Gate(Stage):
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         return flow, state
 
+    def require(self, extra: Mapping[str, Any], name: str) -> Any:
+        """An extra argument without which the gate cannot judge."""
+        if extra.get(name) is None:
+            raise ValueError(
+                f"{self.name}: update needs the extra argument {name}, but got "
+                f"{sorted(k for k, x in extra.items() if x is not None) or 'none'}. Call "
+                f"tx.update(grads, state, params, {name}=...). Flax's TrainState.apply_gradients "
+                "passes none on, and optax's wrappers do so only to a "
+                "GradientTransformationExtraArgs."
+            )
+        return extra[name]
+
 
 class LossScaleGate(Gate):
     """The gate that says by how much the incoming gradients are scaled.

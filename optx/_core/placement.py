@@ -13,9 +13,10 @@ import jax
 import numpy as np
 
 from optx._base.numerics import narrow_leaves
-from optx._base.trees import drop, is_trainable, leaf_name, paths
+from optx._base.trees import drop, find, is_trainable, leaf_name, paths, replace
 from optx._core.gate import Gate, LossScaleGate
 from optx._core.protocol import Context, Passes, Stage
+from optx._core.record import GuardState
 from optx._exchange.workers import workers_differ
 
 
@@ -25,8 +26,7 @@ def check(stage: Stage) -> None:
         _check_gates_lead(stage)
         _check_nothing_follows_a_last_stage(stage)
         _check_single_exchange(stage)
-        # Our stages declare whether they have state. Another library's shows that only at `init`.
-        check_stateless_before_exchange(stage, list(map(_declares_state, stage.children)))
+        check_stateless_before_exchange(stage)
     elif stage.children:
         _check_no_leading_gate_inside(stage)
     if stage.placement.passes is Passes.SOME_LEAVES:
@@ -133,13 +133,18 @@ def _check_no_exchange_inside(wrapper: Stage) -> None:
 
 
 def _declares_state(stage: Stage) -> bool:
-    return any(not s.children and getattr(s.state_type, "_fields", ()) for s in stage.walk())
+    leaves = (held for held in stage.walk() if not held.children and not isinstance(held, Gate))
+    return any(getattr(held.state_type, "_fields", ()) for held in leaves)
 
 
-def check_stateless_before_exchange(wrapper: Stage, has_state: Sequence[bool]) -> None:
-    """Refuse state that would be fed each worker's own gradient, and so differ among workers."""
+def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None = None) -> None:
+    """Refuse state that would be fed each worker's own gradient, and so differ among workers.
+
+    Our stages declare whether they have state. Another library's shows that only in `states`. A
+    gate may have state, since it sees only what all workers agree on.
+    """
     stateful = None
-    for child, own in zip(wrapper.children, has_state, strict=True):
+    for i, child in enumerate(wrapper.children):
         if stateful and (exchange := exchange_in(child)):
             raise ValueError(
                 f"{wrapper.name}: {stateful.name} keeps state, so it cannot come before "
@@ -147,7 +152,10 @@ def check_stateless_before_exchange(wrapper: Stage, has_state: Sequence[bool]) -
                 f"has its own gradient. Move it after {exchange.name}. Only the loss scale, gates "
                 "and stateless stages go before, such as clips and decay at a fixed rate."
             )
-        stateful = stateful or (child if own else None)
+        gates = tuple(held.state_type for held in child.walk() if isinstance(held, Gate))
+        has_arrays = states and jax.tree.leaves(replace(states[i], gates, itertools.repeat(None)))
+        if not stateful and (has_arrays or _declares_state(child)):
+            stateful = child
 
 
 def check_axis(call: str, stage: Stage, axis_name: str) -> None:
@@ -173,9 +181,9 @@ def check_visible_exchange(stage: Stage, state: Any) -> None:
 # If that gives a wrong result it is an error, and if a feature only partly works it is a warning.
 
 
-def check_hidden_init(wrapper: str, stage: Stage) -> None:
-    """Check a transform of ours that another library's stage, named `wrapper`, has initialized."""
-    if gate := _leading_gate_in(stage):
+def check_hidden_gates(wrapper: str, stage: Stage, state: Any) -> None:
+    """Check a transform of ours that is called by another library's stage with this `state`."""
+    if (gate := _leading_gate_in(stage)) and find(state, GuardState):
         raise ValueError(
             f"{wrapper} hides a {_noun(gate)}, whose state would be rolled back with every skipped "
             f"step. Put {gate.name} at the head of the outermost optx.chain."
@@ -184,7 +192,6 @@ def check_hidden_init(wrapper: str, stage: Stage) -> None:
 
 def check_hidden_update(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
     """Check a transform of ours that `wrapper` has stepped, by what was known on either side."""
-    check_hidden_init(wrapper, stage)
     if unknown := sorted(map(leaf_name, inside.frozen - outside.frozen)):
         warnings.warn(
             f"{wrapper} hides a freeze, so the stages outside it still treat "

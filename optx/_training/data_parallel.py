@@ -15,6 +15,7 @@ from optx._base.trees import Tree, find, is_trainable, leaf_name, overlay, train
 from optx._core import placement
 from optx._core.apply import apply_updates
 from optx._core.entry import as_stage
+from optx._core.gate import Gate
 from optx._core.protocol import Transform
 from optx._core.record import GuardState
 from optx._exchange.workers import Workers, per_worker, workers_differ
@@ -26,7 +27,8 @@ def data_parallel(
     """Train with one worker on each device of `mesh`, in one process or in several.
 
     Each worker differentiates `loss_fn` on its part of the batch, under the loss scale if `tx` has
-    one. A `dgc` in `tx` exchanges the gradients. Without one they are averaged densely.
+    one. A `dgc` in `tx` exchanges the gradients. Without one they are averaged densely. If a
+    gate in `tx` names `loss`, then `update` gets the workers' mean loss under that name.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss, or `(loss, aux)` with `has_aux`.
@@ -61,14 +63,25 @@ def data_parallel(
             "jax.make_mesh((jax.device_count(),), ('workers',)), or write your own shard_map."
         )
     (axis,) = mesh.axis_names
-    placement.check_axis("data_parallel", as_stage("data_parallel", "tx", tx), axis)
-    trainer = _Trainer(loss_fn, tx, mesh, Check("data_parallel").flag("has_aux", has_aux))
+    stage = as_stage("data_parallel", "tx", tx)
+    placement.check_axis("data_parallel", stage, axis)
+    reads_loss = any(isinstance(held, Gate) and "loss" in held.reads for held in stage.walk())
+    has_aux = Check("data_parallel").flag("has_aux", has_aux)
+    trainer = _Trainer(loss_fn, tx, mesh, has_aux, reads_loss)
     return trainer.init, trainer.step
 
 
 class _Trainer:
-    def __init__(self, loss_fn: Callable[..., Any], tx: Transform, mesh: Mesh, aux: bool) -> None:
-        self.loss_fn, self.tx, self.mesh, self.has_aux = loss_fn, tx, mesh, aux
+    def __init__(
+        self,
+        loss_fn: Callable[..., Any],
+        tx: Transform,
+        mesh: Mesh,
+        has_aux: bool,
+        reads_loss: bool,
+    ) -> None:
+        self.loss_fn, self.tx, self.mesh = loss_fn, tx, mesh
+        self.has_aux, self.reads_loss = has_aux, reads_loss
         (self.axis,) = mesh.axis_names
         self.shared, self.split = PartitionSpec(), PartitionSpec(self.axis)
         self.compiled_step = jax.jit(self._step)
@@ -103,8 +116,9 @@ class _Trainer:
         grads, (loss, aux) = jax.grad(self._scaled_loss, has_aux=True)(floats, params, state, batch)
         if not workers_differ(state):
             grads = jax.tree.map(lambda g: workers.mean(widen(g)), grads)
-        updates, state = self.tx.update(grads, state, params)
         loss, aux = workers.mean(loss), jax.tree.map(lambda x: jnp.asarray(x)[None], aux)
+        extra = {"loss": loss} if self.reads_loss else {}
+        updates, state = self.tx.update(grads, state, params, **extra)
         out = (loss, aux) if self.has_aux else loss
         return apply_updates(params, updates), _with_worker_axis(marks, state), out
 

@@ -10,12 +10,14 @@ def chain(*stages: Transform, check_updates: bool = False) -> GradientTransforma
     """Run the stages in order, or skip the step whole.
 
     A step is bad when the squared norm of its gradients, as received or once unscaled, is not
-    finite. Every stage's state then keeps its bits and the updates are -0.0. Only the loss scale
-    and the record behind `report` and `explain` move. However chains nest, there is one verdict
-    and one record, at the outermost level.
+    finite, or when a gate such as `skip_spikes` vetoes it. Every stage's state then keeps its bits
+    and the updates are -0.0. Only the loss scale, the gates' statistics and the record behind
+    `report` and `explain` change. However chains nest, there is one verdict and one record, at the
+    outermost level.
 
     Args:
-        *stages: Transforms of optx, of optax, or your own. A loss scale must be the first.
+        *stages: Transforms of optx, of optax, or your own. A loss scale must be the first, and
+            any gates must come next.
         check_updates: Also skip when a stage produces a non-finite update, or turns a finite
             value of its state non-finite. The step is then computed twice, first as a trial. If
             any nested chain asks for it, the whole transform is checked. If the mean of an

@@ -32,3 +32,12 @@ def test_check_updates_needs_no_more_scratch_than_the_compact_state_takes():
     checked = optx.chain(*HEAD, optx.adamw(state_dtype="int8"), check_updates=True)
     _, scratch = per_parameter(amp.master_weights(checked, extra_bits=8), jnp.bfloat16)
     assert scratch < 3.2
+
+
+def test_gates_add_no_pass_no_conditional_and_no_scratch():
+    gates = optx.skip_spikes(), optx.skip_if(lambda norm: norm > 100)
+    plain, gated = (
+        per_parameter(optx.chain(HEAD[0], *own, HEAD[1], optx.adam()), jnp.float32)
+        for own in ((), gates)
+    )
+    assert gated == pytest.approx(plain, abs=0.01)

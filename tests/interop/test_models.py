@@ -67,8 +67,7 @@ def test_linen_train_state_with_batch_norm():
             state.params, stats, x
         )
         state = state.apply_gradients(grads=grads)
-        finite = optx.report(state).finite
-        return state, jax.tree.map(lambda n, o: jnp.where(finite, n, o), new, stats), loss
+        return state, optx.rollback(state, new, stats), loss
 
     losses = []
     for x in BATCHES:

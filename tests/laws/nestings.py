@@ -3,6 +3,7 @@
 import functools
 import itertools
 import random
+import re
 
 import jax.numpy as jnp
 import optax
@@ -40,6 +41,12 @@ def build(recipe, lib):
             return lib.chain(*parts)
         case "loss_scale":
             return lib.chain(lib.amp.dynamic_loss_scale(8, growth_interval=2), *parts)
+        case "gated":
+            gates = (
+                lib.skip_if(lambda norm, veto=False: veto),
+                lib.skip_spikes(window=4, threshold=1000),
+            )
+            return lib.chain(lib.amp.dynamic_loss_scale(8, growth_interval=2), *gates, *parts)
         case "partition":
             return lib.partition({"matrix": parts[0], "other": parts[1]}, catalog.by_rank)
         case "accumulate":
@@ -81,7 +88,7 @@ def random_nesting(seed):
     """Holders up to three deep, within a chain so that the whole is guarded."""
     rng = random.Random(seed)
     # The holders supply masters and loss scales. With more of them, most nestings would be refused.
-    leaves = [n for n in catalog.TRANSFORMS if "master" not in n and "loss" not in n]
+    leaves = [n for n in catalog.TRANSFORMS if not re.search("master|loss|skip", n)]
 
     def draw(depth):
         if depth == 0 or (depth < 3 and rng.random() < 0.15):

@@ -1,10 +1,11 @@
 """A plain stand-in for optx, which says what a nesting of transforms means.
 
 It runs stages one after another on finished arrays. It has no pending factor, no shared norm and no
-verdict, and it takes true gradients, so a loss scale does nothing. Any transform that is not
-written here is optx's own, run alone: other tests hold each of those to its formula.
+verdict, and it takes true gradients, so gates and loss scales do nothing. Any transform that is
+not written here is optx's own, run alone: other tests hold each of those to its formula.
 """
 
+import itertools
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,14 +15,17 @@ import jax.numpy as jnp
 
 import optx
 
+HEADS = {"scale", "gate"}  # These stand at the head of the outermost chain.
+
 
 class Plain(NamedTuple):
     init: Callable
     update: Callable  # (updates, state, params, the keys of the frozen leaves) -> (updates, state)
     frozen: Callable = lambda params: set()  # The keys of the leaves that have no gradient.
-    holds: frozenset = frozenset()  # Which of "scale", "accumulate" and "master" are in it.
+    holds: frozenset = frozenset()  # Which of "scale", "gate", "accumulate" and "master" it has.
     hides: frozenset = frozenset()  # The same, for what is in a wrapper of optax's.
     causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
+    only_gates: bool = False
 
 
 class Masters(NamedTuple):
@@ -99,11 +103,14 @@ def chain(*stages, check_updates=False):
 
     causes = set()
     for earlier in stages[:-1]:
-        causes |= {f"cannot follow {kind}" for kind in earlier.holds - {"scale"}}
+        causes |= {f"cannot follow {kind}" for kind in earlier.holds - {"scale", "gate"}}
         if "accumulate" in earlier.hides:
             causes.add("hides accumulate, which .* cannot follow")
     if any("scale" in later.holds for later in stages[1:]):
         causes.add("the loss scale must be the first stage")
+    heads = sum(1 for _ in itertools.takewhile(lambda stage: stage.only_gates, stages))
+    if any("gate" in later.holds for later in stages[heads + 1 :]):
+        causes.add("comes after .* but it is a gate")
     init = lambda params: tuple(stage.init(params) for stage in stages)
     return _holder(init, update, stages, causes=causes)
 
@@ -125,7 +132,7 @@ def partition(groups, labels):
         update,
         groups.values(),
         lambda params: set().union(*(s.frozen(own(params, k)) for k, s in groups.items())),
-        causes=["cannot go inside partition" for s in groups.values() if "scale" in s.holds],
+        causes=["cannot go inside partition" for s in groups.values() if s.holds & HEADS],
     )
 
 
@@ -138,7 +145,7 @@ def accumulate(inner, every):
         updates, held = inner.update(mean, held, params, frozen)
         return updates, ((), held)
 
-    causes = ["cannot go inside accumulate"] * ("scale" in inner.holds)
+    causes = ["cannot go inside accumulate"] * bool(inner.holds & HEADS)
     init = lambda params: ((), inner.init(params))
     return _holder(init, update, [inner], holds=["accumulate"], causes=causes)
 
@@ -160,7 +167,14 @@ def _master_weights(inner, extra_bits=None):
 
 
 def _loss_scale(*args, **settings):
-    return scale(1)._replace(holds=frozenset(["scale"]))
+    return scale(1)._replace(holds=frozenset(["scale"]), only_gates=True)
+
+
+def skip_spikes(*args, **settings):
+    return scale(1)._replace(holds=frozenset(["gate"]), only_gates=True)
+
+
+skip_if = skip_spikes
 
 
 amp = types.SimpleNamespace(
@@ -179,7 +193,11 @@ def wrapped(wrapper, inner):
         return updates | results, state
 
     tx = wrapper(optx.GradientTransformation(lambda p: inner.init(shown(p)), inner_update))
-    grounds = {"scale": "hides a loss scale", "master": "hides master_weights"}
+    grounds = {
+        "scale": "hides a loss scale",
+        "gate": "hides a gate",
+        "master": "hides master_weights",
+    }
     causes = inner.causes | {grounds[kind] for kind in inner.holds if kind in grounds}
     update = lambda updates, state, params, frozen: tx.update(updates, state, params)
     return Plain(tx.init, update, hides=inner.holds | inner.hides, causes=causes)

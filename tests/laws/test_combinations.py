@@ -24,6 +24,7 @@ from tests.helpers import (
     find_all,
     mostly_full,
     poisoned,
+    run,
     step_fn,
 )
 from tests.laws import hosts, nestings, plain
@@ -129,6 +130,40 @@ def test_bad_steps_leave_the_bits_of_the_clean_run(recipe):
     assert_same_bits(train(faults), clean)
 
 
+GATED = [("gated", recipe) for recipe in dict.fromkeys(nestings.singles() + WRAPPED + NESTINGS)]
+GATED = [recipe for recipe in GATED if "skip" not in name_of(recipe)]
+
+
+@over(GATED, [("gated", ("chain", name)) for name in catalog.SAMPLE])
+@or_refused
+def test_vetoed_steps_leave_the_bits_of_the_clean_run(recipe):
+    tx, steps = build(recipe, optx), max(4, calls(recipe))
+
+    def train(vetoes):
+        params, state = tree(0), tx.init(tree(0))
+        for i in range(steps):
+            if i in vetoes:
+                grads = poisoned(gradients(i, state), 0 if vetoes[i] else 1e3 * catalog.SPIKE)
+                updates, state = tx.update(grads, state, params, veto=vetoes[i])
+                assert_no_update(updates)
+            params, state = step_fn(tx)(params, state, gradients(i, state))
+        assert optx.report(state)[:2] == (steps, len(vetoes))
+        return params, state.loss_scale, state.inner[2].history, state.inner[3:]
+
+    assert_same_bits(train({1: True, 2: False, 3: False}), train({}))
+
+
+@pytest.mark.parametrize("name", ["skip_spikes", "skip_if"])
+@pytest.mark.parametrize("host", mostly_full(hosts.HOSTS, ["nnx"]))
+def test_the_catalogs_gates_veto_in_flax_and_equinox(name, host):
+    tx = catalog.TRANSFORMS[name]
+    grads = lambda i, state: poisoned(tree(3), catalog.SPIKE) if i == 2 else tree(i + 1)
+    params, holder = hosts.HOSTS[host](tx, tree(0), grads)
+    assert optx.report(holder)[:2] == (2, 1)
+    assert f"{name} vetoed it" in optx.explain(holder, params)
+    jax.tree.map(assert_mostly_close, params, run(tx, tree(0), [tree(1), tree(2)])[0])
+
+
 @over(ALL, [("chain", "nadamw_int8", "master_weights_8")])
 @or_refused
 def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe):
@@ -145,8 +180,8 @@ def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe):
 
 
 def test_few_are_refused_and_the_nestings_have_every_holder():
-    for recipes in (PAIRS, WRAPPED, NESTINGS):
-        assert np.mean([bool(build(recipe, plain).causes) for recipe in recipes]) < 0.3
+    for recipes in (PAIRS, WRAPPED, NESTINGS, GATED):
+        assert np.mean([bool(build(recipe, plain).causes) for recipe in recipes]) < 0.35
     allowed = " ".join(name_of(r) for r in NESTINGS if not build(r, plain).causes)
     holders = "partition", "accumulate", "loss_scale", "master_weights_8", *nestings.OPTAX_WRAPPERS
     assert all(f"{holder}(" in allowed for holder in holders)

@@ -1,0 +1,65 @@
+"""Extend a skip to state that the optimizer does not hold, such as BatchNorm statistics."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from optx._base.boxes import is_nnx_box
+from optx._base.trees import Path, Tree, check_alike, leaf_name
+from optx._core.report import guard_state
+
+
+def rollback(state: Any, new: Tree, old: Tree) -> Tree:
+    """`new`, or `old` if the last call of `update` was skipped. Works under `jit`.
+
+    A bad batch spoils a model's own state, such as its BatchNorm statistics, as it would the
+    optimizer's. This keeps the old values instead, whatever the cause of the skip was.
+
+    Args:
+        state: The state that `update` returned, or any pytree around it, as for `report`.
+        new: Any tree, as this step has left it.
+        old: The same tree before this step. Where the dtypes differ, the result has the wider.
+
+    Examples:
+        >>> tx = optx.chain(optx.sgd(0.1))
+        >>> _, state = tx.update(jnp.nan, tx.init(0.0))
+        >>> optx.rollback(state, {"mean": jnp.full(2, jnp.nan)}, {"mean": jnp.ones(2)})
+        {'mean': Array([1., 1.], dtype=float32)}
+    """
+    taken = guard_state("rollback", state).record.consecutive_skipped == 0
+    if np.ndim(taken):
+        raise ValueError(
+            f"rollback: this is a batch of states, of shape {np.shape(taken)}, and each has a "
+            "verdict of its own. Call rollback under the same vmap as update."
+        )
+    check_alike("rollback", ("new tree", "old tree"), new, old)
+    _check_old_is_a_copy(new, old)
+    return jax.tree.map_with_path(lambda path, *pair: _chosen(path, taken, *pair), new, old)
+
+
+def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
+    is_numeric = lambda x: isinstance(x, jax.Array | np.ndarray | np.generic | numbers.Number)
+    is_array = any(hasattr(x, "dtype") for x in (new, old))
+    # A model may hold settings and functions, which must not turn into arrays.
+    if new is old or (not is_array and new == old):
+        return new
+    if not (is_numeric(new) and is_numeric(old)):
+        raise TypeError(
+            f"rollback: {leaf_name(path)} changed from {old!r} to {new!r}, but only arrays and "
+            "numbers can be rolled back. Leave it out of both trees."
+        )
+    with jax.numpy_dtype_promotion("standard"):
+        return jnp.where(taken, new, old)
+
+
+def _check_old_is_a_copy(new: Tree, old: Tree) -> None:
+    """NNX changes a variable in place, so one that is in both trees has lost its old value."""
+    ids = lambda tree: {id(x) for x in jax.tree.leaves(tree, is_nnx_box) if is_nnx_box(x)}
+    if ids(new) and ids(new) == ids(old):
+        raise ValueError(
+            "rollback: both trees hold the very same NNX variables, so the old values are gone. "
+            "Copy them before the forward pass: old = nnx.clone(nnx.state(model, nnx.BatchStat))."
+        )

@@ -1,0 +1,176 @@
+"""The gate that skips a step whose gradient norm or loss is finite, but far above the usual."""
+
+import enum
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from optx._base.checks import POSITIVE, Check, Scalar, is_real_scalar
+from optx._base.numerics import cast, keep, scalar_dtype, zero_count
+from optx._base.state_classes import state_class
+from optx._base.trees import Path, Tree
+from optx._core.entry import transformation
+from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
+from optx._core.protocol import GradientTransformation
+from optx._core.record import Fault, SkipRecord
+
+# A value within this share of the mean is never a spike. Without such a margin, a run of equal
+# values would have a deviation of 0, and the slightest rise after it would be vetoed.
+_MARGIN = 0.01
+
+
+class _Finding(enum.IntEnum):
+    """What this gate made of a step that some gate vetoed. The numbers are stored."""
+
+    NOTHING = 0
+    SPIKE = 1
+    NON_FINITE = 2
+
+
+@state_class(history="on or window")
+class SpikeState(NamedTuple):
+    # A ring buffer of the values of the steps that were taken. Its one key is `on`, for `explain`.
+    history: dict[str, jax.Array]
+    written: jax.Array  # Values since the last fresh start, less whole laps after the first.
+    streak: jax.Array  # Spikes since the last step that was taken.
+    finding: jax.Array  # A `_Finding`, of the latest step that any gate vetoed.
+    spike: jax.Array  # Of the latest spike: its value, and the mean, deviation and limit then.
+
+
+def skip_spikes(
+    *,
+    on: str = "grad_norm",
+    threshold: Scalar = 6.0,
+    window: int = 128,
+    max_consecutive: int = 16,
+) -> GradientTransformation:
+    """A gate that skips a step if its gradient norm, or its loss, is far above the recent ones.
+
+    It vetoes a value that is more than `threshold` standard deviations above the mean of the last
+    `window` values, once half a window is known. Only steps that were taken count among those, so a
+    large spike hides no smaller one. A value within 1% of the mean is never a spike, and one that
+    is not finite is always vetoed. Put it at the head of the outermost chain, after any loss scale.
+
+    Args:
+        on: "grad_norm" for the unscaled global norm, or the name of a scalar extra argument of
+            `update`, such as "loss". Across workers, the gate judges their mean of that argument.
+        threshold: How many standard deviations make a spike.
+        window: How many recent values to judge by.
+        max_consecutive: After this many spikes in a row, the gate takes it that the level has
+            changed for good. It forgets all values, and learns the new level.
+
+    Examples:
+        >>> tx = optx.chain(optx.skip_spikes(window=4), optx.sgd(1.0))
+        >>> state = tx.init(0.0)
+        >>> for grad in (1.0, 1.5, 50.0, 1.25):
+        ...     updates, state = tx.update(grad, state)
+        ...     print(updates)
+        -1.0
+        -1.5
+        -0.0
+        -1.25
+    """
+    check = Check("skip_spikes")
+    if not isinstance(on, str):
+        raise TypeError(check.fault("on", "a string", on, "'grad_norm' or 'loss'"))
+    if not on.isidentifier() or on in ("updates", "state", "params"):
+        wanted = "'grad_norm' or the name of an extra argument of update"
+        raise ValueError(check.fault("on", wanted, on, "'loss'"))
+    threshold = check.scalar("threshold", threshold, POSITIVE, 6.0)
+    window = check.integer("window", window, 2, 128)
+    max_consecutive = check.integer("max_consecutive", max_consecutive, 1, 16)
+    return transformation(_SkipSpikes(on, threshold, window, max_consecutive))
+
+
+class _SkipSpikes(Gate):
+    name = "skip_spikes"
+    state_type = SpikeState
+
+    def __init__(self, on: str, threshold: Scalar, window: int, max_consecutive: int) -> None:
+        self.on, self.reads = on, () if on == "grad_norm" else (on,)
+        self.threshold, self.window, self.max_consecutive = threshold, window, max_consecutive
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> SpikeState:
+        zeros = lambda length: jnp.zeros(length, scalar_dtype(params))
+        history, finding = {self.on: zeros(self.window)}, jnp.zeros((), jnp.int8)
+        return SpikeState(history, zero_count(), zero_count(), finding, zeros(4))
+
+    def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
+        if not self.reads:
+            return {}
+        value = self.require(extra, self.on)
+        if not is_real_scalar(value):
+            got = f"shape {value.shape}" if getattr(value, "shape", ()) else repr(value)
+            raise TypeError(
+                f"skip_spikes: {self.on} must be one real number, got {got}. If it has a value for "
+                f"each example, pass {self.on}.mean()."
+            )
+        return {self.on: cast(value, norm.dtype)}
+
+    def _figures(self, state: SpikeState, evidence: Evidence) -> tuple[jax.Array, ...]:
+        """This step's value, and the mean, standard deviation and limit that it is judged by."""
+        value = jax.lax.stop_gradient(evidence.measured.get(self.on, evidence.norm))
+        known = jnp.arange(self.window, dtype=jnp.int32) < state.written
+        values = jnp.where(known, jax.lax.stop_gradient(state.history[self.on]), 0)
+        # Work in units of the largest value, so that no square overflows or underflows.
+        unit = jnp.clip(jnp.abs(values).max(), 2.0**-100, 2.0**100)
+        values, count = values / unit, cast(jnp.clip(state.written, 1, self.window), values.dtype)
+        mean = values.sum() / count
+        deviation = jnp.sqrt(jnp.where(known, jnp.square(values - mean), 0).sum() / count)
+        room = jnp.maximum(cast(self.threshold, mean.dtype) * deviation, _MARGIN * jnp.abs(mean))
+        return value, unit * mean, unit * deviation, unit * (mean + room)
+
+    def judge(self, state: SpikeState, evidence: Evidence) -> jax.Array:
+        value, _, _, limit = self._figures(state, evidence)
+        is_ready = state.written >= (self.window + 1) // 2
+        return evidence.vetoed_if(~jnp.isfinite(value) | (is_ready & (value > limit)))
+
+    def advance(
+        self, state: SpikeState, evidence: Evidence, own: jax.Array, final: jax.Array
+    ) -> SpikeState:
+        value, *_ = figures = self._figures(state, evidence)
+        slot = jnp.arange(self.window, dtype=jnp.int32) == state.written % self.window
+        written = state.written + 1
+        taken = state._replace(
+            history={self.on: jnp.where(slot, value, state.history[self.on])},
+            written=jnp.where(written - self.window == self.window, self.window, written),
+            streak=zero_count(),
+        )
+
+        objects = own == Fault.VETO.value
+        is_spike = objects & jnp.isfinite(value)  # A NaN is no sign of a new level.
+        streak = state.streak + cast(is_spike, jnp.int32)
+        afresh = streak >= self.max_consecutive
+        finding = jnp.where(is_spike, _Finding.SPIKE.value, _Finding.NON_FINITE.value)
+        vetoed = state._replace(
+            written=jnp.where(afresh, 0, state.written),
+            streak=jnp.where(afresh, 0, streak),
+            finding=cast(jnp.where(objects, finding, _Finding.NOTHING.value), jnp.int8),
+            spike=jnp.where(is_spike, jnp.stack(figures), state.spike),
+        )
+        return keep(final == 0, taken, keep(final == Fault.VETO.value, vetoed, state))
+
+
+@diagnose.register
+def _spike(state: SpikeState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    if record.fault != Fault.VETO or int(state.finding) == _Finding.NOTHING:
+        return so_far
+    (on,) = state.history
+    if int(state.finding) == _Finding.NON_FINITE:
+        cause = f"skip_spikes vetoed it, as {on} was not finite"
+        return Diagnosis((*so_far.causes, cause), f"check how {on} is computed.")
+    value, mean, deviation, limit = state.spike.tolist()
+    distance = f"{(value - mean) / deviation:,.1f} standard deviations " if deviation else ""
+    cause = (
+        f"skip_spikes vetoed it, as {on} was {value:.4g}, over the limit of {limit:.4g} and "
+        f"{distance}above the recent mean of {mean:.4g}"
+    )
+    outlook = (
+        "If this is a new level and no spike, the gate accepts it after max_consecutive vetoes."
+    )
+    if int(state.streak) == 0:
+        outlook = "That made max_consecutive spikes in a row, so the gate now learns the new level."
+    remedy = "look at the batches of the skipped calls, or raise the threshold."
+    return Diagnosis((*so_far.causes, cause), remedy, outlook)
