@@ -13,6 +13,7 @@ from tools.h100 import plan
 
 TREES = {
     "transformer": trees.transformer(),
+    "vision transformer": trees.vision_transformer(),
     "convnet": trees.convnet(),
     "embedding": trees.embedding(),
 }

@@ -13,6 +13,21 @@ def transformer(layers=6, width=512, vocabulary=8192):
     return [(vocabulary, w), (256, w), *layer * layers]
 
 
+def vision_transformer():
+    """ViT-S/16, whose matrices are small enough to stay in a CPU's cache: 22M in 152 leaves."""
+    blocks = transformer(layers=12, width=384)[2:]
+    return [
+        (16, 16, 3, 384),
+        (384,),
+        (1, 1, 384),
+        (1, 197, 384),
+        *blocks,
+        *[(384,)] * 2,
+        (384, 1000),
+        (1000,),
+    ]
+
+
 def convnet():
     """The stages of a ResNet-50: 23M parameters in 149 leaves."""
     shapes, before = [(7, 7, 3, 64), (64,), (64,)], 64

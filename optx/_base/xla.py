@@ -25,6 +25,7 @@ T = TypeVar("T")
 LONGEST_FUSED_AXIS = 32
 
 _PINNED = jnp.float16, jnp.bfloat16, jnp.float32
+_PACKED = jnp.float32, jnp.int32, jnp.int8, jnp.bool
 
 
 # The first workarounds keep results right.
@@ -173,6 +174,38 @@ def at_most_one_of(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T)
     for flag, branch in branches:
         operand = lax.cond(flag, branch, lambda same: same, operand)
     return operand
+
+
+def in_one_kernel(tree: T) -> T:
+    """`tree`, with its scalars computed side by side as one vector on a GPU.
+
+    A GPU would launch a kernel for each, since it merges only kernels that read a common array.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    fits = lambda x: isinstance(x, Tracer) and not x.ndim and x.dtype in _PACKED
+    chosen = [x for x in leaves if fits(x)]
+    done = iter(_through_a_vector(chosen) if len(chosen) > 1 else chosen)
+    return structure.unflatten([next(done) if fits(x) else x for x in leaves])
+
+
+@jax.custom_jvp
+@jax.jit
+def _through_a_vector(scalars: list[jax.Array]) -> list[jax.Array]:
+    convert = lambda x, dtype: (
+        lax.bitcast_convert_type(x, dtype) if jnp.float32 in (x.dtype, dtype) else x.astype(dtype)
+    )
+
+    def packed(scalars: list[jax.Array]) -> list[jax.Array]:
+        # The bits are flipped and flipped back, as XLA merges no kernels that only take a slice.
+        vector = lax.optimization_barrier(~jnp.stack([convert(x, jnp.int32) for x in scalars]))
+        return [convert(~vector[i], x.dtype) for i, x in enumerate(scalars)]
+
+    return lax.platform_dependent(scalars, cpu=list, default=packed)
+
+
+@_through_a_vector.defjvp
+def _through_a_vector_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
+    return _through_a_vector(*primals), *tangents
 
 
 # The last ones only save time on a CPU. `python3 run.py bench step workarounds` measures them.

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from optx._base import xla
 from optx._base.numerics import all_of, cast, keep, safe_sqrt
-from optx._base.trees import Path, Tree, find, paths, replace
+from optx._base.trees import Path, Tree, find, overlay, paths, replace
 from optx._core import placement
 from optx._core.chain import Chain
 from optx._core.gate import Evidence, Gate, LossScaleGate
@@ -59,9 +59,11 @@ class Guard:
             flow._replace(norm=own_norm), state.inner, ctx, workers, fault, leaf_faults
         )
 
-        states = {g: g.advance(states[g], evidence[g], judged[g], fault) for g in self.gates}
-        inner = replace(inner, self.state_types, [states[gate] for gate in self.stateful])
+        advanced = [g.advance(states[g], evidence[g], judged[g], fault) for g in self.gates]
         record = recorded(state.record, shared.norm, fault, leaf_faults)
+        record, advanced = _batched((record, advanced), (state.record, list(states.values())))
+        states = dict(zip(self.gates, advanced, strict=True))
+        inner = replace(inner, self.state_types, [states[gate] for gate in self.stateful])
         new = GuardState(record, self.scale and states[self.scale], inner)
         return flow._replace(live=all_of(fault == 0, flow.live)), new
 
@@ -115,3 +117,9 @@ def _leaf_squares(grads: Flow, state: GuardState, frozen: frozenset[Path]) -> ja
     by_blocks = bool(find(state.inner, BlockMoment))
     squares = leaf_squares(leaves or [None], grads.factor, by_blocks)
     return squares.astype(state.record.grad_norm.dtype)
+
+
+def _batched(new: Tree, old: Tree) -> Tree:
+    """`new`, with all the scalars that differ from `old` computed together."""
+    changed = jax.tree.map(lambda n, o: None if n is o else n, new, old)
+    return overlay(new, xla.in_one_kernel(changed))

@@ -4,13 +4,14 @@ from typing import Any, NamedTuple
 
 import jax
 
+from optx._base import xla
 from optx._base.checks import Check, Rate, Scalar
 from optx._base.numerics import increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage
-from optx.transforms._moments import Moments, bias_correction
+from optx.transforms._moments import Moments, Weights, bias_correction
 from optx.transforms._optimizer import optimizer
 
 
@@ -131,6 +132,9 @@ class _Adam(Stage):
 
     def step(self, flow: Flow, state: AdamState, ctx: Context) -> tuple[Flow, AdamState]:
         count = increment(state.count)
-        weight = 1 / bias_correction(self.moments.b1, count, scalar_dtype(state.mu))
-        updates, *moments = self.moments.step(flow, state[1:], count, (weight, None), ctx.ok)
+        corrected = lambda decay: 1 / bias_correction(decay, count, scalar_dtype(state.mu))
+        weights = xla.in_one_kernel(
+            Weights(corrected(self.moments.b1), None, corrected(self.moments.b2))
+        )
+        updates, *moments = self.moments.step(flow, state[1:], count, weights, ctx.ok)
         return Flow(updates), AdamState(keep(ctx.ok, count, state.count), *moments)

@@ -28,19 +28,25 @@ from optx._storage.moments import (
 from optx._storage.noise import noise, seeds
 
 
+class Weights(NamedTuple):
+    """The scalars that make the direction `(mu * m + grad * g) / (sqrt(nu * v) + eps)`."""
+
+    mu: jax.Array
+    grad: jax.Array | None  # None for Adam, whose direction has no such term.
+    nu: jax.Array
+
+
 class _Coefficients(NamedTuple):
     b1: Any
     b2: Any
     rest1: Any  # 1 - b1, taken before b1 is rounded to float32.
     rest2: Any
     eps: Any
-    mu_weight: Any
-    grad_weight: Any  # None for Adam.
-    nu_weight: Any
+    weights: Weights
 
 
 class Moments:
-    """Tracks m and v, and turns them into `(a m + b g) / (sqrt(v / (1 - b2^t)) + eps)`."""
+    """Tracks the first moment m and the second moment v, and turns them into a direction."""
 
     def __init__(self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any) -> None:
         check = Check(call)
@@ -62,10 +68,10 @@ class Moments:
         flow: Flow,
         moments: tuple[Tree, Tree, Tree | None],
         count: jax.Array,
-        weights: tuple[jax.Array, jax.Array | None],
+        weights: Weights,
         ok: jax.Array | None,
     ) -> list[Tree]:
-        """The direction and the new `(mu, nu, nu_max)` of update `count`, given `(a, b)`."""
+        """The direction and the new `(mu, nu, nu_max)` of update number `count`."""
         grads, mu = flow.tree, moments[0]
         dtype = scalar_dtype(mu)
         coefficients = _Coefficients(
@@ -74,9 +80,7 @@ class Moments:
             rest1=cast(1 - self.b1, dtype),
             rest2=cast(1 - self.b2, dtype),
             eps=cast(self.eps, dtype),
-            mu_weight=weights[0],
-            grad_weight=weights[1],
-            nu_weight=1 / bias_correction(self.b2, count, dtype),
+            weights=weights,
         )
         raw, structure = jax.tree.flatten(grads)
         nones = [None] * len(raw)
@@ -113,7 +117,7 @@ def _step(
     m, v, compact = load(mu), load(nu), format_of(mu) != "float32"
     dtype = wide_dtype(raw) if compact else m.dtype
     if dtype != m.dtype:
-        # The guard passes float64 values whose square a compact state cannot hold.
+        # The guard lets float64 values pass whose square is too large for a compact state.
         raw, factor = jnp.clip(rescaled(raw, factor, None), -1e19, 1e19).astype(m.dtype), None
     grad = cast(rescaled(raw, factor, None), m.dtype)
     c, real = (jax.tree.map(lambda x, y=y: cast(x, y.dtype), coefficients) for y in (m, v))
@@ -130,10 +134,10 @@ def _step(
         bound = nu.scale if isinstance(nu, BlockMoment) else None
         nu_max = _advance(jnp.maximum, nu_max, load(nu), bound, bits[0], ok)
 
-    top = c.mu_weight * load(mu)
-    if c.grad_weight is not None:
-        top += c.grad_weight * grad
-    bottom = safe_sqrt(real.nu_weight * load(nu if nu_max is None else nu_max)) + real.eps
+    top = c.weights.mu * load(mu)
+    if c.weights.grad is not None:
+        top += c.weights.grad * grad
+    bottom = safe_sqrt(real.weights.nu * load(nu if nu_max is None else nu_max)) + real.eps
     # The square of a gradient below this floor underflows, and never reaches the second moment.
     # With a tiny eps the update would then be huge, or 0 / 0.
     bottom = jnp.maximum(bottom, jnp.sqrt(np.finfo(v.dtype).tiny / real.rest2))

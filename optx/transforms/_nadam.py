@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optx._base import xla
 from optx._base.checks import NON_NEGATIVE, Check, Rate, Scalar
 from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage
-from optx.transforms._moments import Moments
+from optx.transforms._moments import Moments, Weights, bias_correction
 from optx.transforms._optimizer import optimizer
 
 
@@ -132,7 +133,12 @@ class _NAdam(Stage):
         t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.moments.b1, self.psi))
         mu_now, mu_next = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
         product = state.mu_product * mu_now
-        weights = mu_next / (1 - product * mu_next), (1 - mu_now) / (1 - product)
+        weights = Weights(
+            mu=mu_next / (1 - product * mu_next),
+            grad=(1 - mu_now) / (1 - product),
+            nu=1 / bias_correction(self.moments.b2, count, scalar_dtype(state.mu)),
+        )
+        product, weights = xla.in_one_kernel((product, weights))
         moments = state.mu, state.nu, None
         updates, mu, nu, _ = self.moments.step(flow, moments, count, weights, ctx.ok)
         count, product = keep(ctx.ok, (count, product), (state.count, state.mu_product))

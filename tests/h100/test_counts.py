@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 import optx
+from benchmarks import steps, trees
 from optx import amp
 from tests.helpers import step_fn
 from tools.h100 import plan
@@ -41,3 +42,14 @@ def test_gates_add_no_pass_no_conditional_and_no_scratch():
         for own in ((), gates)
     )
     assert gated == pytest.approx(plain, abs=0.01)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("optimizer", [optx.adam, optx.nadam])
+def test_a_small_tree_takes_no_more_kernels_than_under_guarded_optax(optimizer):
+    def kernels(contender):
+        arguments = contender.abstract_arguments(trees.embedding())
+        return plan(contender.step, *arguments, donate_argnums=(0, 1)).kernels
+
+    assert len(trees.embedding()) == 5
+    assert kernels(steps.Contender(steps.guarded(optimizer()))) <= kernels(steps.guarded_optax())
