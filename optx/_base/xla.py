@@ -67,7 +67,7 @@ def _rounded_jvp(half: Any, primals: tuple[Any], tangents: tuple[Any]) -> tuple[
 
 
 def keep_bfloat16(ok: jax.Array | None, new: jax.Array, old: jax.Array) -> jax.Array:
-    """`keep(ok, new, old)`. A CPU selects bfloat16 in float32, which does not keep every bit."""
+    """`keep(ok, new, old)`. Under jax 0.10, a CPU's bfloat16 select changes the bits of a NaN."""
     return lax.bitcast_convert_type(keep(ok, _bits(new), _bits(old)), jnp.bfloat16)
 
 
@@ -77,7 +77,7 @@ def keep_bfloat16(ok: jax.Array | None, new: jax.Array, old: jax.Array) -> jax.A
 def materialized_on_cpu(x: jax.Array) -> jax.Array:
     """`x`, written to memory once. A CPU kernel has one output, so each reader would compute `x`.
 
-    jax 0.10 ignores this request, which costs time but does no other harm.
+    jax 0.10 ignores this request, which costs time and scratch memory, but changes no result.
     """
     return lax.platform_dependent(x, cpu=lax.optimization_barrier, default=lambda x: x)
 
@@ -169,7 +169,7 @@ def overwriting(new: jax.Array, old: jax.Array, count: jax.Array) -> jax.Array:
 def at_most_one_of(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T) -> T:
     """`lax.switch` to the branch whose flag is true, or `operand` itself if no flag is.
 
-    In a single switch, XLA would copy every buffer. In a conditional each, it works in place.
+    In a single switch, jax 0.10 would copy every buffer. In a conditional each, it works in place.
     """
     for flag, branch in branches:
         operand = lax.cond(flag, branch, lambda same: same, operand)
