@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import pytest
 
 import optx
+from tools import replay
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -74,6 +75,13 @@ def strict_promotion(request):
 @pytest.fixture(autouse=True)
 def _doctest_names(doctest_namespace):
     doctest_namespace.update(jax=jax, jnp=jnp, optx=optx)
+
+
+@pytest.fixture
+def gpu_compiler(request):
+    """Skip a test that cannot compile for an H100 here, or fail it under `--require-h100`."""
+    if reason := replay.why_unavailable():
+        (pytest.fail if request.config.getoption("require_h100") else pytest.skip)(reason)
 
 
 @pytest.fixture

@@ -1,9 +1,6 @@
 import pytest
 
-from tools import replay
-
 
 @pytest.fixture(autouse=True)
-def _gpu_compiler(request):
-    if reason := replay.why_unavailable():
-        (pytest.fail if request.config.getoption("require_h100") else pytest.skip)(reason)
+def _needs_the_gpu_compiler(gpu_compiler):
+    """Every test in this folder compiles for an H100."""
