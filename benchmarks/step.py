@@ -10,6 +10,7 @@ from benchmarks import models, torch_peers, trees
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
 from benchmarks.steps import SCALE, Contender, bare_optax, guarded, guarded_optax
 from tools.h100 import plan
+from tools.plain_xla import without
 
 TREES = {
     "transformer": trees.transformer(),
@@ -120,6 +121,21 @@ def scaling():
     print_table("optx Adam at ten times the size", ("Parameters", "ms", "ns a parameter"), rows)
 
 
+def workarounds():
+    """The workarounds for XLA that only save time on a CPU, each against its plain operation."""
+    adam, names, rows = contenders()["optx Adam"], ("old_where_unchanged", "unless_one"), []
+    for tree, shapes in TREES.items():
+        runs = {"with both": adam.runner(shapes)}
+        for name in names:
+            with without(name):
+                runs[name] = adam.runner(shapes)
+        seconds = interleave(runs, 30)
+        ratios = [f"{ratio(seconds[name], seconds['with both']):.2f}" for name in names]
+        rows.append((tree, f"{1e3 * statistics.median(seconds['with both']):.1f}", *ratios))
+    header = "Tree", "ms with both", *(f"Without `{name}`" for name in names)
+    print_table("optx Adam's time without a workaround, over its time with both", header, rows)
+
+
 def h100():
     if not can_plan():
         return
@@ -136,4 +152,4 @@ def h100():
 
 
 if __name__ == "__main__":
-    main(__doc__, [speed, training, compiling, scaling, h100])
+    main(__doc__, [speed, training, compiling, scaling, workarounds, h100])
