@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from flax.training.train_state import TrainState
 
 import optx
 from tests.helpers import assert_same_bits, bits, run
@@ -67,6 +68,21 @@ def test_mistakes():
 
 
 @pytest.mark.lenient
+@pytest.mark.parametrize("compile", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_it_refuses_to_undo_the_skip_record_and_the_loss_scale(compile):
+    def step(old):
+        new = old.apply_gradients(grads={"w": jnp.nan})
+        return optx.rollback(new, new, old)
+
+    with pytest.raises(ValueError, match=r"holds the optimizer's state.*loss scale"):
+        compile(step)(TrainState.create(apply_fn=None, params={"w": jnp.ones(())}, tx=TX))
+
+
+def test_it_rolls_back_the_state_of_another_optimizer():
+    assert optx.report(optx.rollback(after(np.nan), after(1.0, 1.0), after(1.0))).steps == 1
+
+
+@pytest.mark.lenient
 def test_nnx_batch_norm():
     rngs = nnx.Rngs(0)
     model = nnx.Sequential(nnx.BatchNorm(4, rngs=rngs), nnx.Linear(4, 4, rngs=rngs))
@@ -85,6 +101,8 @@ def test_nnx_batch_norm():
         assert (bits(nnx.to_pure_dict(stats(model))) != before) == (gain == 1)
     with pytest.raises(ValueError, match=r"very same NNX variables.*nnx\.clone"):
         optx.rollback(optimizer, stats(model), stats(model))
+    with pytest.raises(ValueError, match="holds the optimizer's state"):
+        optx.rollback(optimizer, (model, optimizer), nnx.clone((model, optimizer)))
 
 
 @pytest.mark.lenient

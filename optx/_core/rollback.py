@@ -20,7 +20,7 @@ def rollback(state: Any, new: Tree, old: Tree) -> Tree:
 
     Args:
         state: The state that `update` returned, or any pytree around it, as for `report`.
-        new: Any tree, as this step has left it.
+        new: Any tree that does not hold `state`, as this step has left it.
         old: The same tree before this step. Where the dtypes differ, the result has the wider.
 
     Examples:
@@ -29,7 +29,14 @@ def rollback(state: Any, new: Tree, old: Tree) -> Tree:
         >>> optx.rollback(state, {"mean": jnp.full(2, jnp.nan)}, {"mean": jnp.ones(2)})
         {'mean': Array([1., 1.], dtype=float32)}
     """
-    taken = guard_state("rollback", state).record.consecutive_skipped == 0
+    skips = guard_state("rollback", state).record.consecutive_skipped
+    if any(leaf is skips for leaf in jax.tree.leaves(new)):
+        raise ValueError(
+            "rollback: the new tree holds the optimizer's state. Rolling that back would erase the "
+            "record of the skip, and the loss scale could never back off. Pass only the model's "
+            "state, as in rollback(state, new_batch_stats, old_batch_stats)."
+        )
+    taken = skips == 0
     if np.ndim(taken):
         raise ValueError(
             f"rollback: this is a batch of states, of shape {np.shape(taken)}, and each has a "

@@ -56,7 +56,22 @@ def skip_if(predicate: Callable[..., Any]) -> GradientTransformation:
             f"skip_if: predicate takes {signature}, but must take the gradient norm by position, "
             f"and then extra arguments by name. {example}"
         ) from None
+    if first == "loss":  # Refuse it now, since data_parallel would pass no loss to clash with it.
+        raise _misnamed_norm(first)
+    for name in (p.name for p in rest if _is_named(p)):
+        if name in ("grad_norm", "updates", "state", "params"):
+            raise ValueError(
+                f"skip_if: the predicate names {name}, which is no extra argument of update. It "
+                f"gets the gradient norm first, and then extra arguments by name. {example}"
+            )
     return transformation(_SkipIf(predicate, first, rest))
+
+
+def _misnamed_norm(first: str) -> ValueError:
+    return ValueError(
+        f"skip_if: the predicate's first parameter is named {first}, but it gets the gradient norm "
+        f"and not that argument. Write lambda grad_norm, {first}: ..."
+    )
 
 
 def _is_named(parameter: inspect.Parameter) -> bool:
@@ -86,10 +101,7 @@ class _SkipIf(Gate):
     def judge(self, state: SkipIfState, evidence: Evidence) -> jax.Array:
         extra = evidence.extra
         if self.first in extra and self.first != "grad_norm":
-            raise ValueError(
-                f"skip_if: the predicate's first parameter is named {self.first}, but it gets the "
-                f"gradient norm and not that argument. Write lambda grad_norm, {self.first}: ..."
-            )
+            raise _misnamed_norm(self.first)
         named = {n: x for n, x in extra.items() if n in self.reads or self.takes_any}
         named |= {name: self.require(extra, name) for name in self.required}
         named.pop(self.first, None)

@@ -305,7 +305,11 @@ MISTAKES = {
     "on must be 'grad_norm' or the name": lambda: skip_spikes(on="grad norm"),
     "predicate must be a function": lambda: skip_if(True),
     "must take the gradient norm by position": lambda: skip_if(lambda *, loss: loss > 1),
-    "first parameter is named loss": lambda: step(chain(skip_if(lambda loss: loss > 1)), loss=2.0),
+    "first parameter is named n,": lambda: step(chain(skip_if(lambda n: n > 1)), n=2.0),
+    # data_parallel would pass no loss to this predicate, so no call of update could notice.
+    "first parameter is named loss": lambda: skip_if(lambda loss: loss > 1),
+    "names params, which is no extra": lambda: skip_if(lambda norm, params=None: params is None),
+    "names grad_norm, which is no extra": lambda: skip_if(lambda tokens, grad_norm: grad_norm > 1),
     r"must return one bool, got float32\[\]": lambda: step(chain(skip_if(lambda norm: norm))),
     r"got bool\[2\]": lambda: step(chain(skip_if(lambda norm: jnp.ones(2) > norm))),
     "must return one bool, got None": lambda: step(chain(skip_if(lambda norm: None))),
