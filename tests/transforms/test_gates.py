@@ -89,6 +89,7 @@ class TestSkipSpikes:
 
     def test_equal_values_leave_a_margin(self):
         assert skips(SCALED, [1] * 200 + [1.001, 1.1]) == [201]
+        assert skips(ON_LOSS, [1] * 10, loss=[-1] * 8 + [-0.999, -0.9]) == [9]
 
     @pytest.mark.parametrize("window", [7, 8])
     def test_it_waits_for_half_a_window(self, window):
@@ -176,13 +177,14 @@ class TestExplain:
         gates = skip_spikes(window=8), skip_spikes(on="loss", window=8)
         tx = chain(*gates, skip_if(lambda norm, tokens: tokens < 8), SGD)
 
-        def said(*rows):
+        def said(*rows, clues=("grad_norm was 50", "loss was 9", "tokens=3")):
             norms, loss, tokens = np.float32([(x, x, 99) for x in USUAL[:8]] + [*rows]).T
             text = optx.explain(feed(tx, norms, loss=loss, tokens=tokens)[0], 0.0)
-            return [clue in text for clue in ("grad_norm was 50", "loss was 9", "tokens=3")]
+            return [clue in text for clue in clues]
 
         assert said((50, 9, 3), (1, 1, 99)) == [True, True, True]
         assert said((50, 1, 3), (1, 9, 99)) == [False, True, False]
+        assert said((50, 1, 3), (50, 1, 99), clues=["skip_if"]) == [False]
         assert said((50, 9, 3), (np.nan, 1, 99)) == [False, False, False]
 
     def test_a_new_level_is_not_called_stuck_or_blamed_on_the_loss_scale(self):
