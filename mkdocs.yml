@@ -7,6 +7,7 @@ theme:
   features: [content.code.copy]
 nav:
   - Guide: index.md
+  - Gates: gates.md
   - auto_cast: auto-cast.md
   - Compact state: compact-state.md
   - Gradient compression: dgc.md
