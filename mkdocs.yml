@@ -7,10 +7,12 @@ theme:
   features: [content.code.copy]
 nav:
   - Guide: index.md
+  - Recipes: recipes.md
   - Gates: gates.md
   - auto_cast: auto-cast.md
   - Compact state: compact-state.md
   - Gradient compression: dgc.md
+  - Changing the transform: convert.md
   - Other libraries: interop.md
   - Moving to optx: migration.md
   - Your own stage: own-stage.md

@@ -3,7 +3,17 @@
 import runpy
 import sys
 
-NAMES = ["step", "auto_cast", "dgc", "compact", "spikes", "gpu", "import_time", "soak"]
+NAMES = [
+    "step",
+    "auto_cast",
+    "dgc",
+    "compact",
+    "any_optimizer",
+    "spikes",
+    "gpu",
+    "import_time",
+    "soak",
+]
 
 if len(sys.argv) < 2 or sys.argv[1] not in NAMES:
     sys.exit(f"Name a benchmark, and any of its sections: {', '.join(NAMES)}.")

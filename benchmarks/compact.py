@@ -1,6 +1,7 @@
 """Compact state: bytes held and moved, step time, and final loss against float32 state."""
 
 import statistics
+import time
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import optx
 from benchmarks import models, trees
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
 from benchmarks.steps import Contender
-from tools.h100 import plan
+from tools.h100 import compile_for_h100, plan
 
 SHAPES = trees.transformer()
 SIZE = trees.size(SHAPES)
@@ -19,6 +20,11 @@ SETTINGS = {
     "bfloat16 moments, 16 extra bits": ("bfloat16", 16),
     "int8 moments, 8 extra bits": ("int8", 8),
 }
+COMPILED = [
+    ("6 layers", SHAPES, range(3)),
+    ("25 layers", trees.transformer(25), range(1)),
+    ("Llama 7B, unstacked", trees.llama(), range(1)),
+]
 
 
 def transform(setting, rate=1e-3, **options):
@@ -37,12 +43,35 @@ def speed():
     for name, contender in contenders().items():
         arrays = jax.tree.leaves(contender.abstract_arguments(SHAPES))
         held = sum(x.size * x.dtype.itemsize for x in arrays)
-        time = 1e3 * statistics.median(seconds[name])
+        ms = 1e3 * statistics.median(seconds[name])
         slower = ratio(seconds[name], next(iter(seconds.values())))
-        figures = held / SIZE, runs[name].scratch / SIZE, time, slower
+        figures = held / SIZE, runs[name].scratch / SIZE, ms, slower
         rows.append((name, *(f"{x:.2f}" for x in figures)))
     header = "State", "Bytes held a parameter", "Scratch B/param", "ms", "Time over float32"
     print_table("bfloat16 parameters and gradients, guard, clip and AdamW", header, rows)
+
+
+def compiling():
+    """The time to trace and compile the step, from empty caches."""
+
+    def seconds(compile, contender, shapes):
+        jax.clear_caches()
+        start = time.perf_counter()
+        compile(contender.step, *contender.abstract_arguments(shapes), donate_argnums=(0, 1))
+        return time.perf_counter() - start
+
+    for_a_cpu = lambda fn, *args, **options: jax.jit(fn, **options).lower(*args).compile()
+    targets = {"CPU": for_a_cpu} | ({"H100": compile_for_h100} if can_plan() else {})
+    rows = []
+    for target, compile in targets.items():
+        seconds(compile, Contender(optx.sgd(1.0)), [(2,)])  # This starts the compiler up.
+        for name, shapes, rounds in COMPILED:
+            each = [[seconds(compile, c, shapes) for c in contenders().values()] for _ in rounds]
+            wide, *others = zip(*each, strict=True)
+            ratios = (f"{ratio(own, wide):.2f}" for own in others)
+            rows.append((target, name, len(shapes), f"{statistics.median(wide):.1f}", *ratios))
+    header = "For", "Tree", "Leaves", "float32, s", "bfloat16 over that", "int8 over that"
+    print_table("Trace and compile, with empty caches", header, rows)
 
 
 def h100():
@@ -122,4 +151,4 @@ def quality():
 
 
 if __name__ == "__main__":
-    main(__doc__, [speed, h100, checked, quality])
+    main(__doc__, [speed, compiling, h100, checked, quality])

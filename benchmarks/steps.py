@@ -1,5 +1,6 @@
 """The whole optimizer step, as optx and its rivals take it."""
 
+import time
 from typing import Any, NamedTuple
 
 import jax
@@ -31,8 +32,12 @@ class Contender(NamedTuple):
 
     def runner(self, shapes):
         """A function that takes one more step each time it is called."""
-        step, params = self.compile(shapes), random_tree(shapes, self.dtype, 0.02)
-        carry, grads = (params, self.tx.init(params)), gradients(shapes, self.dtype)
+        start = time.perf_counter()
+        step, compile_seconds = self.compile(shapes), time.perf_counter() - start
+        params = random_tree(shapes, self.dtype, 0.02)
+        # Some of optax's states share a buffer with the parameters, which could not be donated.
+        carry = params, jax.tree.map(jnp.copy, self.tx.init(params))
+        grads = gradients(shapes, self.dtype)
 
         def run():
             nonlocal carry
@@ -40,6 +45,7 @@ class Contender(NamedTuple):
             return carry
 
         run.scratch = step.memory_analysis().temp_size_in_bytes
+        run.compile_seconds = compile_seconds
         return run
 
 
@@ -56,8 +62,8 @@ def compressed(**settings):
     return Contender(guarded(optx.chain(optx.dgc(**settings), optx.sgd(0.1))))
 
 
-def guarded_optax():
-    stages = optax.scale(1 / SCALE), optax.clip_by_global_norm(1.0), optax.adam(1e-3)
+def guarded_optax(optimizer=None):
+    stages = optax.scale(1 / SCALE), optax.clip_by_global_norm(1.0), optimizer or optax.adam(1e-3)
     return Contender(optax.apply_if_finite(optax.chain(*stages), 10), optax.apply_updates)
 
 

@@ -28,6 +28,13 @@ def vision_transformer():
     ]
 
 
+def llama():
+    """Llama 7B, with each layer's arrays apart: 6.7B parameters in 291 leaves."""
+    w, hidden, vocabulary = 4096, 11008, 32000
+    layer = [*[(w, w)] * 4, (w, hidden), (w, hidden), (hidden, w), (w,), (w,)]
+    return [(vocabulary, w), *layer * 32, (w,), (w, vocabulary)]
+
+
 def convnet():
     """The stages of a ResNet-50: 23M parameters in 149 leaves."""
     shapes, before = [(7, 7, 3, 64), (64,), (64,)], 64

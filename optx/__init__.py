@@ -9,17 +9,21 @@ from optx._core.report import Report, report
 from optx._core.rollback import rollback
 from optx._exchange.sparse import SparseGrad, top_k_magnitude
 from optx._exchange.workers import per_worker
+from optx._training.convert.convert import convert_state
 from optx._training.data_parallel import data_parallel
+from optx._training.metrics import metrics
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
 from optx.transforms._chain import chain
 from optx.transforms._clip import clip_by_global_norm, clip_by_norm, clip_by_value
+from optx.transforms._compact import compact
 from optx.transforms._decay import add_decayed_weights
 from optx.transforms._dgc.residual import dgc_step
 from optx.transforms._dgc.stage import dgc
 from optx.transforms._dgc.traffic import dgc_traffic
 from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
 from optx.transforms._partition import freeze, partition
+from optx.transforms._record_norms import record_norms
 from optx.transforms._scale import scale, scale_by_learning_rate
 from optx.transforms._schedules import piecewise_constant, warmup_cosine
 from optx.transforms._sgd import sgd, trace
@@ -44,17 +48,21 @@ __all__ = [
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_value",
+    "compact",
+    "convert_state",
     "data_parallel",
     "dgc",
     "dgc_step",
     "dgc_traffic",
     "explain",
     "freeze",
+    "metrics",
     "nadam",
     "nadamw",
     "partition",
     "per_worker",
     "piecewise_constant",
+    "record_norms",
     "report",
     "rollback",
     "scale",

@@ -4,6 +4,8 @@ To add a transform, give it an entry in `entries`. If it holds other transforms,
 pending factor or norm, also give it a counterpart in `tests/laws/plain.py`.
 """
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -35,9 +37,27 @@ def running_sum():
     return optx.GradientTransformation(lambda p: jax.tree.map(jnp.zeros_like, p), update)
 
 
+class Moments(NamedTuple):
+    mu: dict
+    nu: dict
+
+
+def signal_to_noise():
+    """A user's own optimizer, with one moment of either sign and one that it divides by."""
+
+    def update(updates, state, params=None):
+        mu = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, state.mu, updates)
+        nu = jax.tree.map(lambda v, g: 0.99 * v + 0.01 * (g * g.conj()), state.nu, updates)
+        return jax.tree.map(lambda m, v: -0.01 * m / (jnp.sqrt(v) + EPS), mu, nu), Moments(mu, nu)
+
+    zeros = lambda params: jax.tree.map(jnp.zeros_like, params)
+    return optx.GradientTransformation(lambda p: Moments(zeros(p), zeros(p)), update)
+
+
 def entries(lib):
     """The catalog, built from `lib`: either optx or the plain reference that stands in for it."""
-    amp, own_stage = lib.amp, getattr(lib, "foreign", lambda tx: tx)(running_sum())
+    amp, foreign = lib.amp, getattr(lib, "foreign", lambda tx: tx)
+    own_stage, belief = foreign(running_sum()), signal_to_noise()
     return {
         "sgd": lib.sgd(0.1),
         "sgd_nesterov": lib.sgd(SCHEDULE, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -61,6 +81,12 @@ def entries(lib):
         "partition": lib.partition({"matrix": lib.adamw(eps=EPS), "other": lib.sgd(0.1)}, by_rank),
         "freeze": lib.partition({"matrix": lib.nadam(eps=EPS), "other": lib.freeze()}, by_rank),
         "accumulate": lib.accumulate(lib.adam(SCHEDULE, eps=EPS), 2),
+        "accumulate_scheduled": lib.accumulate(lib.sgd(0.1), optx.piecewise_constant([1], [1, 2])),
+        "compact_bfloat16": lib.compact(lib.sgd(0.1, momentum=0.9), trace="bfloat16"),
+        "compact_int8": lib.compact(foreign(belief), mu="int8", nu="int8"),
+        "record_norms": lib.chain(
+            lib.record_norms("grads", per_leaf=True), lib.sgd(0.1), lib.record_norms("updates")
+        ),
         "dgc": lib.dgc(sparsity=(0.5,), rampup_begin_step=1, min_size=3),
         "dgc_compact": lib.dgc(momentum=0, sparsity=(0.9,), min_size=3, wire="compact"),
         "master_weights": amp.master_weights(lib.adamw(eps=EPS)),
@@ -88,6 +114,8 @@ REAL_ONLY = {
     "clip_by_value",
     "adam_bfloat16",
     "nadamw_int8",
+    "compact_bfloat16",
+    "compact_int8",
     "dgc",
     "dgc_compact",
 }
@@ -96,6 +124,8 @@ REAL_ONLY = {
 EVIDENCE = {
     "adam_bfloat16": jnp.bfloat16,
     "nadamw_int8": jnp.int8,
+    "compact_bfloat16": jnp.bfloat16,
+    "compact_int8": jnp.int8,
     "dgc_compact": jnp.float32,
     "master_weights": jnp.float32,
     "master_weights_16": jnp.int16,
@@ -103,7 +133,7 @@ EVIDENCE = {
 }
 
 # The quick suite runs its costliest sweeps over these alone, and `--full` over the whole catalog.
-SAMPLE = {"nadamw_int8", "accumulate", "master_weights_8"}
+SAMPLE = {"nadamw_int8", "compact_int8", "accumulate", "master_weights_8"}
 
 
 def tree(name, seed=0, dtype=None):

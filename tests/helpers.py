@@ -83,6 +83,12 @@ def find(state, kind):
     return node
 
 
+def without_norms(state):
+    """A state without what `record_norms` has noted, which moves on a skipped step too."""
+    is_noted = lambda node: isinstance(node, optx.states.NormsState)
+    return jax.tree.map(lambda node: None if is_noted(node) else node, state, is_leaf=is_noted)
+
+
 def bits(tree):
     is_key = lambda x: jnp.issubdtype(x.dtype, jax.dtypes.prng_key)
     data = lambda x: np.asarray(jax.random.key_data(x) if is_key(x) else x).tobytes()

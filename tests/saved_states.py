@@ -46,6 +46,19 @@ FORMATS = {
     "int8_in_one_box": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "int8_in_two_boxes": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "gates": (optx.chain(SCALE, *GATES, optx.sgd(RATE)), jnp.float32, 4),
+    "compact": (
+        optx.compact(optx.adam(RATE), mu="bfloat16", nu="int8"),
+        jnp.float32,
+        1028,
+    ),
+    "norms_and_windows": (
+        optx.chain(
+            optx.record_norms("grads", per_leaf=True),
+            optx.accumulate(optx.sgd(RATE), optx.piecewise_constant([1], [2, 2])),
+        ),
+        jnp.float32,
+        4,
+    ),
     "dgc": (optx.chain(optx.dgc(**DGC, wire="compact"), optx.sgd(RATE)), jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
 }

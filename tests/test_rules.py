@@ -22,6 +22,7 @@ from tests.helpers import (
     poisoned,
     run,
     step_fn,
+    without_norms,
 )
 
 # For the rules that compile several programs for each transform.
@@ -127,7 +128,7 @@ def test_a_bad_step_did_not_happen(tx, random_tree, dtype):
         _, state = update(grads, state, params)
         updates, after = update(poisoned(grads, value), state, params)
         assert_no_update(updates)
-        assert_same_bits(after.inner, state.inner)
+        assert_same_bits(without_norms(after.inner), without_norms(state.inner))
         assert optx.report(state).finite
         assert not optx.report(after).finite
 

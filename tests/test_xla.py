@@ -74,6 +74,20 @@ def moments_that_a_skipped_step_changes():
     return np.sum(np.asarray(find(state, optx.AdamState).mu).view(np.uint16) != patterns)
 
 
+def distinct_kernels():
+    """How many kernels differ in more than their names, for eight leaves of one shape."""
+    program = Program.of(BFLOAT16_ADAM.compile([SHAPE] * 8))
+    fusions = (i for i in program.instructions(program.entry) if i.op == "fusion")
+    bodies = (program.instructions(*program.called_by(i)) for i in fusions)
+    described = lambda i: (i.op, i.type, i.arguments * (i.op == "constant"))
+    return len({tuple(sorted(map(described, body))) for body in bodies})
+
+
+def reductions_evaluated_by_the_compiler():
+    tx, params = optx.compact(optx.trace(0.9), trace="int8"), jnp.ones((64, 64))
+    return 2 - min(Program.of(jax.jit(tx.init).lower(params).compile()).count("reduce"), 2)
+
+
 class Row(NamedTuple):
     name: str
     measure: Callable[[], float]
@@ -102,6 +116,8 @@ ROWS = [
     Row("overwriting", lambda: instructions(ADAM, "copy"), 6),
     Row("at_most_one_of", lambda: scratch(compressed()), 1),
     Row("in_one_kernel", lambda: h100_plan(ADAM).kernels, 15, on_h100=True),
+    Row("unknown", distinct_kernels, 30),
+    Row("unfolded", reductions_evaluated_by_the_compiler, 0),
 ]
 
 

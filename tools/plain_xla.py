@@ -44,6 +44,8 @@ PLAIN = {
     "overwriting": lambda new, old, count: new,
     "at_most_one_of": _switch,
     "in_one_kernel": _same,
+    "unknown": lambda values, count: values,
+    "unfolded": _same,
     "old_where_unchanged": jnp.where,
     "unless_one": lambda compute, gain: compute(gain),
 }

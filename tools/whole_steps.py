@@ -61,6 +61,13 @@ CASES = {
     "dgc, compact wire": _case("bfloat16", *_dgc("compact"), extra_bits=16),
     "accumulate": _case("float16", optx.accumulate(_adam(None), 2)),
     "a stage of optax's": _case("float16", optax.adamw(RATE)),
+    "Lion in int8": _case("bfloat16", optx.compact(optax.lion(RATE), mu="int8"), extra_bits=8),
+    "AdaBelief, compact, with norms": _case(
+        "float16",
+        optx.compact(optax.adabelief(RATE), mu="bfloat16", nu="int8"),
+        optx.record_norms("updates", per_leaf=True),
+        gates=[optx.record_norms("grads", per_leaf=True)],
+    ),
     # In bfloat16 the planted gradients can stay finite, and then only a gate can skip them.
     "skip_spikes": _case("bfloat16", _adam(None), gates=[_SPIKES])._replace(spike=1e4),
     "skip_if": _case("bfloat16", _adam(None), gates=[_LARGE])._replace(spike=1e4),

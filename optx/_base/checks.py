@@ -107,6 +107,11 @@ def rate_at(call: str, rate: Rate, count: Any, dtype: Any) -> jax.Array:
     return cast(value, dtype)
 
 
+def last_rate(call: str, rate: Rate, count: Any) -> jax.Array:
+    """The rate of the last of `count` updates, or that of the first if there has been none."""
+    return rate_at(call, rate, jnp.maximum(count, 1) - 1, jnp.float32)
+
+
 def _not_a_schedule(call: str, fault: str) -> str:
     return (
         f"{call}: a schedule must map the count to one number, but {fault}. "
@@ -119,3 +124,7 @@ def is_real_scalar(value: Any) -> bool:
         real = jnp.issubdtype(value.dtype, jnp.floating) or jnp.issubdtype(value.dtype, jnp.integer)
         return real and value.shape == ()
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def is_one_bool(x: Any) -> bool:
+    return isinstance(x, bool) or (getattr(x, "dtype", None) == np.bool and x.shape == ())

@@ -114,3 +114,8 @@ def may_be_sharded(x: Any) -> bool:
     """Whether stacking or reshaping `x` could move data between devices."""
     mesh = jax.typeof(x).sharding.mesh
     return any(size > 1 and axis not in mesh.manual_axes for axis, size in mesh.shape.items())
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The axes of a `shard_map` along which the type of `x` says that devices differ."""
+    return jax.typeof(x).manual_axis_type.varying

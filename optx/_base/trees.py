@@ -16,6 +16,19 @@ def is_none(x: Any) -> bool:
     return x is None
 
 
+def is_record(node: Any) -> bool:
+    """Whether `node` is a NamedTuple."""
+    return isinstance(node, tuple) and hasattr(node, "_fields")
+
+
+def children(node: Any) -> dict[Any, Any] | None:
+    """A container's children by their keys. None for a leaf."""
+    if node is None:
+        return {}
+    pairs = jax.tree.leaves_with_path(node, lambda x: x is not node)
+    return None if pairs and not pairs[0][0] else {path[0]: child for path, child in pairs}
+
+
 def leaf_name(path: Path) -> str:
     return jax.tree_util.keystr(path) or "the root leaf"
 

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer
 
-from optx._base.numerics import keep, widen
+from optx._base.numerics import keep, varying_axes, widen
 from optx._base.trees import Tree
 
 T = TypeVar("T")
@@ -182,7 +182,8 @@ def in_one_kernel(tree: T) -> T:
     A GPU would launch a kernel for each, since it merges only kernels that read a common array.
     """
     leaves, structure = jax.tree.flatten(tree)
-    fits = lambda x: isinstance(x, Tracer) and not x.ndim and x.dtype in _PACKED
+    is_scalar = lambda x: isinstance(x, Tracer) and not x.ndim and x.dtype in _PACKED
+    fits = lambda x: is_scalar(x) and not varying_axes(x)  # It would make the others vary too.
     chosen = [x for x in leaves if fits(x)]
     done = iter(_through_a_vector(chosen) if len(chosen) > 1 else chosen)
     return structure.unflatten([next(done) if fits(x) else x for x in leaves])
@@ -206,6 +207,28 @@ def _through_a_vector(scalars: list[jax.Array]) -> list[jax.Array]:
 @_through_a_vector.defjvp
 def _through_a_vector_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[Any, Any]:
     return _through_a_vector(*primals), *tangents
+
+
+# The next ones save compile time.
+
+
+def unknown(values: T, count: jax.Array) -> T:
+    """`values`, such that no kernel that reads them is told what they are. `count` is any count.
+
+    XLA compiles equal kernels only once, but a constant of its own makes each leaf's differ. A CPU
+    ignores a barrier under jax 0.10, so there they come out of a conditional.
+    """
+    never = lambda: jax.tree.map(jnp.zeros_like, values)
+    on_cpu = lambda: lax.cond(count < 0, never, lambda: values)
+    return lax.platform_dependent(cpu=on_cpu, default=lambda: lax.optimization_barrier(values))
+
+
+def unfolded(x: jax.Array) -> jax.Array:
+    """`x`, which XLA then does not take for a constant, even if it is all zeros.
+
+    It would evaluate a reduction of a constant while it compiles, which takes seconds for a leaf.
+    """
+    return x * lax.optimization_barrier(np.ones((), x.dtype))
 
 
 # The last ones only save time on a CPU. `python3 run.py bench step workarounds` measures them.

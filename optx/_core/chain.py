@@ -5,6 +5,7 @@ from typing import Any
 from optx._base.trees import Path, Tree
 from optx._core import placement
 from optx._core.protocol import Context, Flow, Passes, Placement, Stage
+from optx._exchange.workers import Workers
 
 
 class Chain(Stage):
@@ -20,9 +21,15 @@ class Chain(Stage):
         placement.check_stateless_before_exchange(self, states)
         return states
 
+    def inner_states(self, state: tuple[Any, ...]) -> list[tuple[None, Stage, Any]]:
+        return [(None, *pair) for pair in zip(self.children, state, strict=True)]
+
     def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
-        states, stages = [], [(c.name, old) for c, old in zip(self.children, state, strict=True)]
-        for i, (child, old) in enumerate(zip(self.children, state, strict=True)):
-            flow, new = child.run(flow, old, ctx._replace(later=(*stages[i + 1 :], *ctx.later)))
+        states, stages = [], list(zip(self.children, state, strict=True))
+        for i, (child, old) in enumerate(stages):
+            later = [(c.name, own) for c, own in stages[i + 1 :] if not c.placement.observes]
+            flow, new = child.run(flow, old, ctx._replace(later=(*later, *ctx.later)))
             states.append(new)
+            if placement.exchange_in(child):
+                ctx = ctx._replace(workers=Workers())
         return flow, tuple(states)

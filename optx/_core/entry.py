@@ -51,15 +51,21 @@ def as_stage(call: str, name: str, tx: Transform) -> Stage:
     return Foreign(f"{call}: {name}", init, update)
 
 
+def is_guarded(stage: Stage) -> bool:
+    """Whether the state of this outermost stage lies in a `GuardState`.
+
+    A bare loss scale cannot step, but its state serves `scale_loss` and `state_dict`.
+    """
+    return any(isinstance(held, Chain | LossScaleGate) for held in stage.walk())
+
+
 class _Entry:
     """Does what only the outermost transform must do. A wrapper calls the stage directly."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
-        self.guarded = any(isinstance(held, Chain) for held in stage.walk())
-        # A bare loss scale cannot step, but its state serves `scale_loss` and `state_dict`.
-        scaled = any(isinstance(held, LossScaleGate) for held in stage.walk())
-        self.body = Guard(stage) if self.guarded or scaled else stage
+        self.has_chain = any(isinstance(held, Chain) for held in stage.walk())
+        self.body = Guard(stage) if is_guarded(stage) else stage
 
     def init(self, params: Tree) -> Any:
         note_call(self.stage, None)
@@ -75,7 +81,7 @@ class _Entry:
         self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
     ) -> tuple[Tree, Any]:
         call = self.stage.name
-        if not self.guarded:
+        if not self.has_chain:
             placement.check_unguarded(self.stage)
         if type(updates) in {GuardState, self.stage.state_type} - {tuple, object}:
             raise TypeError(

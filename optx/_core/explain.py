@@ -1,5 +1,6 @@
 """Put the skip record into words, for a person."""
 
+import functools
 from typing import Any
 
 import jax
@@ -37,6 +38,12 @@ _DIAGNOSES = {
 _LEAF_CAUSES = {Fault.OVERFLOW: "inf or too large", Fault.NAN: "NaN", Fault.UPDATE: "bad update"}
 
 
+@functools.singledispatch
+def progress(state: object) -> str:
+    """A sentence on the updates so far. A stage that collects micro-batches registers this."""
+    raise NotImplementedError
+
+
 def explain(state: Any, params: Tree) -> str:
     """Say when the last skip was, which leaves caused it, whether the run is stuck, what to try.
 
@@ -62,12 +69,17 @@ def explain(state: Any, params: Tree) -> str:
     _check_readable(record, len(leaves))
     record = SkipRecord(*jax.device_get(record))
     steps, skipped = int(record.steps), int(record.skipped)
-    lines = [f"{steps} steps taken, {skipped or 'none'} skipped."]
+    windows = find(guard, registered(progress))
+    calls = "micro-batches" if windows else "steps"
+    lines = [f"{steps} {calls} taken, {skipped or 'none'} skipped."]
+    if len(windows) == 1:
+        lines[0] += f" {progress(without_boxes(windows[0]))}"
     if scale is not None:
         lines[0] += f" The loss scale is {float(scale.scale):.10g}."
     if skipped:
         since = steps - int(record.steps_at_skip)
-        when = f"{since} good step{'s' * (since > 1)} ago" if since else "the latest"
+        one = "micro-batch" if windows else "step"
+        when = f"{since} good {calls if since > 1 else one} ago" if since else "the latest"
         call = int(record.steps_at_skip) + skipped
         diagnosis = _diagnosis(guard, record)
         lines.append(f"The last skip was call {call}, {when}: {'; '.join(diagnosis.causes)}.")
@@ -86,7 +98,8 @@ def _diagnosis(guard: GuardState, record: SkipRecord) -> Diagnosis:
     diagnosis = _DIAGNOSES.get(Fault(int(record.fault)), Diagnosis((), "check the gates."))
     for state in find(guard, registered(diagnose)):
         diagnosis = diagnose(without_boxes(state), record, diagnosis)
-    return diagnosis
+    # The gate may be gone, if the state was converted to another transform since.
+    return diagnosis._replace(causes=diagnosis.causes or ("a gate vetoed it",))
 
 
 def _advice(record: SkipRecord, diagnosis: Diagnosis) -> str:
@@ -94,7 +107,7 @@ def _advice(record: SkipRecord, diagnosis: Diagnosis) -> str:
     if streak == 0:
         if record.skipped > 20 and record.skipped > record.steps // 10:
             return f"The run goes on, but skips often. To find out why, {remedy}"
-        return "The run has recovered. A rare skip is harmless, and normal under a dynamic scale."
+        return "The run has recovered. A rare skip is harmless."
     if diagnosis.outlook:
         return diagnosis.outlook
     if is_stuck(record):

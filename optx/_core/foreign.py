@@ -9,12 +9,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._base.numerics import cast, keep, widen
+from optx._base.numerics import cast, widen
 from optx._base.trees import Path, Tree, check_alike, find, is_trainable, leaf_name
 from optx._core import placement
 from optx._core.arguments import per_example_error
 from optx._core.protocol import Context, Flow, Stage
 from optx._core.record import GuardState
+from optx._core.select_first import selecting_first
 from optx._core.state_check import remembering
 
 _CALLS: ContextVar[list[tuple[Stage, Context | None]] | None] = ContextVar("optx", default=None)
@@ -41,7 +42,7 @@ def _noting_calls() -> Iterator[list[tuple[Stage, Context | None]]]:
 
 
 class Foreign(Stage):
-    """Such a stage does not know the verdict, so it always runs, and is rolled back afterwards."""
+    """Such a stage does not know the verdict. It always runs, with selects added to its program."""
 
     state_type = object
 
@@ -69,14 +70,36 @@ class Foreign(Stage):
         # Copy every leaf, since a state that holds the parameters themselves cannot be donated.
         return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
 
+    def learning_rate(self, state: Any) -> jax.Array | None:
+        """The rate that `optax.inject_hyperparams` keeps in the state. No other can be seen."""
+        settings = lambda node: getattr(node, "hyperparams", {})
+        rates = [
+            settings(node)["learning_rate"]
+            for node in jax.tree.leaves(state, lambda node: "learning_rate" in settings(node))
+            if "learning_rate" in settings(node)
+        ]
+        return cast(rates[0], jnp.float32) if len(rates) == 1 else None
+
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         return ctx.once(self._step, flow, state)  # It may have side effects.
 
     def _step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        grads, params = flow.values(), jax.tree.map(widen, ctx.params)
+        step = lambda: self._checked_update(grads, state, params, ctx)
+        updates, new = selecting_first(step, ctx.ok, state)
+        if ctx.late:
+            # A chain inside this stage has a guard of its own. If that skips, the whole step must.
+            for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
+                skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
+                ctx.late.veto(skipped.any())
+        return Flow(updates), new
+
+    def _checked_update(
+        self, grads: Tree, state: Any, params: Tree | None, ctx: Context
+    ) -> tuple[Tree, Any]:
         extra = {k: v for k, v in ctx.extra.items() if self.takes_any or k in self.takes}
-        params = jax.tree.map(widen, ctx.params)
         with _noting_calls() as calls:
-            result = self.their_update(flow.values(), state, params, **extra)
+            result = self.their_update(grads, state, params, **extra)
         for stage, inside in calls:
             placement.check_hidden_gates(self.name, stage, state)
             if inside:
@@ -86,18 +109,11 @@ class Foreign(Stage):
                 f"{self.name} must return (updates, state), got a {type(result).__name__}."
             )
         updates, new = result
-        if error := per_example_error(self.name, flow.tree, updates):
+        if error := per_example_error(self.name, grads, updates):
             raise ValueError(error)
-        check_alike(self.name, ("updates it returned", "gradients"), updates, flow.tree)
+        check_alike(self.name, ("updates it returned", "gradients"), updates, grads)
         check_alike(self.name, ("state it returned", "state it was given"), new, state)
-        if ctx.late:
-            # A chain inside this stage has a guard of its own. If that skips, the whole step must.
-            for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
-                skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
-                ctx.late.veto(keep(ctx.ok, skipped.any(), False))
-        return Flow(updates), keep(
-            ctx.ok, jax.tree.map_with_path(self._as_before, new, state), state
-        )
+        return updates, jax.tree.map_with_path(self._as_before, new, state)
 
     def _as_before(self, path: Path, new: Any, old: Any) -> jax.Array:
         dtype = jnp.asarray(old).dtype

@@ -34,7 +34,6 @@ class Evidence(NamedTuple):
 class Gate(Stage):
     """A subclass writes `judge`, and `init` and `advance` if it keeps state."""
 
-    reads: tuple[str, ...] = ()  # The names of the extra arguments that it reads.
     # A gate with state must see every step, so it stands at the head of the outermost chain.
     leads: bool = True
 

@@ -55,8 +55,10 @@ class Guard:
         judged = {gate: gate.judge(states[gate], evidence[gate]) for gate in self.gates}
         for own in judged.values():
             fault = jnp.where(own == shared.fault, fault, own)
+        grad_norms = shared.norm, norm_from(squares, flow.factor)
+        ctx = ctx._replace(workers=workers, grad_norms=grad_norms)
         flow, inner, fault, leaf_faults = self._run_stages(
-            flow._replace(norm=own_norm), state.inner, ctx, workers, fault, leaf_faults
+            flow._replace(norm=own_norm), state.inner, ctx, fault, leaf_faults
         )
 
         advanced = [g.advance(states[g], evidence[g], judged[g], fault) for g in self.gates]
@@ -84,13 +86,7 @@ class Guard:
         return squares, shared, dict(zip(self.gates, each, strict=True))
 
     def _run_stages(
-        self,
-        grads: Flow,
-        old: Any,
-        ctx: Context,
-        workers: Workers,
-        fault: jax.Array,
-        leaf_faults: jax.Array,
+        self, grads: Flow, old: Any, ctx: Context, fault: jax.Array, leaf_faults: jax.Array
     ) -> tuple[Flow, Any, jax.Array, jax.Array]:
         """The updates, the stages' new state, and the faults with those that the stages add."""
         late, ok = LateFaults(paths(grads.tree), self.checks_updates), fault == 0
@@ -98,7 +94,7 @@ class Guard:
         if not late.possible:
             return flow, new, fault, leaf_faults
 
-        bad_updates, vetoed, bad_state, blamed = late.agreed(new, old, workers)
+        bad_updates, vetoed, bad_state, blamed = late.agreed(new, old, ctx.workers)
         found = Fault.STATE.code_if(bad_state)
         found = jnp.where(bad_updates.any() | vetoed, Fault.UPDATE.code, found)
         late_faults = found, Fault.UPDATE.code_if(bad_updates)

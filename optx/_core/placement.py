@@ -6,7 +6,7 @@ so the rules about those are checked later, on their state or when they are call
 
 import itertools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -41,8 +41,13 @@ def _row(stage: Stage) -> list[Stage]:
     return [held for child in stage.children for held in _row(child)]
 
 
+def _acting(stages: Iterable[Stage]) -> list[Stage]:
+    """Those of `stages` that do more than take notes. The others may stand nearly anywhere."""
+    return [stage for stage in stages if not stage.placement.observes]
+
+
 def _check_nothing_follows_a_last_stage(wrapper: Stage) -> None:
-    for before, after in itertools.pairwise(wrapper.children):
+    for before, after in itertools.pairwise(_acting(wrapper.children)):
         for held in before.walk():
             if reason := held.placement.last:
                 raise ValueError(
@@ -72,6 +77,9 @@ def _noun(gate: Stage) -> str:
 
 
 def _check_gates_lead(wrapper: Stage) -> None:
+    gates = [held for held in _row(wrapper) if _leads(held) and _noun(held) == "gate"]
+    for gate in (gate for gate in gates if gates.count(gate) > 1):
+        raise ValueError(f"{wrapper.name}: the very same {gate.name} is given twice. Keep one.")
     for before, after in itertools.pairwise(_row(wrapper)):
         if isinstance(after, LossScaleGate):
             twice = isinstance(before, LossScaleGate)
@@ -80,6 +88,7 @@ def _check_gates_lead(wrapper: Stage) -> None:
                 f"{wrapper.name}: the loss scale must be the first stage and the only one, but "
                 f"{after.name} comes after {before.name}. {remedy}"
             )
+    for before, after in itertools.pairwise(_acting(_row(wrapper))):
         if _leads(after) and not _leads(before):
             raise ValueError(
                 f"{wrapper.name}: {after.name} comes after {before.name}, but it is a gate, and "
@@ -132,16 +141,20 @@ def _check_no_exchange_inside(wrapper: Stage) -> None:
         )
 
 
+def _is_agreed(stage: Stage) -> bool:
+    """Whether all workers give this stage the same state, even where their gradients differ."""
+    return isinstance(stage, Gate) or stage.placement.observes
+
+
 def _declares_state(stage: Stage) -> bool:
-    leaves = (held for held in stage.walk() if not held.children and not isinstance(held, Gate))
+    leaves = (held for held in stage.walk() if not held.children and not _is_agreed(held))
     return any(getattr(held.state_type, "_fields", ()) for held in leaves)
 
 
 def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None = None) -> None:
     """Refuse state that would be fed each worker's own gradient, and so differ among workers.
 
-    Our stages declare whether they have state. Another library's shows that only in `states`. A
-    gate may have state, since it sees only what all workers agree on.
+    Our stages declare whether they have state. Another library's shows that only in `states`.
     """
     stateful = None
     for i, child in enumerate(wrapper.children):
@@ -152,8 +165,8 @@ def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None
                 f"has its own gradient. Move it after {exchange.name}. Only the loss scale, gates "
                 "and stateless stages go before, such as clips and decay at a fixed rate."
             )
-        gates = tuple(held.state_type for held in child.walk() if isinstance(held, Gate))
-        has_arrays = states and jax.tree.leaves(replace(states[i], gates, itertools.repeat(None)))
+        agreed = tuple(held.state_type for held in child.walk() if _is_agreed(held))
+        has_arrays = states and jax.tree.leaves(replace(states[i], agreed, itertools.repeat(None)))
         if not stateful and (has_arrays or _declares_state(child)):
             stateful = child
 
@@ -200,8 +213,7 @@ def check_hidden_update(wrapper: str, stage: Stage, inside: Context, outside: Co
             stacklevel=2,
         )
     for held in stage.walk():
-        if isinstance(held, Gate):
-            _check_hidden_extra(wrapper, held, inside, outside)
+        _check_hidden_extra(wrapper, held, inside, outside)
     for held in stage.walk():
         if held.placement.needs_half:
             _check_hidden_half(wrapper, held, inside, outside)
@@ -232,13 +244,13 @@ def _check_hidden_last(wrapper: str, stage: Stage, outside: Context) -> None:
         warnings.warn(message, stacklevel=2)
 
 
-def _check_hidden_extra(wrapper: str, gate: Gate, inside: Context, outside: Context) -> None:
-    for name in gate.reads:
+def _check_hidden_extra(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
+    for name in stage.reads:
         if outside.extra.get(name) is None:
             continue
-        remedy = f"Put {gate.name} around the wrapper instead of inside it."
+        remedy = f"Put {stage.name} around the wrapper instead of inside it."
         if inside.extra.get(name) is None:
-            raise ValueError(f"{wrapper} hides {gate.name}, and does not pass {name} on. {remedy}")
-        if outside.ok is not None:
-            message = f"{wrapper} hides {gate.name}, so the chain cannot check {name}. {remedy}"
+            raise ValueError(f"{wrapper} hides {stage.name}, and does not pass {name} on. {remedy}")
+        if outside.ok is not None and isinstance(stage, Gate):
+            message = f"{wrapper} hides {stage.name}, so the chain cannot check {name}. {remedy}"
             warnings.warn(message, stacklevel=2)

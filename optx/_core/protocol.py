@@ -4,7 +4,7 @@ A stage is a transform as the other transforms see it. A wrapper is a stage that
 """
 
 import enum
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
@@ -14,6 +14,7 @@ from optx._base.numerics import all_of, keep, rescaled
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop
 from optx._core.late_faults import LateFaults
+from optx._exchange.workers import Workers
 
 
 @state_class()
@@ -63,7 +64,7 @@ class Flow(NamedTuple):
 
     tree: Tree
     factor: jax.Array | None = None
-    norm: jax.Array | None = None  # The norm of `factor * tree`, for as long as it is known.
+    norm: jax.Array | None = None  # Known for as long as these are the gradients as they came.
     live: jax.Array | None = None  # If false, `tree` is meaningless and the updates are -0.0.
 
     def values(self) -> Tree:
@@ -103,6 +104,9 @@ class Context(NamedTuple):
     late: LateFaults | None = None  # None outside a chain, and in the run after a trial.
     trial_results: Iterator[tuple[Flow, Any]] | None = None  # What `once` returned in the trial.
     later: tuple[tuple[str, Any], ...] = ()  # The name and state of each stage that follows.
+    workers: Workers = Workers()  # Those whose gradients still differ here. Known inside a chain.
+    # The guard's norm of the gradients, and the vector of the leaves' norms. All workers agree.
+    grad_norms: tuple[jax.Array, jax.Array] | None = None
 
     def require_params(self, call: str) -> Tree:
         if self.params is None:
@@ -140,6 +144,7 @@ class Placement(NamedTuple):
     last: str | None = None  # Why no stage may follow it, and what to do instead.
     unique: str | None = None  # What it provides, if its inner stages must not provide that too.
     needs_half: bool = False  # Whether it does nothing if it is given widened parameters.
+    observes: bool = False  # Whether it only takes notes, on which all workers agree.
     exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
     axis_name: str | None = None  # The axis of those workers. None if there is a single worker.
 
@@ -156,6 +161,7 @@ class Stage:
     state_type: type = EmptyState
     children: tuple["Stage", ...] = ()
     placement: Placement = Placement()
+    reads: tuple[str, ...] = ()  # The names of the extra arguments that it reads.
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         """The first state. `frozen` has the leaves that any stage of the transform freezes."""
@@ -167,6 +173,14 @@ class Stage:
     def frozen(self, params: Tree) -> frozenset[Path]:
         """The leaves that this stage, or one that it holds, declares to have no gradient."""
         return frozenset().union(*(child.frozen(params) for child in self.children))
+
+    def inner_states(self, state: Any) -> Iterable[tuple[str | None, "Stage", Any]]:
+        """Each stage that this one holds, with the label of its group, if any, and its state."""
+        return [(None, child, state.inner) for child in self.children[-1:]]
+
+    def learning_rate(self, state: Any) -> jax.Array | None:
+        """The learning rate that this stage itself applied in its last update, if it has one."""
+        return None
 
     def walk(self) -> Iterator["Stage"]:
         """This stage and every stage that it holds, in the order in which they run."""

@@ -15,9 +15,18 @@ import jax.numpy as jnp
 
 from optx._base.boxes import contents, is_box, leaf_key, unboxed
 from optx._base.state_classes import set_by
-from optx._base.trees import Path, Tree, is_trainable
+from optx._base.trees import Path, Tree, children, is_record, is_trainable
 
 Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
+
+CONVERT = (
+    "To go on from the state of another transform, call optx.convert_state(state, tx, params). "
+    "Otherwise use the state that this transform's init(params) returned."
+)
+_ORDER = (
+    "The order is tx.update(grads, state, params), with the state that this tx's init(params) "
+    "returned. Restore a checkpoint into that structure."
+)
 
 _CHECKING = ContextVar("optx_checking_state", default=False)
 # These two are kept apart from the transforms, which must still pickle after they have been used.
@@ -40,12 +49,16 @@ class _Absent:
     """Stands for a key that only one of the two trees has."""
 
 
-@jax.tree_util.register_static
+@jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class _Remembered:
-    """Stands for the state of another library's stage, with its leaves' types if they are known."""
+class Remembered:
+    """Stands for the state of another library's stage while a state is being checked.
 
-    types: tuple[Type, ...] | None
+    Only its leaves are compared, since `init` may have seen boxes that `update` does not.
+    """
+
+    state: Any
+    is_known: bool = dataclasses.field(metadata={"static": True})
 
 
 def state_error(
@@ -71,9 +84,10 @@ def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any
     key = tuple((leaf_key(path), _type_of(x)) for path, x in jax.tree.leaves_with_path(params))
     known = _FOREIGN.setdefault(stage, {})
     if _CHECKING.get():
-        return _Remembered(known.get(key))
+        zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), known.get(key))
+        return Remembered(zeros, key in known)
     state = init(params)
-    known[key] = tuple(map(_type_of, jax.tree.leaves(state)))
+    known[key] = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), state)
     return state
 
 
@@ -89,10 +103,10 @@ def _expected(transform: _Initializes, params: Tree) -> Any:
         _CHECKING.reset(token)
 
 
-def _foreign_misfits(path: Path, found: Any, types: tuple[Type, ...] | None) -> Iterator[_Misfit]:
-    leaves = jax.tree.leaves_with_path(found)
-    if types is None:
+def _foreign_misfits(path: Path, found: Any, remembered: Remembered) -> Iterator[_Misfit]:
+    if not remembered.is_known:
         return
+    leaves, types = jax.tree.leaves_with_path(found), [*map(_type_of, jax.tree.leaves(remembered))]
     if len(leaves) != len(types):
         yield _Misfit(path, f"a tree of {len(leaves)} arrays", f"{len(types)}", None)
         return
@@ -103,13 +117,13 @@ def _foreign_misfits(path: Path, found: Any, types: tuple[Type, ...] | None) -> 
 
 
 def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iterator[_Misfit]:
-    if isinstance(expected, _Remembered):
-        yield from _foreign_misfits(path, found, expected.types)
+    if isinstance(expected, Remembered):
+        yield from _foreign_misfits(path, found, expected)
         return
-    if _is_record(expected) and is_box(found) and type(contents(found)) is type(expected):
+    if is_record(expected) and is_box(found) and type(contents(found)) is type(expected):
         # Version 1 kept both arrays of an int8 moment in one box, where now each has its own.
         found, expected = contents(found), unboxed(expected)
-    have, want = _children(found), _children(expected)
+    have, want = children(found), children(expected)
     if have is None and want is None:
         (shape, dtype), weak = _type_of(found), _is_weak(found)
         if shape != expected.shape or not (weak or dtype == expected.dtype):
@@ -129,22 +143,16 @@ def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iter
                 yield _Misfit((*path, key), have.get(key, _Absent), want.get(key, _Absent), own)
 
 
-def _children(node: Any) -> dict[Any, Any] | None:
-    """A container's children by their keys. None for a leaf."""
-    if node is None:
-        return {}
-    pairs = jax.tree.leaves_with_path(node, lambda x: x is not node)
-    return None if pairs and not pairs[0][0] else {path[0]: child for path, child in pairs}
-
-
 def _same_container(found: Any, expected: Any) -> bool:
     # Users of optax pass None or () as the state of a stage that has none.
-    stateless = _is_record(expected) and not expected and not jax.tree.leaves(found)
+    stateless = is_record(expected) and not expected and not jax.tree.leaves(found)
     return stateless or isinstance(found, type(expected))
 
 
-def _is_record(node: Any) -> bool:
-    return isinstance(node, tuple) and hasattr(node, "_fields")
+def _holds_records(tree: Any) -> bool:
+    """Whether `tree` looks like some optimizer's state, and not like a tree of parameters."""
+    is_state = lambda node: is_record(node) and type(node).__name__.endswith("State")
+    return any(map(is_state, jax.tree.leaves(tree, is_state)))
 
 
 def _type_of(x: Any) -> Type:
@@ -167,11 +175,10 @@ def _differ_only_in_width(misfit: _Misfit) -> bool:
 
 def _error(call: str, misfit: _Misfit, from_gradients: bool) -> Exception:
     path, found, expected, setting = misfit
-    if not path and (_is_record(expected) or _is_record(found)):
+    if not path and (is_record(expected) or is_record(found)):
         return TypeError(
-            f"{call}: got a {type(found).__name__} that is not this transform's state. The order "
-            "is tx.update(grads, state, params), with the state that this tx's init(params) "
-            "returned. Restore a checkpoint into that structure."
+            f"{call}: got a {type(found).__name__} that is not this transform's state. "
+            + (CONVERT if _holds_records(found) else _ORDER)
         )
     source = "the gradients, since update got params=None" if from_gradients else "the parameters"
     (shape, _), (wanted, _) = _type_of(found), _type_of(expected)
@@ -183,9 +190,9 @@ def _error(call: str, misfit: _Misfit, from_gradients: bool) -> Exception:
     else:
         remedy = (
             f"It was made for another tree or with another {setting or 'transform'}, or was "
-            "changed since. Use the state that this transform's init(params) returned."
+            f"changed since. {CONVERT}"
         )
-    kind = TypeError if _is_record(found) and _is_record(expected) else ValueError
+    kind = TypeError if is_record(found) and is_record(expected) else ValueError
     return kind(
         f"{call}: state{jax.tree_util.keystr(path)} is {_describe(found)}, where init would give "
         f"{_describe(expected)} for {source}. {remedy}"

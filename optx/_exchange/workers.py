@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from optx._base.numerics import varying_axes
 from optx._base.trees import Tree, find, registered
 
 
@@ -69,11 +70,11 @@ class Workers(NamedTuple):
                 f"or inside a shard_map or vmap over an axis named {axis!r}. For one worker, leave "
                 "axis_name out."
             ) from None
-        return cls(axis, size, _varies(lax.axis_index(axis), axis))
+        return cls(axis, size, axis in varying_axes(lax.axis_index(axis)))
 
     def shares(self, x: jax.Array) -> bool:
         """Whether the type of `x` says that all workers hold the same value."""
-        return self.typed and not _varies(x, self.axis)
+        return self.typed and self.axis not in varying_axes(x)
 
     def own(self, tree: Tree) -> Tree:
         """Mark every leaf of `tree` as varying across workers, if JAX's types track that."""
@@ -92,7 +93,3 @@ class Workers(NamedTuple):
         if self.axis is None:
             return x[None]
         return lax.all_gather(self.own(x), self.axis, to="invarying" if self.typed else "varying")
-
-
-def _varies(x: jax.Array, axis: str | None) -> bool:
-    return axis in jax.typeof(x).manual_axis_type.varying

@@ -5,7 +5,7 @@ A remainder holds only the digits that the half-precision parameter `p` lacks. A
 next value of its dtype on the side of `r`. Below, `gap / 2**b` is called a unit.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,9 +14,20 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.numerics import cast, keep, widen
+from optx._base.state_classes import state_class
+from optx._base.trees import Tree
 from optx._storage.noise import noise, uniform
 
 DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}  # By extra_bits.
+
+
+@state_class(master="extra_bits")
+class MasterState(NamedTuple):
+    moves: jax.Array  # The number of updates so far, which seeds the noise for `extra_bits=8`.
+    # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,
+    # or that `inner` freezes.
+    master: Tree
+    inner: Any
 
 
 @jax.jit(static_argnums=2)
@@ -54,15 +65,13 @@ def move(
         master = jnp.where(finite, base + (current(param, stored) - base + update), base)
         master = keep(ok, master, stored)
         return jnp.where(finite, xla.rounded(master, param.dtype) - base, 0), master
-    master, draws = base + (_offset(param, stored) + update), None
+    master = base + (_offset(param, stored) + update)
     if stored.dtype == jnp.int8:
-        # Round stochastically, with uniform noise. Rounding 8 bits to nearest would lose any update
-        # below about 2**-16 of a bfloat16 weight.
-        draws = uniform(noise(param.shape, seed)[0])
-        master = _round_across_midpoint(master, param.dtype, draws)
+        # Rounding 8 bits to nearest would lose any update below about 2**-16 of a bfloat16 weight.
+        master = _rounded_at_random(master, param.dtype, uniform(noise(param.shape, seed)[0]))
     master = xla.materialized_on_cpu(master)
     new_param = xla.rounded(master, param.dtype)
-    remainder = _remainder(master, new_param, param.dtype, stored.dtype, draws)
+    remainder = _remainder(master, new_param, param.dtype, stored.dtype)
     return jnp.where(finite, new_param - base, 0), keep(ok, remainder, stored)
 
 
@@ -92,32 +101,29 @@ def _offset(param: jax.Array, stored: jax.Array) -> jax.Array:
     return units * _unit(widen(param), units, param.dtype, stored.dtype)
 
 
-def _round_across_midpoint(master: jax.Array, half: Any, draws: jax.Array) -> jax.Array:
-    """Round stochastically across the midpoint between two half-precision values.
+def _rounded_at_random(master: jax.Array, half: Any, draws: jax.Array) -> jax.Array:
+    """`master` rounded, without bias, to a value that a parameter and 8 extra bits can hold.
 
-    They are 256 units apart, and an int8 remainder reaches 127 units from each, so the midpoint at
-    128 cannot be stored. A master beyond 127 units therefore jumps to 129, which is -127 from the
-    neighbour, with the probability that leaves no bias. If it were only clipped to 127, a weight
-    whose updates are below one unit would never get across.
+    Two half-precision values are 256 units apart, and an int8 remainder reaches 127 units from
+    each, so the midpoint at 128 cannot be stored. A master beyond 127 units is therefore rounded to
+    127 or to 129, which is -127 from the neighbour. If it were only clipped to 127, a weight whose
+    updates are below one unit would never get across.
     """
     near = xla.rounded(master, half)
     offset = master - near
     unit = _unit(near, offset, half, jnp.int8)
-    crosses = (unit > 0) & (jnp.abs(offset) - 127 * unit > 2 * draws * unit)
-    return jnp.where(crosses, near + 129 * jnp.copysign(unit, offset), master)
+    units = jnp.abs(offset) / unit
+    low = jnp.minimum(jnp.floor(units), 127)
+    gap = jnp.where(low == 127, 2.0, 1.0).astype(jnp.float32)
+    units = jnp.where(gap * draws < units - low, low + gap, low)
+    has_units = (unit > 0) & jnp.isfinite(near)
+    return jnp.where(has_units, near + units * jnp.copysign(unit, offset), master)
 
 
-def _remainder(
-    master: jax.Array, param: jax.Array, half: Any, dtype: Any, draws: jax.Array | None = None
-) -> jax.Array:
-    """`master - param` in units, rounded stochastically if `draws` holds uniform noise."""
+def _remainder(master: jax.Array, param: jax.Array, half: Any, dtype: Any) -> jax.Array:
+    """`master - param` in units, rounded to nearest."""
     offset = master - param
     unit = _unit(param, offset, half, dtype)
-    units = jnp.where((unit > 0) & jnp.isfinite(param), offset / unit, 0)
-    if draws is None:
-        units = jnp.round(units)
-    else:
-        low = jnp.floor(units)
-        units = jnp.where(draws < units - low, low + 1, low)
+    units = jnp.round(jnp.where((unit > 0) & jnp.isfinite(param), offset / unit, 0))
     limit = jnp.iinfo(dtype).max
     return jnp.clip(units, -limit, limit).astype(dtype)

@@ -1,6 +1,7 @@
 """How a moment is stored: as it is, in bfloat16, or in 8 bits with a scale for each block."""
 
 import functools
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +12,7 @@ from jax import lax
 from optx._base import xla
 from optx._base.boxes import boxed_like, is_boxed_array, replicated_along, unboxed
 from optx._base.checks import Check
-from optx._base.numerics import may_be_sharded, real_dtype, wide_dtype
+from optx._base.numerics import keep, may_be_sharded, real_dtype, wide_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 from optx._storage.blocks import MIN_SIZE, Blocks
@@ -19,17 +20,18 @@ from optx._storage.noise import uniform
 
 _NAMES = ("float32", "bfloat16", "int8")
 _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
-# A positive second moment is never stored below this code. The levels under it are so far apart
-# that rounding down to one would blow up the update, which divides by the root of this moment.
-# Rounding up to the floor makes the update too small instead, which is safe.
-_FLOOR = 4
+# A moment that cannot be negative is never stored between zero and this code, which stands for 6e-8
+# of its block's scale. The levels under it are so far apart that rounding down to one would blow up
+# an update that divides by the moment. Rounding up makes the update too small, which is safe.
+_FLOORS = {np.dtype("uint8"): 4, np.dtype("int8"): 2}
+_NEAREST = np.uint32(2**15)  # With this in place of noise, a value is rounded to nearest.
 
 
 @state_class()
 class BlockMoment(NamedTuple):
     """One leaf of a moment in 8 bits, which stand for `scale * sign(code) * (code / top)^4`.
 
-    `top` is 127 for the first moment's int8, and 255 for the second moment's uint8.
+    `top` is 127 for int8 codes, and 255 for the uint8 codes of Adam's second moment.
     """
 
     codes: jax.Array
@@ -39,15 +41,21 @@ class BlockMoment(NamedTuple):
 Stored = jax.Array | BlockMoment
 
 
-def format_name(call: str, state_dtype: Any) -> str:
+def format_name(call: str, argument: str, value: Any, allowed: tuple[str, ...] = _NAMES) -> str:
+    """The name of the format that a user gave as a dtype or a string. None stands for float32."""
     try:
-        name = "float32" if state_dtype is None else jnp.dtype(state_dtype).name
+        name = "float32" if value is None else jnp.dtype(value).name
     except TypeError:
         name = None
-    if name not in _NAMES:
-        wanted = "None, 'float32', 'bfloat16' or 'int8'"
-        raise ValueError(Check(call).fault("state_dtype", wanted, state_dtype, "'bfloat16'"))
+    if name not in allowed:
+        wanted = " or ".join(map(repr, allowed))
+        raise ValueError(Check(call).fault(argument, wanted, value, "'bfloat16'"))
     return name
+
+
+def format_for(name: str, shape: tuple[int, ...]) -> str:
+    """The format that a leaf of this shape gets, if `name` is asked for."""
+    return "float32" if name == "int8" and math.prod(shape) < MIN_SIZE else name
 
 
 def format_of(stored: Stored) -> str:
@@ -61,24 +69,27 @@ def zeros(name: str, params: Tree, signed: bool) -> Tree:
 
     def for_leaf(node: Any) -> Any:
         (param,) = jax.tree.leaves(node)
-        if name == "int8" and np.size(param) >= MIN_SIZE:
-            return _zero_blocks(node, jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8))
+        if format_for(name, np.shape(param)) == "int8":
+            codes = jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8)
+            return in_boxes(node, BlockMoment(codes, peaks(xla.unfolded(codes))))
         wide = wide_dtype(param) if signed else real_dtype(param)
         return boxed_like(node, jnp.zeros_like(param, jnp.bfloat16 if name == "bfloat16" else wide))
 
     return jax.tree.map(for_leaf, params, is_leaf=is_boxed_array)
 
 
-def _zero_blocks(node: Any, codes: jax.Array) -> BlockMoment:
-    """A zero `BlockMoment`. If the parameter `node` is in a Flax box, each field gets its own.
+def in_boxes(node: Any, stored: Stored) -> Any:
+    """`stored` in place of the array `node`. If that is in a Flax box, each array gets its own.
 
-    One box around both would not do: NNX cannot keep a NamedTuple in a box, and one sharding
-    annotation may not fit both shapes.
+    One box around a `BlockMoment` would not do: NNX cannot keep a NamedTuple in a box, and one
+    sharding annotation may not fit both shapes.
     """
-    blocks, scale = Blocks.of(codes.shape), boxed_like(node, peaks(codes))
-    if is_boxed_array(node) and not blocks.shard_evenly(codes):
+    if not isinstance(stored, BlockMoment):
+        return boxed_like(node, stored)
+    blocks, scale = Blocks.of(stored.codes.shape), boxed_like(node, stored.scale)
+    if is_boxed_array(node) and not blocks.shard_evenly(stored.codes):
         scale = replicated_along(scale, blocks.axis)
-    return BlockMoment(boxed_like(node, codes), scale)
+    return BlockMoment(boxed_like(node, stored.codes), scale)
 
 
 def stored_leaves(moment: Tree) -> list[Stored]:
@@ -107,47 +118,73 @@ def _largest_folded(x: jax.Array, axis: int) -> jax.Array:
     return _largest(xla.fused_reduction(jnp.maximum, x, axis), axis)
 
 
+@jax.jit
 def load(stored: Stored) -> jax.Array:
     """Decode one leaf of a moment to float32 or wider."""
     if not isinstance(stored, BlockMoment):
         return stored.astype(wide_dtype(stored))
     codes, scale = stored
     level = codes.astype(jnp.float32) * (1 / jnp.iinfo(codes.dtype).max)
-    return Blocks.of(codes.shape).spread(scale, codes) * _expand(level)
+    square = level * (jnp.abs(level) if codes.dtype == jnp.int8 else level)
+    return Blocks.of(codes.shape).spread(scale, codes) * (square * jnp.square(level))
 
 
-def to_bfloat16(x: jax.Array, noise: jax.Array, ok: jax.Array | None, old: jax.Array) -> jax.Array:
+def store(
+    value: jax.Array, old: Stored, noise: Any, ok: jax.Array | None, bound: jax.Array | None = None
+) -> Stored:
+    """`value` in the format of `old`, rounded without bias. If `ok` is false, `old` itself.
+
+    A caller who knows a `bound` on the magnitudes in each block saves a pass over `value`.
+    """
+    if isinstance(old, BlockMoment):
+        return keep(ok, _to_blocks(value, bound, old.codes.dtype, noise), old)
+    if old.dtype == jnp.bfloat16:
+        return _to_bfloat16(value, noise, ok, old)
+    return keep(ok, value, old)
+
+
+@jax.jit(static_argnums=1)
+def nearest(value: jax.Array, dtype: Any) -> Stored:
+    """`value` rounded once, to nearest. An 8-bit `dtype` is that of a `BlockMoment`'s codes."""
+    if np.dtype(dtype) in _FLOORS:
+        return _to_blocks(xla.unfolded(value.astype(jnp.float32)), None, dtype, _NEAREST)
+    return value.astype(dtype)
+
+
+def _to_bfloat16(x: jax.Array, noise: Any, ok: jax.Array | None, old: jax.Array) -> jax.Array:
     """Round `x` stochastically to bfloat16, or keep `old` if `ok` is false.
 
     Uniform noise is added to the 16 bits that are cut off. It carries into the other bits with the
     probability that leaves no bias.
     """
-    bits = lax.bitcast_convert_type(jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), jnp.uint32)
+    within = jnp.where(jnp.isinf(x), x, jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX))
+    bits = lax.bitcast_convert_type(within, jnp.uint32)
     bits = jnp.where(jnp.isnan(x), 0x7FC0, (bits + noise) >> 16)
     new = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
     return xla.materialized_on_cpu(xla.keep_bfloat16(ok, new, old))
 
 
-def to_blocks(x: jax.Array, scale: jax.Array, dtype: Any, noise: jax.Array) -> BlockMoment:
+def _to_blocks(x: jax.Array, scale: jax.Array | None, dtype: Any, noise: Any) -> BlockMoment:
     """Round `x` stochastically to one of the two nearest levels, without bias.
 
-    `scale` must be at least the largest magnitude in each block.
+    `scale` must be at least the largest magnitude in each block. Without it, nothing is known of
+    the moment, and a block that has no negative value is taken to be part of a second moment.
     """
-    signed, top = dtype == jnp.int8, jnp.iinfo(dtype).max
-    inverse = 1 / jnp.maximum(scale, np.finfo(np.float32).tiny)
-    share = jnp.abs(x) * Blocks.of(x.shape).spread(inverse, x)
-    low = jnp.floor(top * jnp.sqrt(jnp.sqrt(share)))
-    below, above = (_expand(code * (1 / top)) for code in (low, low + 1))
-    code = jnp.minimum(
-        jnp.where(uniform(noise) * (above - below) < share - below, low + 1, low), top
-    )
-    if signed:
+    blocks, top, floor = Blocks.of(x.shape), jnp.iinfo(dtype).max, _FLOORS[np.dtype(dtype)]
+    if scale is None:
+        highest, lowest = (blocks.reduce(fn, x) for fn in (jnp.max, jnp.min))
+        scale = jnp.maximum(highest, -lowest)
+        floor = blocks.spread(jnp.where(lowest < 0, 0, np.float32(floor)), x)
+    elif dtype == jnp.int8:
+        floor = None
+    share = jnp.abs(x) / blocks.spread(jnp.maximum(scale, np.finfo(np.float32).tiny), x)
+    power = share * float(top**4)  # The fourth power of the exact code.
+    low = jnp.floor(jnp.sqrt(jnp.sqrt(power)))
+    below, above = (jnp.square(jnp.square(code)) for code in (low, low + 1))
+    code = jnp.where(uniform(noise) * (above - below) < power - below, low + 1, low)
+    code = jnp.minimum(code, top)
+    if floor is not None:
+        code = jnp.maximum(code, jnp.where(x > 0, floor, 0))
+    if dtype == jnp.int8:
         code = jnp.where(x < 0, -code, code)
-    else:
-        code = jnp.where(x > 0, jnp.maximum(code, _FLOOR), 0)
     return BlockMoment(code.astype(dtype), scale)
-
-
-def _expand(level: jax.Array) -> jax.Array:
-    """`sign(level) * level**4`: the fraction of its block's scale that `code / top` stands for."""
-    return level * jnp.abs(level) * jnp.square(level)

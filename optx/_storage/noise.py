@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx._base import xla
 from optx._base.trees import Tree
 
 
@@ -18,6 +19,7 @@ def seeds(tree: Tree, count: jax.Array, stream: int) -> Tree:
     step = _mix(jnp.asarray(count).astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
     structure = jax.tree.structure(tree)
     offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(structure.num_leaves)]
+    step, offsets = xla.unknown((step, offsets), count)
     return structure.unflatten([(step, offset) for offset in offsets])
 
 
@@ -25,12 +27,13 @@ def noise(shape: tuple[int, ...], seed: tuple[jax.Array, jax.Array]) -> tuple[ja
     """Two independent uint32 arrays, uniform on [0, 2**16)."""
     # Build the flat position from one iota per axis. With no reshape, each device can compute the
     # noise of its own shard.
-    position = jnp.asarray(seed[0] + seed[1])
+    x = jnp.asarray(seed[0] + seed[1])
     for axis in range(len(shape)):
-        stride = np.uint32(math.prod(shape[axis + 1 :]) % 2**32)
-        position += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    bits = _mix(position)
-    return bits >> 16, bits & 0xFFFF
+        stride = np.uint32(math.prod(shape[axis + 1 :]) * 0x9E3779B1 % 2**32)
+        x += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
+    # The seed is mixed already and the strides spread the position, so one more round is enough.
+    x = (x ^ (x >> 15)) * np.uint32(0x85EBCA6B)
+    return x >> 16, (x ^ (x >> 16)) & 0xFFFF
 
 
 def uniform(bits: jax.Array) -> jax.Array:

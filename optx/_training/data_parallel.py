@@ -180,8 +180,8 @@ class _Trainer:
                 raise ValueError(
                     f"data_parallel: {leaf_name(path)} of the state has shape {np.shape(x)}, but "
                     f"its first axis must count the mesh's {self.mesh.size} workers. Use the init "
-                    "that data_parallel returned. A state saved with another number of workers "
-                    "holds each one's residual, so resume it with that number."
+                    "that data_parallel returned. To go on from a state with another number of "
+                    "workers, call optx.convert_state(state, init, params) with that init."
                 )
 
 

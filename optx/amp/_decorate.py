@@ -15,9 +15,9 @@ from optx._base.numerics import cast, widen
 from optx._base.trees import Path, Tree, drop, find, leaf_name, paths, replace, trainable
 from optx._core.entry import as_stage, transformation
 from optx._core.protocol import Context, Flow, Passes, Placement, Stage
-from optx._storage.masters import stored_for
+from optx._storage.masters import MasterState, stored_for
 from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
-from optx.amp._master import Master, MasterState
+from optx.amp._master import Master
 
 
 def decorate(
@@ -126,6 +126,9 @@ class _Seeded(Stage):
         self.name, self.state_type = inner.name, inner.state_type
         self.inner, self.children = inner, (inner,)
         self.originals = [{leaf_key(p): x for p, x in jax.tree.leaves_with_path(t)} for t in trees]
+
+    def inner_states(self, state: Any) -> list[tuple[None, Stage, Any]]:
+        return [(None, self.inner, state)]
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         return self.inner.run(flow, state, ctx)

@@ -1,6 +1,6 @@
 """Master weights behind half-precision parameters."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ from optx._base import xla
 from optx._base.boxes import leaf_key
 from optx._base.checks import Check
 from optx._base.numerics import all_of, increment, keep, narrow_leaves, widen, zero_count
-from optx._base.state_classes import state_class
 from optx._base.trees import (
     Path,
     Tree,
@@ -32,17 +31,8 @@ from optx._core.protocol import (
     Stage,
     Transform,
 )
-from optx._storage.masters import DTYPES, current, move, stored_for
+from optx._storage.masters import DTYPES, MasterState, current, move, stored_for
 from optx._storage.noise import seeds
-
-
-@state_class(master="extra_bits")
-class MasterState(NamedTuple):
-    moves: jax.Array  # The number of updates so far, which seeds the noise for `extra_bits=8`.
-    # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,
-    # or that `inner` freezes.
-    master: Tree
-    inner: Any
 
 
 def master_weights(inner: Transform, *, extra_bits: int | None = None) -> GradientTransformation:

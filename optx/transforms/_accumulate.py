@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import GetAttrKey
 
-from optx._base.checks import NON_NEGATIVE, Check
-from optx._base.numerics import all_of, cast, keep, scalar_dtype, wide_zeros, zero_count
+from optx._base.checks import NON_NEGATIVE, Check, Rate, Schedule, is_one_bool, rate_at
+from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype, wide_zeros, zero_count
 from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree, drop, overlay
+from optx._base.trees import Path, Tree, drop, find, overlay
 from optx._core.entry import as_stage, transformation
+from optx._core.explain import progress
 from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
 from optx._core.late_faults import emptied_if_closed, without_closed_windows
 from optx._core.protocol import (
@@ -53,16 +55,45 @@ def _emptied(before: AccumulateState, after: AccumulateState, flag: jax.Array) -
     return AccumulateState(cleared(before.pending), cleared(before.weight), before.mean, inner)
 
 
-def accumulate(inner: Transform, every: int) -> GradientTransformation:
+@progress.register
+def _updates_so_far(state: AccumulateState) -> str:
+    innermost = state
+    while nested := find(innermost.inner, AccumulateState):
+        innermost = nested[0]
+    leaves = jax.tree.leaves_with_path(innermost.inner)
+    counts = [int(x) for path, x in leaves if path[-1:] == (GetAttrKey("count"),) and not x.ndim]
+    waiting = f"{int(state.pending)} waiting for the next"
+    if not counts:
+        return f"{waiting} update."
+    return f"{max(counts)} update{'s' * (max(counts) != 1)} made, {waiting}."
+
+
+@state_class()
+class CountedState(NamedTuple):
+    """What `AccumulateState.inner` holds if `every` is a schedule, which needs the update count."""
+
+    count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    inner: Any
+
+
+def accumulate(inner: Transform, every: int | Schedule) -> GradientTransformation:
     """Step `inner` on the mean gradient of `every` good micro-batches.
 
-    Between updates it returns -0.0, so no stage may follow it. Under a chain a skipped
+    Between updates it returns -0.0, so only `record_norms` may follow it. Under a chain a skipped
     micro-batch does not count, and the others are kept. `report` and the loss scale count
     micro-batches, while schedules in `inner` count updates.
 
     `update(..., batch_weight=tokens)` weights the mean, for micro-batches of unequal size. A chain
     skips a micro-batch whose weight is negative or not finite. If all weights are 0, the mean is 0.
     A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the loss scale.
+
+    `update(..., flush=True)` ends the window with this micro-batch, however few it holds, as at the
+    end of an epoch. The flag may be traced. If that micro-batch is skipped, the window stays open.
+
+    Args:
+        inner: The transform to step.
+        every: The micro-batches in a window: an integer, or a schedule of the update count. A
+            schedule's value is rounded to the nearest integer, and counts as at least 1.
 
     Examples:
         >>> tx = optx.accumulate(optx.sgd(1.0), every=2)
@@ -72,19 +103,38 @@ def accumulate(inner: Transform, every: int) -> GradientTransformation:
         (-0.0, -2.5)
     """
     stage = as_stage("accumulate", "inner", inner)
-    return transformation(_Accumulate(stage, Check("accumulate").integer("every", every, 1, 4)))
+    check = Check("accumulate")
+    if callable(every):
+        return transformation(_Accumulate(_Counted(stage), check.rate("every", every, 4)))
+    return transformation(_Accumulate(stage, check.integer("every", every, 1, 4)))
+
+
+class _Counted(Stage):
+    name = "accumulate"
+    state_type = CountedState
+
+    def __init__(self, inner: Stage) -> None:
+        self.inner, self.children = inner, (inner,)
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> CountedState:
+        return CountedState(zero_count(), self.inner.init(params, frozen))
+
+    def step(self, flow: Flow, state: CountedState, ctx: Context) -> tuple[Flow, CountedState]:
+        flow, inner = self.inner.run(flow, state.inner, ctx)
+        return flow, CountedState(keep(ctx.ok, increment(state.count), state.count), inner)
 
 
 class _Accumulate(Stage):
     name = "accumulate"
     state_type = AccumulateState
+    reads = ("flush",)
     placement = Placement(
         Passes.SOME_STEPS,
         last="it returns -0.0 between updates, which a later stage would take for a gradient. "
         "Move the later stages inside: accumulate(chain(...), every).",
     )
 
-    def __init__(self, inner: Stage, every: int) -> None:
+    def __init__(self, inner: Stage, every: Rate) -> None:
         self.inner, self.every, self.children = inner, every, (_WeightGate(), inner)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> AccumulateState:
@@ -99,7 +149,7 @@ class _Accumulate(Stage):
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
         mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
 
-        full = state.pending + 1 >= self.every
+        full = self._is_full(state) | _flush(ctx.extra)
         due = all_of(ctx.ok, full)
         extra = {**ctx.extra, "batch_weight": total} if "batch_weight" in ctx.extra else ctx.extra
         flow, inner = self.inner.run(
@@ -109,6 +159,13 @@ class _Accumulate(Stage):
         pending, total = keep(ctx.ok, counts, (state.pending, state.weight))
         live = all_of(due, flow.live)
         return flow._replace(live=live), AccumulateState(pending, total, mean, inner)
+
+    def _is_full(self, state: AccumulateState) -> jax.Array:
+        """Whether the micro-batch that comes next fills the window."""
+        if not callable(self.every):
+            return state.pending + 1 >= self.every
+        every = jnp.round(rate_at(self.name, self.every, state.inner.count, jnp.float32))
+        return ~(cast(state.pending + 1, jnp.float32) < every)  # Even a NaN closes the window.
 
 
 class _WeightGate(Gate):
@@ -154,6 +211,13 @@ _DIAGNOSES = {
 @diagnose.register
 def _bad_weight(state: AccumulateState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
     return _DIAGNOSES.get(Fault(int(record.fault)), so_far)
+
+
+def _flush(extra: Mapping[str, Any]) -> Any:
+    flush = False if extra.get("flush") is None else extra["flush"]
+    if not is_one_bool(flush):
+        raise TypeError(Check("accumulate").fault("flush", "one bool", flush, "flush=i == last"))
+    return flush
 
 
 def _weight(extra: Mapping[str, Any], dtype: Any) -> jax.Array:

@@ -11,9 +11,9 @@ def chain(*stages: Transform, check_updates: bool = False) -> GradientTransforma
 
     A step is bad when the squared norm of its gradients, as received or once unscaled, is not
     finite, or when a gate such as `skip_spikes` vetoes it. Every stage's state then keeps its bits
-    and the updates are -0.0. Only the loss scale, the gates' statistics and the record behind
-    `report` and `explain` change. However chains nest, there is one verdict and one record, at the
-    outermost level.
+    and the updates are -0.0. Only the loss scale, the gates' statistics, `record_norms` and the
+    record behind `report` and `explain` change. However chains nest, there is one verdict and one
+    record, at the outermost level.
 
     Args:
         *stages: Transforms of optx, of optax, or your own. A loss scale must be the first, and

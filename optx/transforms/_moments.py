@@ -10,7 +10,7 @@ import numpy as np
 from optx._base import xla
 from optx._base.boxes import boxed_like
 from optx._base.checks import FRACTION, NON_NEGATIVE, Check, Scalar
-from optx._base.numerics import cast, keep, rescaled, safe_sqrt, scalar_dtype, wide_dtype
+from optx._base.numerics import cast, rescaled, safe_sqrt, scalar_dtype, wide_dtype
 from optx._base.trees import Tree, refuse_complex, unzip
 from optx._core.protocol import Flow
 from optx._storage.moments import (
@@ -20,9 +20,8 @@ from optx._storage.moments import (
     format_of,
     load,
     peaks,
+    store,
     stored_leaves,
-    to_bfloat16,
-    to_blocks,
     zeros,
 )
 from optx._storage.noise import noise, seeds
@@ -50,7 +49,7 @@ class Moments:
 
     def __init__(self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any) -> None:
         check = Check(call)
-        self.call, self.format = call, format_name(call, state_dtype)
+        self.call, self.format = call, format_name(call, "state_dtype", state_dtype)
         self.b1 = check.precise("b1", b1, FRACTION, 0.9)
         self.b2 = check.precise("b2", b2, FRACTION, 0.999)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
@@ -148,10 +147,6 @@ def _advance(
     rule: Any, stored: Stored, x: jax.Array, bound: Any, bits: Any, ok: jax.Array | None
 ) -> Stored:
     """`rule(moment, x)` in the moment's format. `bound` is the largest `|x|` of each block."""
-    value = rule(load(stored), x)
-    if isinstance(stored, BlockMoment):
-        # The rule applied to the bounds gives a bound, so no pass over the new moment is needed.
-        value = to_blocks(value, rule(stored.scale, bound), stored.codes.dtype, bits)
-    elif stored.dtype == jnp.bfloat16:
-        return to_bfloat16(value, bits, ok, stored)
-    return keep(ok, value, stored)
+    # The rule applied to the bounds gives a bound on the new moment.
+    bound = rule(stored.scale, bound) if isinstance(stored, BlockMoment) else None
+    return store(rule(load(stored), x), stored, bits, ok, bound)

@@ -2,7 +2,9 @@
 
 from typing import Any
 
-from optx._base.checks import Check, Rate, rate_at
+import jax
+
+from optx._base.checks import Check, Rate, last_rate, rate_at
 from optx._base.numerics import scalar_dtype
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
@@ -37,6 +39,9 @@ class _Optimizer(Stage):
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return self.direction.init(params, frozen)
+
+    def learning_rate(self, state: Any) -> jax.Array:
+        return last_rate(self.name, self.rate, state.count)
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         dtype = scalar_dtype(flow.tree)

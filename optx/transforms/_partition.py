@@ -66,10 +66,10 @@ def freeze() -> GradientTransformation:
         >>> [float(u) for u in tx.update(grads, tx.init(grads))[0]]
         [-0.0, -2.0]
     """
-    return transformation(_Freeze())
+    return transformation(Freeze())
 
 
-class _Freeze(Stage):
+class Freeze(Stage):
     name = "freeze"
 
     def frozen(self, params: Tree) -> frozenset[Path]:
@@ -114,6 +114,9 @@ class _Partition(Stage):
         groups = self._split(params)
         states = {key: s.init(drop(params, others), frozen - others) for key, s, others in groups}
         return PartitionState(states)
+
+    def inner_states(self, state: PartitionState) -> list[tuple[str, Stage, Any]]:
+        return [(str(own), stage, state.groups[str(own)]) for own, stage in self.groups.items()]
 
     def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
         updates, states = flow.tree, {}

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import jax
 
-from optx._base.checks import FINITE, Check, Rate, rate_at
+from optx._base.checks import FINITE, Check, Rate, last_rate, rate_at
 from optx._base.numerics import increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
@@ -25,7 +25,7 @@ def scale(factor: Rate) -> GradientTransformation:
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [-2.0, -4.0]
     """
-    return transformation(_Scale("scale", Check("scale").rate("factor", factor, 1.0, FINITE), 1))
+    return transformation(_Scale("scale", Check("scale").rate("factor", factor, 1.0, FINITE)))
 
 
 def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
@@ -37,7 +37,8 @@ def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
         [-0.5, -1.0]
     """
     check = Check("scale_by_learning_rate")
-    return transformation(_Scale(check.call, check.rate("learning_rate", learning_rate, 1e-3), -1))
+    rate = check.rate("learning_rate", learning_rate, 1e-3)
+    return transformation(_LearningRate(check.call, rate))
 
 
 class Rated(Stage):
@@ -60,9 +61,13 @@ class Rated(Stage):
 
 
 class _Scale(Rated):
-    def __init__(self, name: str, rate: Rate, sign: int) -> None:
-        super().__init__(name, rate)
-        self.sign = sign
-
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(self.sign * rate)
+        return flow.multiplied(rate)
+
+
+class _LearningRate(Rated):
+    def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
+        return flow.multiplied(-rate)
+
+    def learning_rate(self, state: Any) -> jax.Array:
+        return last_rate(self.name, self.rate, state.count if callable(self.rate) else 0)

@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
-from optx._base.checks import is_real_scalar
+from optx._base.checks import is_one_bool, is_real_scalar
 from optx._base.numerics import cast, keep
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
@@ -95,7 +94,7 @@ class _SkipIf(Gate):
         return SkipIfState(jnp.zeros((), bool), each(jnp.float32), each(bool))
 
     def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-        can_show = lambda x: is_real_scalar(x) or _is_one_bool(x)
+        can_show = lambda x: is_real_scalar(x) or is_one_bool(x)
         return {n: cast(extra[n], jnp.float32) for n in self.reads if can_show(extra.get(n))}
 
     def judge(self, state: SkipIfState, evidence: Evidence) -> jax.Array:
@@ -106,7 +105,7 @@ class _SkipIf(Gate):
         named |= {name: self.require(extra, name) for name in self.required}
         named.pop(self.first, None)
         vetoes = self.predicate(evidence.norm, **named)
-        if not _is_one_bool(vetoes):
+        if not is_one_bool(vetoes):
             got = (
                 f"{vetoes.dtype}{list(vetoes.shape)}" if hasattr(vetoes, "dtype") else repr(vetoes)
             )
@@ -128,10 +127,6 @@ class _SkipIf(Gate):
             {name: jnp.asarray(name in seen) for name in state.shown},
         )
         return keep(final == Fault.VETO.value, jax.lax.stop_gradient(new), state)
-
-
-def _is_one_bool(x: Any) -> bool:
-    return isinstance(x, bool) or (getattr(x, "dtype", None) == np.bool and x.shape == ())
 
 
 @diagnose.register

@@ -5,9 +5,9 @@ import jax.numpy as jnp
 import pytest
 
 import optx
-from benchmarks import steps, trees
+from benchmarks import any_optimizer, steps, trees
 from optx import amp
-from tests.helpers import step_fn
+from tests.helpers import mostly_full, step_fn
 from tools.h100 import plan
 
 HEAD = amp.dynamic_loss_scale(), optx.clip_by_global_norm(1.0)
@@ -53,3 +53,25 @@ def test_a_small_tree_takes_no_more_kernels_than_under_guarded_optax(optimizer):
 
     assert len(trees.embedding()) == 5
     assert kernels(steps.Contender(steps.guarded(optimizer()))) <= kernels(steps.guarded_optax())
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("name", mostly_full(["adamw", "lion", "schedule_free_adamw"], ["adamw"]))
+def test_an_optimizer_of_optaxs_pays_only_the_guards_read(name):
+    tx = any_optimizer.TEN[name]
+    bare, ours = (per_parameter(own, jnp.float32) for own in (tx, optx.chain(*HEAD, tx)))
+    assert ours[0] < bare[0] + 4.05
+    assert ours[1] < bare[1] + 0.05
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("name", mostly_full(any_optimizer.SMALL, ["lion"]))
+def test_compact_state_is_never_whole_in_float32(name):
+    factory, rate, fields = any_optimizer.SMALL[name]
+    contender = steps.Contender(any_optimizer.small(factory(rate), fields), dtype=jnp.bfloat16)
+    arguments = contender.abstract_arguments([(512, 512)] * 16)
+    for found in (
+        plan(contender.step, *arguments, donate_argnums=(0, 1)),
+        plan(contender.tx.init, arguments[0]),
+    ):
+        assert found.temp_bytes < 2 * 16 * 512**2

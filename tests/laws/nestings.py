@@ -67,7 +67,7 @@ def name_of(recipe):
 def calls_per_update(recipe):
     """How many calls it takes at most until every accumulation window has closed once."""
     if isinstance(recipe, str):
-        return 2 if recipe == "accumulate" else 1
+        return 2 if recipe.startswith("accumulate") else 1
     return (2 if recipe[0] == "accumulate" else 1) * max(map(calls_per_update, recipe[1:]))
 
 

@@ -26,6 +26,8 @@ class Plain(NamedTuple):
     hides: frozenset = frozenset()  # The same, for what is in a wrapper of optax's.
     causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
     only_gates: bool = False
+    observes: bool = False
+    alone: Any = None  # The transform that this one runs as it is, if any.
 
 
 class Masters(NamedTuple):
@@ -62,7 +64,7 @@ def _stateless(fn):
 def foreign(tx):
     """A stage that is run as it is, on float32 parameters."""
     update = lambda updates, state, params, frozen: tx.update(updates, state, _wide(params))
-    return Plain(lambda params: tx.init(_wide(params)), update)
+    return Plain(lambda params: tx.init(_wide(params)), update, alone=tx)
 
 
 def __getattr__(name):
@@ -70,6 +72,15 @@ def __getattr__(name):
         raise AttributeError(name)
     factory = getattr(optx, name)
     return lambda *args, **kwargs: foreign(factory(*args, **kwargs))
+
+
+def compact(inner, **fields):
+    """Its rounding is random, so it is optx's own, run alone around a single stage."""
+    return foreign(optx.compact(inner.alone, **fields))
+
+
+def record_norms(name, per_leaf=False):
+    return scale(1)._replace(observes=True)
 
 
 def scale(factor):
@@ -101,8 +112,8 @@ def chain(*stages, check_updates=False):
             new.append(state)
         return _zeroed(updates, frozen), tuple(new)
 
-    causes = set()
-    for earlier in stages[:-1]:
+    causes, acting = set(), [stage for stage in stages if not stage.observes]
+    for earlier in acting[:-1]:
         causes |= {f"cannot follow {kind}" for kind in earlier.holds - {"scale", "gate"}}
         if "accumulate" in earlier.hides:
             causes.add("hides accumulate, which .* cannot follow")
@@ -138,15 +149,15 @@ def partition(groups, labels):
 
 def accumulate(inner, every):
     def update(updates, state, params, frozen):
-        window, held = (*state[0], updates), state[1]
-        if len(window) < every:
-            return jax.tree.map(jnp.zeros_like, updates), (window, held)
-        mean = jax.tree.map(lambda *xs: sum(xs) / every, *window)
+        window, held, done = (*state[0], updates), *state[1:]
+        if len(window) < (every(done) if callable(every) else every):
+            return jax.tree.map(jnp.zeros_like, updates), (window, held, done)
+        mean = jax.tree.map(lambda *xs: sum(xs) / len(window), *window)
         updates, held = inner.update(mean, held, params, frozen)
-        return updates, ((), held)
+        return updates, ((), held, done + 1)
 
     causes = ["cannot go inside accumulate"] * bool(inner.holds & HEADS)
-    init = lambda params: ((), inner.init(params))
+    init = lambda params: ((), inner.init(params), 0)
     return _holder(init, update, [inner], holds=["accumulate"], causes=causes)
 
 

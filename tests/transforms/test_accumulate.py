@@ -78,3 +78,52 @@ def test_groups_accumulate_apart():
     groups = {n: optx.accumulate(optx.sgd(1), n) for n in (1, 2)}
     params, _ = run(optx.chain(optx.partition(groups, [1, 2])), [0.0, 0.0], [[1.0, 1.0]] * 3)
     assert_same_bits(params, jax.tree.map(jnp.float32, [-3, -1]))
+
+
+def windows(tx, grads, flushes=()):
+    """The update after each of `grads`, negated. The calls in `flushes` end their window."""
+    state, updates, update = tx.init(0.0), [], jax.jit(tx.update)
+    for i, grad in enumerate(grads):
+        own, state = update(float(grad), state, flush=i in flushes)
+        updates.append(-float(own))
+    return updates, state
+
+
+@pytest.mark.parametrize("sizes", [[1, 2, 3], [0, 2.2, 2.9], [-5, 2, 3]])
+def test_every_may_be_a_schedule_of_the_update_count(sizes):
+    every = lambda count: jnp.array(sizes)[jnp.minimum(count, 2)]
+    tx = optx.chain(optx.accumulate(optx.scale(-1), every))
+    updates, _ = windows(tx, [1, 2, np.nan, 4, 3, 6, 9, 1, 1, 1])
+    assert updates == [1, 0, 0, 3, 0, 0, 6, 0, 0, 1]
+
+
+def test_flush_ends_a_partial_window_and_the_next_one_is_whole():
+    tx = optx.chain(optx.accumulate(optx.sgd(optx.piecewise_constant([1], [1, 10])), 3))
+    assert windows(tx, [1, 3, 3, 3, 6, 7], [1, 5])[0] == [0, 2, 0, 0, 40, 70]
+
+
+def test_flush_ends_nested_windows_but_not_one_whose_last_call_is_skipped():
+    tx = optx.chain(optx.accumulate(optx.accumulate(optx.sgd(1.0), 2), 2))
+    assert windows(tx, [1, 3, 6], [2])[0] == [0, 0, 4]
+    assert windows(tx, [1, np.nan, 3], [1, 2])[0] == [0, 0, 2]
+
+
+@pytest.mark.parametrize("flush", [1, "yes", jnp.ones(2, bool)])
+def test_flush_must_be_one_bool(flush):
+    tx = optx.accumulate(optx.sgd(1.0), 2)
+    with pytest.raises(TypeError, match="flush must be one bool"):
+        tx.update(1.0, tx.init(0.0), flush=flush)
+
+
+def test_a_wrapper_that_drops_flush_is_refused():
+    inner = optx.accumulate(optx.sgd(1.0), 2)
+    tx = optx.chain(optx.GradientTransformation(inner.init, lambda g, s, p: inner.update(g, s, p)))
+    with pytest.raises(ValueError, match="hides accumulate, and does not pass flush on"):
+        tx.update(1.0, tx.init(0.0), flush=True)
+
+
+def test_explain_tells_micro_batches_from_updates():
+    _, state = windows(optx.chain(optx.accumulate(optx.adam(), 4)), [1] * 24 + [np.nan, 1, 1])
+    first, second, *_ = optx.explain(state, 0.0).splitlines()
+    assert first == "26 micro-batches taken, 1 skipped. 6 updates made, 2 waiting for the next."
+    assert "2 good micro-batches ago" in second

@@ -335,3 +335,9 @@ MISTAKES = {
 def test_mistake(message):
     with pytest.raises((TypeError, ValueError), match=message):
         MISTAKES[message]()
+
+
+def test_one_gate_given_twice_is_refused():
+    gate = optx.skip_spikes()
+    with pytest.raises(ValueError, match="the very same skip_spikes is given twice"):
+        optx.chain(gate, optx.chain(gate))

@@ -9,10 +9,11 @@ from jax import lax
 from jax.core import Tracer
 from jax.extend import source_info_util
 
+from optx._base.jaxprs import AnyJaxpr, bind
 from optx.amp._cast.custom_rules import with_jvp_rule, with_vjp_rule
 from optx.amp._cast.plan import BODIES, plan
 from optx.amp._cast.policy import ARITHMETIC, FLOAT32, HALVES, REPEATING, WHITE, Policy
-from optx.amp._cast.program import AnyJaxpr, Kind, Op, Program, Value, castable, is_jax_function
+from optx.amp._cast.program import Kind, Op, Program, Value, castable, is_jax_function
 from optx.amp._cast.recompute import Stretch, stretches
 from optx.amp._cast.scopes import mark
 
@@ -117,7 +118,7 @@ class Interpreter:
         # or the constants of a `while` loop's condition.
         start = len(inputs) - len(program.inputs)
         inputs[start:] = map(cast, inputs[start:], (v.kind.dtype for v in program.inputs))
-        return _bind(op, inputs, **bodies)
+        return bind(op.eqn, inputs, **bodies)
 
     def _retrace(self, program: Program, dtypes: Sequence[np.dtype | None] = ()) -> AnyJaxpr:
         """The jaxpr of a body with its casts in place. It is cached on `program`."""
@@ -157,16 +158,10 @@ def cast(x: Any, dtype: np.dtype | None) -> Any:
     return lax.convert_element_type(x, dtype)
 
 
-def _bind(op: Op, inputs: Sequence[Any], **changes: Any) -> Sequence[Any]:
-    primitive = op.eqn.primitive
-    outputs = primitive.bind(*inputs, **primitive.get_bind_params(op.eqn.params | changes))
-    return outputs if primitive.multiple_results else [outputs]
-
-
 def _run_as_traced(op: Op, inputs: list[Any]) -> Sequence[Any]:
     if op.name == "convert_element_type" and (dtype := op.outputs[0].kind.dtype) is not None:
-        return _bind(op, inputs, new_dtype=dtype)
-    return _bind(op, [cast(x, castable(v.aval)) for x, v in zip(inputs, op.inputs, strict=True)])
+        return bind(op.eqn, inputs, new_dtype=dtype)
+    return bind(op.eqn, [cast(x, castable(v.aval)) for x, v in zip(inputs, op.inputs, strict=True)])
 
 
 def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any], narrowed: Arrays) -> Sequence[Any]:
@@ -195,5 +190,5 @@ def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any], narrowed: Arrays) -> S
         return cast(x, working)
 
     changes = {"preferred_element_type": dtype} if op.name in WHITE else {}
-    outputs = _bind(op, list(map(prepare, inputs, op.inputs)), **changes)
+    outputs = bind(op.eqn, list(map(prepare, inputs, op.inputs)), **changes)
     return [cast(y, value.kind.dtype) for y, value in zip(outputs, op.outputs, strict=True)]

@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from jax.extend.core import Primitive, primitives
 
+from optx._base.jaxprs import CALLS
 from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, WHITE, names
-from optx.amp._cast.program import CALLS
 
 OpList = Iterable[str | Primitive]
 

@@ -15,13 +15,10 @@ from jax.core import ShapedArray
 from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
 
-from optx.amp._cast.policy import FLOAT32, HALVES, names
+from optx._base.jaxprs import AnyJaxpr, opened, plain_call
+from optx.amp._cast.policy import FLOAT32, HALVES
 from optx.amp._cast.scopes import marked_reason
 
-# Older JAX has a separate class for a jaxpr that carries its constants.
-AnyJaxpr = Any
-
-CALLS = names("jit closed_call eval_jaxpr")
 _JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
@@ -101,7 +98,7 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
 
 def flatten(jaxpr: AnyJaxpr) -> Program:
     """List the ops of `jaxpr`. No dtype is chosen yet."""
-    program = Program([_value(var) for var in _open(jaxpr).invars])
+    program = Program([_value(var) for var in opened(jaxpr).invars])
     stack = source_info_util.new_name_stack()
     program.outputs = _append(program, jaxpr, program.inputs, stack, None)
     return program
@@ -119,7 +116,7 @@ def _append(
     def read(atom: Any) -> Value:
         return constant(atom, atom.val) if isinstance(atom, Literal) else values[atom]
 
-    jaxpr = _open(closed)
+    jaxpr = opened(closed)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for var, array in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
         values[var] = constant(var, array)
@@ -127,8 +124,9 @@ def _append(
         operands = [read(atom) for atom in eqn.invars]
         scope = stack + eqn.source_info.name_stack
         traceback = caller or eqn.source_info.traceback
-        if (body := _plain_call(eqn)) is not None:
-            site = traceback if is_jax_function(_open(body)) else caller
+        # A call stays if its dtypes are already chosen.
+        if (body := plain_call(eqn)) is not None and not marked_reason(eqn):
+            site = traceback if is_jax_function(opened(body)) else caller
             scope = scope.extend(eqn.params.get("name", "call"))
             results = _append(program, body, operands, scope, site)
         else:
@@ -136,28 +134,6 @@ def _append(
             program.ops.append(Op(eqn, operands, results, scope, traceback))
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
-
-
-def _plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
-    """The body of a call that can be inlined, or None if this is no such call.
-
-    A call stays if its dtypes are already chosen, or if it sets shardings, layouts or compiler
-    options.
-    """
-    name, params = eqn.primitive.name, eqn.params
-    if name not in CALLS or marked_reason(eqn):
-        return None
-    if name == "jit":
-        shardings = (*params["in_shardings"], *params["out_shardings"])
-        layouts = (*params["in_layouts"], *params["out_layouts"])
-        placed = any(isinstance(s, jax.sharding.Sharding) for s in shardings) or any(layouts)
-        if placed or params["compiler_options_kvs"]:
-            return None
-    return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
-
-
-def _open(jaxpr: Any) -> Jaxpr:
-    return getattr(jaxpr, "jaxpr", jaxpr)
 
 
 def _value(atom: Any) -> Value:

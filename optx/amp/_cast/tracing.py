@@ -9,8 +9,9 @@ import numpy as np
 from jax.core import Tracer
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 
+from optx._base.jaxprs import AnyJaxpr
 from optx.amp._cast.policy import FLOAT32, HALVES, names
-from optx.amp._cast.program import AnyJaxpr, all_equations, castable
+from optx.amp._cast.program import all_equations, castable
 
 # These primitives read raw bits or call foreign code, so widening their inputs changes the result.
 _READS_BITS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")

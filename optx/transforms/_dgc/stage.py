@@ -10,12 +10,13 @@ import numpy as np
 from optx._base.checks import Check, Scalar, is_plain_zero
 from optx._base.numerics import all_of, increment, keep, wide_zeros, zero_count
 from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree, drop, is_none, leaf_name, paths
+from optx._base.trees import Path, Tree, drop, leaf_name, paths
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
 from optx._exchange.mean import buckets
 from optx._exchange.sparse import check_unsharded
 from optx._exchange.workers import Workers, own_leaves
+from optx._storage.moments import BlockMoment
 from optx.transforms._dgc.compression import Compression
 from optx.transforms._dgc.residual import checked_momentum
 from optx.transforms._dgc.round import Round, zero_mean
@@ -39,7 +40,8 @@ def _compressed_buffers(state: DGCWorkerState) -> DGCWorkerState:
     """Workers differ in u and v at the compressed leaves. Small leaves share their momentum."""
     fill = lambda tree, mark: jax.tree.map(lambda _: mark, tree)
     like_v = lambda v, u: fill(u, v is not None)
-    u = None if state.u is None else jax.tree.map(like_v, state.v, state.u, is_leaf=is_none)
+    is_leaf = lambda v: v is None or isinstance(v, BlockMoment)  # `compact` may hold u or v.
+    u = None if state.u is None else jax.tree.map(like_v, state.v, state.u, is_leaf=is_leaf)
     return DGCWorkerState(fill(state.count, False), u, fill(state.v, True))
 
 

@@ -1,0 +1,1 @@
+"""`convert_state`, which lets a run go on under another transform."""

@@ -1,0 +1,315 @@
+"""A run goes on under another transform."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import linen, nnx, serialization
+
+import optx
+from optx import amp
+from tests import catalog, saved_states
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    find,
+    mostly_full,
+    poisoned,
+    random_tree,
+    run,
+    scaled,
+    step_fn,
+)
+from tests.test_saved_states import opened
+from tests.workers import mesh_of
+
+pytestmark = [pytest.mark.lenient, pytest.mark.filterwarnings("error:convert_state")]
+RATE = optax.linear_schedule(0.1, 0.01, 8)
+BEFORE, AFTER = ([random_tree(seed) for seed in seeds] for seeds in ((1, 2, 3), (4, 5, 6)))
+groups = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "w", "b": "b"})
+their_groups = lambda w, b: optax.partition({"x": w, "y": b}, {"w": "x", "b": "y"})
+
+SAME_RULE = {
+    "adamw": (optax.adamw(RATE, weight_decay=0.1), optx.chain(optx.adamw(RATE, weight_decay=0.1))),
+    "back to optax": (optx.chain(optx.adam(RATE)), optax.adam(RATE)),
+    "into a chain": (optax.lion(RATE), optx.chain(optx.skip_spikes(), optax.lion(RATE))),
+    "momentum": (optax.sgd(RATE, 0.9, True), optx.sgd(RATE, momentum=0.9, nesterov=True)),
+    "no momentum": (optax.sgd(RATE), optx.sgd(RATE)),
+    "in parts": (
+        optax.apply_if_finite(optax.chain(optax.clip(9), optax.adam(RATE)), 3),
+        optx.chain(optx.scale_by_adam(), optx.scale_by_learning_rate(RATE)),
+    ),
+    "injected": (optax.inject_hyperparams(optax.sgd)(RATE, 0.5), optx.sgd(RATE, momentum=0.5)),
+    "groups": (
+        their_groups(optax.adam(RATE), optax.sgd(RATE)),
+        groups(optx.adam(RATE), optx.sgd(RATE)),
+    ),
+    "split": (optx.nadam(RATE), groups(optx.nadam(RATE), optx.nadam(RATE))),
+    "merged": (groups(optx.nadam(RATE), optx.nadam(RATE)), optx.nadam(RATE)),
+    "two of a kind": (
+        optx.chain(optx.trace(0.1), optx.sgd(RATE, momentum=0.9)),
+        optx.chain(optx.scale(1), optx.chain(optx.trace(0.1)), optax.sgd(RATE, 0.9)),
+    ),
+    "a plain state": (
+        catalog.running_sum(),
+        optx.accumulate(optx.chain(optx.scale(1), catalog.running_sum()), 1),
+    ),
+    "mid-window": (
+        optx.accumulate(optx.adam(RATE), 2),
+        optx.chain(optx.accumulate(optx.adam(RATE), lambda count: 1 + count.clip(max=1))),
+    ),
+    "schedule-free": (
+        optax.contrib.schedule_free_adamw(0.1),
+        optx.chain(optax.contrib.schedule_free_adamw(0.1)),
+    ),
+    "adafactor": (
+        optax.adafactor(RATE, 2),
+        optx.chain(optx.record_norms("g"), optax.adafactor(RATE, 2)),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", SAME_RULE)
+def test_a_run_goes_on_as_it_would_have(name):
+    old, new = SAME_RULE[name]
+    params, state = run(old, random_tree(), BEFORE)
+    moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params))
+    assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-5)
+    assert abs(moved["w"] - run(new, params, AFTER)[0]["w"]).max() > 1e-3
+
+
+@pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
+def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(name):
+    tx, tree = optx.chain(catalog.TRANSFORMS[name]), catalog.mixed_tree
+    params, state = run(tx, tree(), [tree(1), poisoned(tree(2)), tree(3), tree(4)])
+    converted = optx.convert_state(state, tx, params)
+    assert_same_bits(converted, state)
+    jax.tree.map(lambda x: x.delete(), converted)
+    assert not any(x.is_deleted() for x in jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("name", mostly_full(saved_states.FORMATS, ["int8_in_one_box"]))
+def test_a_saved_state_converts_whole(name):
+    (params, state), _ = opened(name)
+    converted = optx.convert_state(state, saved_states.FORMATS[name][0], params)
+    assert_same_bits(jax.tree.leaves(converted), jax.tree.leaves(state))
+
+
+@pytest.mark.parametrize("params", [jnp.ones(()), jnp.ones(3), [jnp.ones(2), jnp.ones(())]])
+def test_parameters_that_are_not_a_dict(params):
+    old, new = optax.adam(RATE), optx.chain(amp.dynamic_loss_scale(1), optx.adam(RATE))
+    params, state = run(old, params, [params] * 2)
+    moved, _ = run(new, params, [params], optx.convert_state(state, new, params))
+    assert_close(moved, run(old, params, [params], state)[0], 1e-4)
+
+
+def adamw(state_dtype, extra_bits, foreign=False):
+    inner = optx.adamw(0.01, state_dtype=state_dtype)
+    if foreign:
+        inner = optx.compact(optax.adamw(0.01, weight_decay=0.01), mu=state_dtype, nu=state_dtype)
+    return amp.master_weights(optx.chain(inner), extra_bits=extra_bits)
+
+
+SETTINGS = [(None, None), ("int8", 8), ("bfloat16", 16), ("int8", 16, True)]
+PAIRS = [(a, b) for a in SETTINGS for b in SETTINGS if a != b]
+
+
+@pytest.mark.parametrize("pair", mostly_full(PAIRS, PAIRS[:1]), ids=str)
+def test_moments_and_masters_cross_formats(pair):
+    (old, new), tree = (adamw(*own) for own in pair), lambda seed: catalog.tree("master", seed)
+    params, state = run(old, tree(0), map(tree, (1, 2, 3)))
+    converted = optx.convert_state(state, new, params)
+    start = amp.master_params(state, params)
+    assert_close(amp.master_params(converted, params), start, 2.0**-15, 1e-7)
+    ends = [
+        amp.master_params(*run(tx, params, [tree(4)], own)[::-1])["w"] - start["w"]
+        for tx, own in ((old, state), (new, converted))
+    ]
+    assert np.linalg.norm(ends[0] - ends[1]) < 0.05 * np.linalg.norm(ends[0])
+
+
+def test_masters_can_be_added_and_dropped():
+    old, tree = optx.adam(), lambda seed: catalog.tree("adam", seed)
+    params, state = run(old, tree(0), [tree(1)])
+    half, new = amp.decorate(params, old, level="O2")
+    with_masters = optx.convert_state(state, new, half)
+    assert_same_bits(amp.master_params(with_masters, half), params)
+    assert_same_bits(optx.convert_state(with_masters, old, params), state)
+
+
+def test_the_loss_scale_can_be_added_kept_bounded_and_dropped():
+    with_scale = lambda scale: optx.chain(scale, optx.adam())
+    old, params = with_scale(amp.dynamic_loss_scale(64)), random_tree()
+    state = old.init(params)
+    for grads in (poisoned(BEFORE[0]), BEFORE[1]):
+        params, state = step_fn(old)(params, state, scaled(grads, state))
+    scale_under = lambda scale: optx.convert_state(state, with_scale(scale), params).loss_scale
+    kept = scale_under(amp.dynamic_loss_scale(growth_interval=7))
+    assert (kept.scale, kept.good_steps, kept.growth_interval) == (32, 1, 7)
+    assert scale_under(amp.dynamic_loss_scale(8, max_scale=16)).scale == 16
+    assert scale_under(amp.static_loss_scale(4)).scale == 4
+
+    without = optx.convert_state(state, optx.chain(optx.adam()), params)
+    assert optx.report(without)[:2] == (1, 1)
+    again = optx.convert_state(without, old, params)
+    assert_same_bits(again._replace(loss_scale=None), state._replace(loss_scale=None))
+    assert again.loss_scale.scale == 64
+
+
+@pytest.mark.parametrize("optimizer", [optx.adam(RATE), optx.sgd(RATE), optax.adam(RATE)])
+def test_an_unfrozen_group_starts_fresh_and_the_other_goes_on(optimizer):
+    old, new = (optx.chain(groups(optimizer, b)) for b in (optx.freeze(), optimizer))
+    params, state = run(old, random_tree(), BEFORE)
+    end, after = run(new, params, AFTER, optx.convert_state(state, new, params))
+    assert_close(end["w"], run(old, params, AFTER, state)[0]["w"])
+    assert_close(end["b"], run(optimizer, params, AFTER)[0]["b"])
+    frozen_again = optx.convert_state(after, old, end)
+    assert_same_bits(frozen_again.inner[0].groups["w"], after.inner[0].groups["w"])
+
+
+def test_a_gates_window_is_carried_if_it_fits():
+    gated = lambda *gates: optx.chain(*gates, optx.sgd(1.0))
+    old = gated(optx.skip_spikes(window=4))
+    _, state = run(old, 0.0, [1.0, 1.1, 0.9, 50.0])
+    new = gated(optx.skip_spikes(window=8), optx.skip_spikes(window=4, threshold=9))
+    converted = optx.convert_state(state, new, 0.0)
+    assert [int(own.written) for own in converted.inner[:2]] == [0, 3]
+    assert "a gate vetoed it" in optx.explain(optx.convert_state(state, gated(), 0.0), 0.0)
+
+
+def test_adams_moments_serve_nadam_without_a_jump():
+    params, state = run(optx.adam(0.1), 0.0, [1.0] * 50)
+    new = optx.nadam(0.1)
+    assert_close(new.update(1.0, optx.convert_state(state, new, params))[0], -0.1, 0.02)
+
+
+def test_leaves_may_come_and_go():
+    old, new = optx.chain(optx.adam()), optx.chain(optx.adam())
+    params, state = run(old, random_tree(), BEFORE)
+    fewer = optx.convert_state(state, new, {"w": params["w"]})
+    assert_same_bits(fewer.inner[0].mu, {"w": state.inner[0].mu["w"]})
+    with pytest.warns(UserWarning, match=r"nu\['b'\] starts at zero, but shares the count"):
+        more = optx.convert_state(fewer, new, params)
+    assert optx.report(run(new, params, AFTER, more)[1]).steps == 6
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (optx.adam(), optax.lion(1.0), r"mu\['b'\] has no place.*another kind of moment"),
+        (optax.amsgrad(1.0), optx.adam(amsgrad=True), r"nu_max\['b'\] has no place"),
+        (optx.accumulate(optx.sgd(1), 2), optx.sgd(1), "micro-batches are lost.*flush=True"),
+        (optx.dgc(sparsity=(0.5,), min_size=4), optx.sgd(1), "not sent yet are lost"),
+    ],
+)
+def test_what_is_lost_is_said(old, new, message):
+    params, state = run(old, random_tree(), BEFORE)
+    with pytest.warns(UserWarning, match=message):
+        optx.convert_state(state, new, params)
+
+
+def test_a_renamed_leaf_is_said():
+    params, state = run(optx.trace(0.5), random_tree(), BEFORE)
+    with pytest.warns(UserWarning, match="check for a renamed one"):
+        optx.convert_state(state, optx.trace(0.5), {"w": params["w"], "bias": params["b"]})
+
+
+def test_what_would_need_a_guess_is_refused():
+    params, state = run(optx.chain(optx.trace(0.1), optx.trace(0.9)), random_tree(), BEFORE)
+    with pytest.raises(
+        ValueError, match=r"trace for b is in .*inner\[0\].*inner\[1\].*cannot tell"
+    ):
+        optx.convert_state(state, optx.trace(0.9), params)
+    _, state = run(groups(optx.adam(), optx.accumulate(optx.adam(), 3)), params, BEFORE)
+    with pytest.raises(ValueError, match=r"state\.count .* differ in it.*separate groups"):
+        optx.convert_state(state, optx.adam(), params)
+
+
+def test_bad_arguments_are_named():
+    tx, params = optx.adam(), random_tree()
+    state = optax.adam(1.0).init(params)
+    raw = serialization.msgpack_restore(serialization.to_bytes(state))
+    for arguments, message in [
+        ((raw, tx, params), "Restore a checkpoint into the structure"),
+        ((params, tx, params), "The order is"),
+        ((tx, state, params), "tx must have init and update"),
+        ((state, optx.adam, params), "If it is a factory"),
+        ((state, tx, {"params": params}), "no path in it is one of params"),
+        ((state, tx, params | {"w": jnp.ones(7)}), r"mu\['w'\] has shape \(2, 3\), but .* \(7,\)"),
+        ((jax.eval_shape(lambda: state), tx, params), "needs real arrays"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            optx.convert_state(*arguments)
+
+
+@pytest.mark.parametrize(
+    "other", [optax.adam(1.0), optx.adam(), optx.chain(amp.dynamic_loss_scale(), optx.adam())]
+)
+def test_the_error_for_another_transforms_state_points_here_and_not_at_the_order(other):
+    with pytest.raises((TypeError, ValueError), match="convert_state") as caught:
+        optx.chain(optx.adam()).update(BEFORE[0], other.init(BEFORE[0]), BEFORE[0])
+    assert "order" not in str(caught.value)
+
+
+@pytest.mark.parametrize("workers", mostly_full([1, 2, 4], [2]))
+def test_what_the_workers_still_owe_survives_a_change_in_their_number(workers):
+    """Without momentum, all that was ever computed is in the parameters or in the residuals."""
+    axis = mesh_of(1).axis_names[0]
+    tx = optx.chain(optx.dgc(momentum=0, sparsity=(0.75,), min_size=4, axis_name=axis), optx.sgd(1))
+    batch, w = np.random.default_rng(0).normal(size=(4, 16)).astype("f"), jnp.zeros(16)
+    trainer = lambda n: optx.data_parallel(lambda w, x: jnp.mean(x @ w), tx, mesh_of(n))
+    init, step = trainer(4)
+    w, old, _ = step(w, init(w), batch)
+    assert_same_bits(optx.convert_state(old, tx, w), old)
+    init, step = trainer(workers)
+    w, state, _ = step(w, optx.convert_state(old, init, w), batch)
+    assert state.inner[0].v.shape == (workers, 16)
+    assert_close(np.mean(np.asarray(state.inner[0].v), 0) - np.asarray(w), 2 * batch.mean(0), 1e-4)
+
+    alone = optx.chain(optx.dgc(momentum=0, min_size=4))
+    assert_close(
+        optx.convert_state(old, alone, w).inner[0].v, np.mean(np.asarray(old.inner[0].v), 0)
+    )
+
+
+def test_the_result_is_sharded_like_the_new_parameters():
+    tree, tx = lambda seed: catalog.tree("adam", seed)["w"], optx.adam(state_dtype="int8")
+    on = lambda n, x: jax.device_put(
+        x, jax.NamedSharding(mesh_of(n), jax.P(*mesh_of(n).axis_names))
+    )
+    params, state = run(optax.adam(0.1), on(2, tree(0)), [on(2, tree(1))])
+    params = on(4, params)
+    converted = optx.convert_state(state, tx, params)
+    shardings = lambda state: jax.tree.map(lambda x: x.sharding, state)
+    assert shardings(converted) == shardings(tx.init(params))
+    assert run(tx, params, [params], converted)[1].count == 2
+
+
+def test_linen_with_annotations_and_equinox():
+    tree, new = lambda seed: catalog.tree("adam", seed), optx.chain(optx.adam(state_dtype="int8"))
+    boxed = lambda t: t | {"w": linen.Partitioned(t["w"], (None, "m"))}
+    module = lambda t: eqx.tree_at(
+        lambda m: (m.weight, m.bias), eqx.nn.Linear(1, 1, key=jax.random.key(0)), (t["w"], t["b"])
+    )
+    ends = []
+    for host in (lambda t: t, boxed, module):
+        params, state = run(optax.adam(1e-3), host(tree(0)), [host(tree(1))])
+        end, _ = run(new, params, [host(tree(2))], optx.convert_state(state, new, params))
+        ends.append(max(jax.tree.leaves(end), key=np.size))
+    assert_close(ends[1:], ends[:1] * 2, 0, 3e-4)
+
+
+def test_an_nnx_optimizer_takes_the_result():
+    model, x = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), catalog.tree("adam")["w"]
+    step = nnx.jit(lambda model, opt: opt.update(model, nnx.grad(lambda m: m(x).var())(model)))
+    old = nnx.Optimizer(model, optax.adam(0.01), wrt=nnx.Param)
+    step(model, old)
+    twin, tx = nnx.clone(model), optx.chain(optx.adam(0.01, state_dtype="int8"))
+    new = nnx.Optimizer(twin, tx, wrt=nnx.Param)
+    new.opt_state = optx.convert_state(old, new, nnx.state(model, nnx.Param))
+    for pair in ((model, old), (twin, new)):
+        step(*pair)
+    assert_close(twin.kernel[...], model.kernel[...], 0, 1e-3)
+    assert find(new.opt_state, optx.AdamState).count[...] == 2

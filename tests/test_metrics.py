@@ -1,0 +1,196 @@
+"""`metrics` and `record_norms`."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+import pytest
+
+import optx
+from optx import amp
+from tests import catalog
+from tests.helpers import (
+    assert_close,
+    assert_same_bits,
+    mostly_full,
+    poisoned,
+    random_tree,
+    run,
+    scaled,
+    step_fn,
+)
+from tests.laws import hosts
+from tests.workers import mesh_of
+from tools.hlo import Program
+
+RATE = optx.piecewise_constant([1, 2], [0.5, 0.25, 0.125])
+norm = lambda tree: np.sqrt(sum(np.sum(np.asarray(x, float) ** 2) for x in jax.tree.leaves(tree)))
+groups = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "w", "b": "b"})
+
+
+def history(tx, key, bad=(), calls=4):
+    """A metric before the first call and after each."""
+    params, read = random_tree(), jax.jit(lambda state: optx.metrics(tx, state)[key])
+    values = [read(state := tx.init(params))]
+    for i in range(calls):
+        _, state = tx.update(poisoned(params) if i in bad else params, state, params)
+        values.append(read(state))
+    return [x.item() for x in values]
+
+
+@pytest.mark.parametrize("name", catalog.TRANSFORMS)
+def test_every_transform_gives_scalars_that_outlive_its_state(name):
+    tx = optx.chain(catalog.TRANSFORMS[name])
+    state = tx.init(catalog.tree(name))
+    found, report = optx.metrics(tx, state), optx.report(state)
+    jax.tree.map(lambda x: x.delete(), state)
+    assert all(np.asarray(x).shape == () for x in found.values())
+    assert_same_bits([found[key] for key in report._fields], list(report))
+    assert not found["updated"]
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        optx.adam(RATE),
+        optx.scale_by_learning_rate(RATE),
+        optx.chain(optx.sgd(2.0), optx.scale_by_learning_rate(lambda count: RATE(count) / 2)),
+        optx.compact(optx.nadam(RATE), mu="bfloat16"),
+        amp.decorate(random_tree(), optx.sgd(RATE), level="O2")[1],
+        optax.inject_hyperparams(optax.lion)(RATE),
+    ],
+)
+def test_the_learning_rate_is_that_of_the_last_update(optimizer):
+    assert history(optx.chain(optimizer), "learning_rate", [2]) == [0.5, 0.5, 0.25, 0.25, 0.125]
+
+
+def test_each_group_has_its_rate_and_a_hidden_rate_is_left_out():
+    inner = groups(optx.sgd(0.5), groups(optx.freeze(), optx.adam(0.25)))
+    rates = lambda tx: {
+        key: x for key, x in optx.metrics(tx, tx.init(random_tree())).items() if "rate" in key
+    }
+    assert rates(inner) == {"learning_rate/w": 0.5, "learning_rate/b/b": 0.25}
+    assert rates(optx.chain(inner, optx.scale_by_learning_rate(4)))["learning_rate/w"] == 2
+    assert rates(optx.chain(optax.adam(0.1), optx.scale(3))) == {}
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optx.sgd(1.0),
+        optx.accumulate(optx.sgd(1.0), 2),
+        optx.accumulate(optx.accumulate(optx.sgd(1.0), 2), lambda count: 1 + count % 2),
+        groups(optx.accumulate(optx.sgd(1.0), 2), optx.freeze()),
+        groups(optx.accumulate(optx.sgd(1.0), 2), optx.accumulate(optx.sgd(1.0), 3)),
+        optax.chain(optx.accumulate(optx.sgd(1.0), 2)),
+        optax.MultiSteps(optax.sgd(1.0), 3),
+    ],
+)
+@pytest.mark.parametrize("guarded", [True, False])
+def test_updated_says_whether_the_parameters_moved(tx, guarded):
+    tx, params = optx.chain(tx) if guarded else tx, random_tree()
+    state = tx.init(params)
+    assert not optx.metrics(tx, state)["updated"]
+    for i in range(8):
+        grads = poisoned(params) if guarded and i in (2, 4) else params
+        updates, state = tx.update(grads, state, params)
+        assert optx.metrics(tx, state)["updated"] == (norm(updates) > 0)
+
+
+def test_norms_are_those_of_what_passes_and_nothing_else_changes():
+    stages = amp.dynamic_loss_scale(8), optx.skip_spikes(), optx.clip_by_global_norm(0.5)
+    noted = [optx.record_norms(name, per_leaf=True) for name in ("raw", "clipped", "update")]
+    plain = optx.chain(*stages, optx.adam())
+    tx = optx.chain(stages[0], noted[0], *stages[1:], noted[1], optx.adam(), noted[2])
+    grads = random_tree(1)
+    (updates, state), (expected, _) = (
+        own.update(scaled(grads, own.init(grads)), own.init(grads)) for own in (tx, plain)
+    )
+    assert_same_bits(updates, expected)
+    found, clipped = optx.metrics(tx, state), jax.tree.map(lambda g: g * 0.5 / norm(grads), grads)
+    for name, tree in {"raw": grads, "clipped": clipped, "update": updates}.items():
+        keys = name, f"{name}/b", f"{name}/w"
+        assert_close([found[key] for key in keys], [norm(tree), norm(tree["b"]), norm(tree["w"])])
+
+    after = optx.metrics(tx, tx.update(poisoned(scaled(grads, state), np.inf), state)[1])
+    assert after["raw"] == after["raw/w"] == np.inf
+    assert_close([after["raw/b"], after["update"]], [norm(grads["b"]), norm(updates)])
+
+
+def test_inside_or_after_accumulate_it_notes_only_updates():
+    inner = optx.chain(optx.record_norms("mean"), optx.sgd(0.5))
+    tx = optx.chain(optx.accumulate(inner, 2), optx.record_norms("update"))
+    _, state = run(tx, 0.0, [1.0, 5.0, 100.0])
+    found = optx.metrics(tx, state)
+    assert [found[key] for key in ("grad_norm", "mean", "update")] == [100, 3, 1.5]
+
+
+@pytest.mark.lenient
+def test_it_is_found_in_a_wrapper_of_optaxs_and_leaves_frozen_leaves_out():
+    hidden = optax.chain(optax.scale(2), optx.record_norms("hidden"))
+    tx = optx.chain(optx.record_norms("head", per_leaf=True), groups(hidden, optx.freeze()))
+    found = optx.metrics(tx, run(tx, random_tree(), [random_tree(1)])[1])
+    size = norm(random_tree(1)["w"])
+    assert_close([found[key] for key in ("head", "head/b", "hidden")], [size, 0, 2 * size])
+
+
+def test_a_norm_that_overflows_skips_nothing():
+    tx = optx.chain(optx.scale(1e30), optx.record_norms("huge"), check_updates=True)
+    assert optx.report(run(tx, 0.0, [1.0])[1]).steps == 1
+
+
+def test_at_the_head_it_adds_no_read_of_the_gradients():
+    def reads(*stages):
+        tx, params = optx.chain(amp.dynamic_loss_scale(), *stages), [jnp.ones((256, 256))] * 2
+        program = Program.of(jax.jit(step_fn(tx)).lower(params, tx.init(params), params).compile())
+        return sum(s.size >= 2**11 for i in program.instructions() for s in i.shapes)
+
+    noted, clip = optx.record_norms("g", per_leaf=True), optx.clip_by_value(-1, 1)
+    assert reads(noted, clip) == reads(clip) < reads(clip, noted)
+
+
+def test_all_workers_note_the_same_norms():
+    mesh = mesh_of(2)
+    exchange = optx.dgc(momentum=0, axis_name=mesh.axis_names[0])
+    noted = list(map(optx.record_norms, ("own", "halved", "shared")))
+    tx = optx.chain(noted[0], optx.scale(0.5), noted[1], exchange, noted[2])
+    init, step = optx.data_parallel(lambda w, x: jnp.sum(w * x), tx, mesh)
+    found = optx.metrics(tx, step(jnp.ones(()), init(jnp.ones(())), jnp.array([1.0, 7.0]))[1])
+    assert_close([found[key] for key in ("own", "halved", "shared")], [5, 2.5, 2])
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("host", mostly_full(hosts.HOSTS, ["nnx_annotated"]))
+def test_in_flax_and_equinox(host):
+    tx, tree = catalog.TRANSFORMS["record_norms"], catalog.mixed_tree
+    found = optx.metrics(tx, hosts.HOSTS[host](tx, tree(), lambda i, state: tree(i))[1])
+    key = "grads/arrays/v" if host == "equinox" else "grads/v"
+    assert_close([found[key], found["learning_rate"]], [norm(tree(2)["v"]), 0.1])
+
+
+def test_a_name_with_a_slash_goes_through_orbax(tmp_path):
+    tx = optx.chain(optx.record_norms("train/grads", per_leaf=True))
+    params, state = run(tx, random_tree(), [random_tree(1)])
+    with ocp.StandardCheckpointer() as files:
+        files.save(tmp_path / "state", state)
+        files.wait_until_finished()
+        assert_same_bits(files.restore(tmp_path / "state", tx.init(params)), state)
+
+
+def test_bad_arguments_are_named():
+    tx, twice = optx.chain(optx.adam()), optx.chain(optx.record_norms("x"), optx.record_norms("x"))
+    for call, message in [
+        (lambda: optx.record_norms(3), "name must be a string"),
+        (lambda: optx.record_norms("grad_norm"), "nor a key that metrics has already"),
+        (lambda: optx.record_norms("x", per_leaf=1), "per_leaf must be a bool"),
+        (lambda: optx.metrics(twice, twice.init(0.0)), "two values have the key 'x'"),
+        (lambda: optx.metrics(tx.init(0.0), tx), "tx must have init and update"),
+        (lambda: optx.metrics(tx, optx.adam().init(0.0)), "not the state of tx"),
+        (lambda: optx.metrics(tx, twice.init(0.0)), "not the state of tx"),
+        (lambda: optx.chain(optx.record_norms("x"), amp.dynamic_loss_scale()), "must be the first"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            call()

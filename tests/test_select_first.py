@@ -1,0 +1,179 @@
+"""Another library's stage is guarded in place, and computes what it would alone."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx
+
+import optx
+from benchmarks.any_optimizer import OTHERS, TEN
+from benchmarks.steps import Contender, guarded
+from tests.helpers import (
+    assert_close,
+    assert_no_update,
+    assert_same_bits,
+    mostly_full,
+    poisoned,
+    random_tree,
+    run,
+)
+
+pytestmark = pytest.mark.lenient
+OPTIMIZERS = TEN | OTHERS
+stage = lambda update, init=lambda p: jax.tree.map(jnp.zeros_like, p): optx.GradientTransformation(
+    init, update
+)
+
+
+def scratch(contender):
+    return contender.compile([(512, 512)] * 2).memory_analysis().temp_size_in_bytes / 2**19
+
+
+def assert_guarded_and_unchanged(tx, **extra):
+    params, gradients = random_tree(), [random_tree(seed) for seed in (1, 2, 3)]
+    chained = optx.chain(tx)
+    update = jax.jit(lambda grads, state: chained.update(grads, state, params, **extra))
+    state, expected_state = chained.init(params), tx.init(params)
+    for grads in gradients:
+        updates, skipped = update(poisoned(grads), state)
+        assert_no_update(updates)
+        assert_same_bits(skipped.inner, state.inner)
+        updates, state = update(grads, skipped)
+        expected, expected_state = tx.update(grads, expected_state, params, **extra)
+        assert_close((updates, state.inner[0]), (expected, expected_state), 1e-3, 1e-6)
+
+
+@pytest.mark.parametrize("name", mostly_full(OPTIMIZERS, ["adamw", "schedule_free_adamw"]))
+def test_an_optimizer_of_optaxs_computes_what_it_does_alone(name):
+    assert_guarded_and_unchanged(OPTIMIZERS[name])
+
+
+@pytest.mark.parametrize("name", mostly_full(OPTIMIZERS, ["adamw"]))
+def test_the_guard_adds_no_scratch_to_it(name):
+    tx = OPTIMIZERS[name]
+    assert scratch(Contender(guarded(tx))) < scratch(Contender(tx, optax.apply_updates)) + 0.5
+
+
+def test_nor_to_one_that_is_jitted_twice_over():
+    adam = optax.adam(1e-3)
+    tx = stage(jax.jit(lambda g, s, p=None: jax.jit(adam.update)(g, s, p)), adam.init)
+    assert scratch(Contender(guarded(tx))) < 0.5
+    assert_guarded_and_unchanged(tx)
+
+
+class Odd(NamedTuple):
+    total: dict
+    twin: dict  # The same arrays as `total`, after a different start.
+    unchanged: dict
+    gradients: dict
+    parameters: dict
+    constant: jax.Array
+    literal: jax.Array
+    left: jax.Array
+    right: jax.Array
+
+
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["plain", "jitted"])
+def test_state_that_is_returned_twice_unchanged_swapped_or_constant(wrap):
+    def init(params):
+        trees = (jax.tree.map(lambda p, i=i: p + i, params) for i in range(5))
+        return Odd(*trees, jnp.zeros(2), *jnp.arange(3.0))
+
+    def update(grads, s, params):
+        total = jax.tree.map(jnp.add, s.total, grads)
+        new = Odd(total, total, s.unchanged, grads, params, np.ones(2, "f"), 7.0, s.right, s.left)
+        return jax.tree.map(jnp.add, total, s.twin), new
+
+    assert_guarded_and_unchanged(stage(wrap(update), init))
+
+
+def test_state_that_comes_out_of_a_conditional_or_a_loop():
+    assert_guarded_and_unchanged(optax.MultiSteps(optax.adam(0.1), 2))
+    thrice = lambda s, g: jax.lax.fori_loop(0, 3, lambda _, x: x + g, s)
+    assert_guarded_and_unchanged(stage(lambda g, s, p: (jax.tree.map(thrice, s, g),) * 2))
+
+
+def test_extra_arguments_that_are_not_arrays_arrive_as_they_are():
+    def update(grads, state, params, *, mode, combine, times):
+        assert (mode, type(times)) == ("sum", int)
+        for _ in range(times):
+            state = jax.tree.map(combine, state, grads)
+        return state, state
+
+    assert_guarded_and_unchanged(stage(update), mode="sum", combine=jnp.add, times=2)
+
+
+def test_a_stage_may_branch_on_values_outside_jit():
+    def update(grad, state, params=None):
+        return (grad + state,) * 2 if grad > 0 else (grad, state)
+
+    tx = optx.chain(stage(update))
+    assert tx.update(2.0, tx.update(3.0, tx.init(0.0))[1])[0] == 5
+    assert jax.grad(lambda g: tx.update(g, tx.init(0.0))[0] ** 2)(3.0) == 6
+
+
+def test_a_stage_may_leave_a_value_for_its_caller_to_return():
+    log = {}
+
+    def update(grad, state, params=None):
+        log["total"] = grad + state
+        return (log["total"],) * 2
+
+    tx = optx.chain(stage(update))
+    step = jax.jit(lambda grad, state: (tx.update(grad, state)[1], log["total"]))
+    assert step(2.0, step(3.0, tx.init(0.0))[0])[1] == 5
+
+
+def test_a_stage_may_set_an_nnx_variable_of_its_callers():
+    def update(grad, state, params=None, *, noted):
+        noted.set_value(grad + state)
+        return grad, grad + state
+
+    tx, noted = optx.chain(stage(update)), nnx.Variable(jnp.zeros(()))
+    nnx.jit(lambda noted, state: tx.update(3.0, state, noted=noted))(noted, tx.init(0.0))
+    assert noted.get_value() == 3
+
+
+def test_a_stage_is_traced_once_and_its_callback_runs_once_a_step():
+    traces, calls = [], []
+
+    def update(grads, state, params=None):
+        traces.append(None)
+        jax.debug.callback(calls.append, grads["b"])
+        return grads, jax.tree.map(jnp.add, state, grads)
+
+    run(optx.chain(stage(update)), random_tree(), [random_tree(1), random_tree(2)])
+    jax.effects_barrier()
+    assert (len(traces), len(calls)) == (1, 2)
+
+
+def test_a_stages_own_error_is_raised_as_it_is():
+    tx = optx.chain(stage(lambda grads, state, params=None: {}["mine"]))
+    with pytest.raises(KeyError, match="mine") as caught:
+        jax.jit(tx.update)(1.0, tx.init(0.0))
+    assert caught.value.__context__ is None
+
+
+def test_derivatives_through_a_step_are_the_stages_own():
+    def after_two_steps(wrap, rate):
+        tx, w = wrap(optax.adam(rate, eps_root=1e-3)), jnp.ones(2)
+        state = tx.init(w)
+        for _ in range(2):
+            updates, state = tx.update(w**3, state)
+            w = w + updates
+        return w.sum()
+
+    slope = lambda wrap: jax.jit(jax.grad(lambda rate: after_two_steps(wrap, rate)))(0.1)
+    assert_close(slope(optx.chain), slope(lambda tx: tx))
+
+
+def test_each_device_of_a_shard_map_may_have_a_verdict_of_its_own():
+    tx, mesh = optx.chain(optax.adam(0.5)), jax.make_mesh((2,), ("x",))
+    first = lambda grads: tx.update(grads, tx.init(grads))[0]
+    grads = jax.device_put(np.float32([np.nan, 3]), jax.NamedSharding(mesh, jax.P("x")))
+    updates = jax.jit(jax.shard_map(first, mesh=mesh, out_specs=jax.P("x")))(grads)
+    assert_close(updates, [0, -0.5], 1e-4)
