@@ -74,7 +74,7 @@ def _plan(contender, shapes):
 def h100():
     if not can_plan():
         return
-    shapes, rows = trees.transformer(layers=2), []
+    shapes, rows = [(2048, 2048), (1024, 4096)], []
     for name, tx in (TEN | OTHERS).items():
         plans = [_plan(contender, shapes) for contender in rivals(tx)]
         each = lambda counts: " / ".join(f"{n / trees.size(shapes):.2f}" for n in counts)

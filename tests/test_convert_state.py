@@ -200,7 +200,7 @@ def test_leaves_may_come_and_go():
     [
         (optx.adam(), optax.lion(1.0), r"mu\['b'\] has no place.*another kind of moment"),
         (optax.amsgrad(1.0), optx.adam(amsgrad=True), r"nu_max\['b'\] has no place"),
-        (optx.accumulate(optx.sgd(1), 2), optx.sgd(1), "micro-batches are lost.*flush=True"),
+        (optx.accumulate(optx.sgd(1), 2), optx.sgd(1), "micro-batches are lost"),
         (optx.dgc(sparsity=(0.5,), min_size=4), optx.sgd(1), "not sent yet are lost"),
     ],
 )
@@ -313,3 +313,30 @@ def test_an_nnx_optimizer_takes_the_result():
         step(*pair)
     assert_close(twin.kernel[...], model.kernel[...], 0, 1e-3)
     assert find(new.opt_state, optx.AdamState).count[...] == 2
+
+
+def test_a_count_within_a_window_is_neither_lent_nor_borrowed():
+    plateau, params = optax.contrib.reduce_on_plateau(accumulation_size=5), random_tree()
+    _, state = run(optax.adam(1.0), params, BEFORE)
+    assert optx.convert_state(state, optx.chain(optx.adam(), plateau), params).inner[1].count == 0
+    _, state = plateau.update(params, plateau.init(params), value=1.0)
+    assert optx.convert_state(state, optx.sgd(RATE), params).count == 0
+
+
+def test_multi_steps_lends_its_update_count_and_its_open_window_is_said_to_be_lost():
+    old, new = optax.MultiSteps(optax.sgd(0.1), 3), optx.accumulate(optx.sgd(0.1), lambda n: n + 1)
+    params, state = run(old, random_tree(), BEFORE + AFTER)
+    converted = optx.convert_state(state, new, params)
+    assert converted.inner.count == optx.convert_state(converted, old, params).gradient_step == 2
+    with pytest.warns(UserWarning, match="micro-batches are lost"):
+        optx.convert_state(run(old, params, BEFORE[:1], state)[1], new, params)
+
+
+def test_the_schedule_of_a_new_momentum_goes_on_and_that_of_a_new_adam_is_said_to_restart():
+    params, state = run(optax.lion(RATE), random_tree(), BEFORE)
+    with pytest.warns(UserWarning, match="Adam's count and schedule"):
+        counts = [
+            optx.convert_state(state, new, params).count
+            for new in (optx.sgd(RATE, momentum=0.9), optx.adam(RATE))
+        ]
+    assert counts == [3, 0]

@@ -69,7 +69,7 @@ def test_orbax_restores_each_workers_residual_in_its_place(scaled, tmp_path):
 def test_a_state_of_another_number_of_workers_is_refused(scaled, workers):
     _, step = optx.data_parallel(linear_loss, SCALED, mesh_of(workers))
     saved = jax.device_get(scaled[0](zeros()))
-    with pytest.raises(ValueError, match=rf"\(4, 30, 35\).* {workers} workers.*residual"):
+    with pytest.raises(ValueError, match=rf"\(4, 30, 35\).* {workers} workers.*convert_state"):
         step(zeros(), saved, gradients(1, workers)[0])
 
 

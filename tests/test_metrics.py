@@ -74,6 +74,8 @@ def test_each_group_has_its_rate_and_a_hidden_rate_is_left_out():
     assert rates(inner) == {"learning_rate/w": 0.5, "learning_rate/b/b": 0.25}
     assert rates(optx.chain(inner, optx.scale_by_learning_rate(4)))["learning_rate/w"] == 2
     assert rates(optx.chain(optax.adam(0.1), optx.scale(3))) == {}
+    theirs = {"w": optax.inject_hyperparams(optax.sgd)(0.5), "b": optax.sgd(0.1)}
+    assert rates(optx.chain(optax.partition(theirs, {"w": "w", "b": "b"}))) == {}
 
 
 @pytest.mark.lenient

@@ -1,5 +1,7 @@
 """Properties over random trees, dtypes, chains and placements of inf and NaN."""
 
+import re
+
 import chex
 import jax
 import jax.numpy as jnp
@@ -36,10 +38,8 @@ trees = st.recursive(
     ),
     max_leaves=4,
 )
-# Those that may stand anywhere in a chain.
-FREE = [
-    n for n in catalog.TRANSFORMS if not any(w in n for w in ("loss", "master", "accu", "freeze"))
-]
+# Those that may stand anywhere in a chain, and whose state keeps its bits on a bad step.
+FREE = [n for n in catalog.TRANSFORMS if not re.search("loss|master|accu|freeze|skip|record", n)]
 STAGES = {name: catalog.TRANSFORMS[name] for name in FREE} | {"optax": optax.lamb(0.1)}
 WRAPPERS = {
     "chain": optx.chain,

@@ -73,11 +73,10 @@ class Foreign(Stage):
     def learning_rate(self, state: Any) -> jax.Array | None:
         """The rate that `optax.inject_hyperparams` keeps in the state. No other can be seen."""
         settings = lambda node: getattr(node, "hyperparams", {})
-        rates = [
-            settings(node)["learning_rate"]
-            for node in jax.tree.leaves(state, lambda node: "learning_rate" in settings(node))
-            if "learning_rate" in settings(node)
-        ]
+        # The rate of one group of `optax.partition` would not be that of the whole stage.
+        is_leaf = lambda node: "learning_rate" in settings(node) or hasattr(node, "inner_states")
+        rates = [settings(node).get("learning_rate") for node in jax.tree.leaves(state, is_leaf)]
+        rates = [rate for rate in rates if rate is not None]
         return cast(rates[0], jnp.float32) if len(rates) == 1 else None
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:

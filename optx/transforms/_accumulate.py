@@ -15,6 +15,7 @@ from optx._core.entry import as_stage, transformation
 from optx._core.explain import progress
 from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
 from optx._core.late_faults import emptied_if_closed, without_closed_windows
+from optx._core.placement import exchange_in
 from optx._core.protocol import (
     Context,
     Flow,
@@ -25,7 +26,7 @@ from optx._core.protocol import (
     Transform,
 )
 from optx._core.record import Fault, SkipRecord, fault_of
-from optx._exchange.workers import own_leaves, per_worker, workers_differ
+from optx._exchange.workers import Workers, own_leaves, per_worker, workers_differ
 
 
 @state_class()
@@ -88,7 +89,8 @@ def accumulate(inner: Transform, every: int | Schedule) -> GradientTransformatio
     A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the loss scale.
 
     `update(..., flush=True)` ends the window with this micro-batch, however few it holds, as at the
-    end of an epoch. The flag may be traced. If that micro-batch is skipped, the window stays open.
+    end of an epoch. The flag may be traced. The window stays open if that micro-batch is skipped,
+    or if all its weights are 0.
 
     Args:
         inner: The transform to step.
@@ -149,7 +151,7 @@ class _Accumulate(Stage):
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
         mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
 
-        full = self._is_full(state) | _flush(ctx.extra)
+        full = self._is_full(state) | self._is_flushed(ctx.extra, total)
         due = all_of(ctx.ok, full)
         extra = {**ctx.extra, "batch_weight": total} if "batch_weight" in ctx.extra else ctx.extra
         flow, inner = self.inner.run(
@@ -166,6 +168,17 @@ class _Accumulate(Stage):
             return state.pending + 1 >= self.every
         every = jnp.round(rate_at(self.name, self.every, state.inner.count, jnp.float32))
         return ~(cast(state.pending + 1, jnp.float32) < every)  # Even a NaN closes the window.
+
+    def _is_flushed(self, extra: Mapping[str, Any], total: jax.Array) -> Any:
+        """Whether the caller ends the window, and some worker has an example in it."""
+        if (flush := extra.get("flush")) is None:
+            return False
+        if not is_one_bool(flush):
+            raise TypeError(Check(self.name).fault("flush", "one bool", flush, "flush=i == last"))
+        if extra.get("batch_weight") is None:
+            return flush
+        exchange = exchange_in(self) or self
+        return flush & Workers.along(exchange.name, exchange.placement.axis_name).any(total > 0)
 
 
 class _WeightGate(Gate):
@@ -211,13 +224,6 @@ _DIAGNOSES = {
 @diagnose.register
 def _bad_weight(state: AccumulateState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
     return _DIAGNOSES.get(Fault(int(record.fault)), so_far)
-
-
-def _flush(extra: Mapping[str, Any]) -> Any:
-    flush = False if extra.get("flush") is None else extra["flush"]
-    if not is_one_bool(flush):
-        raise TypeError(Check("accumulate").fault("flush", "one bool", flush, "flush=i == last"))
-    return flush
 
 
 def _weight(extra: Mapping[str, Any], dtype: Any) -> jax.Array:

@@ -10,7 +10,7 @@ from jax.sharding import NamedSharding
 from jax.tree_util import DictKey, GetAttrKey
 
 from optx._base.boxes import boxed_like
-from optx._base.numerics import cast, increment, keep, zero_count
+from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, find, is_trainable, leaf_name, names
 from optx._core.entry import as_stage, transformation
@@ -92,7 +92,7 @@ class _Compact(Stage):
         def first(params: Tree) -> Any:
             state, arrays = self.inner.init(params, frozen), by_key(params)
             found = slots(state, params)
-            if all(foreign.is_known for foreign in find(state, Remembered)):
+            if arrays and all(foreign.is_known for foreign in find(state, Remembered)):
                 self._check_fields(found)
             nodes = []
             for slot in found:
@@ -118,7 +118,10 @@ class _Compact(Stage):
         chosen = {i: slot for i, slot in enumerate(found) if self._format(slot)}
         for slot in chosen.values():
             self._check_format(slot)
-        nodes = [_loaded(slot) if i in chosen else slot.node for i, slot in enumerate(found)]
+        params, nodes = by_key(ctx.given), [slot.node for slot in found]
+        for i, slot in chosen.items():
+            like = params[slot.param] if slot.param in params else params
+            nodes[i] = _loaded(slot, scalar_dtype(like))
         flow, new = self.inner.run(flow, with_nodes(state.inner, nodes), ctx)
 
         nodes = [slot.node for slot in slots(new, ctx.given)]
@@ -167,6 +170,11 @@ class _Compact(Stage):
                     f"compact: state{leaf_name(slot.path)} is complex, for which there is no "
                     "compact format. Send complex leaves to another group with partition."
                 )
+            if any(type(node).__name__ == "ScaleByRStdDevState" for node in slot.holders):
+                raise ValueError(
+                    "compact: centered RMSprop takes the root of nu - mu**2, and rounding either "
+                    "could make that negative. Use centered=False, or leave both in float32."
+                )
             if (name := format_of(slot.stored)) != "float32":
                 raise ValueError(
                     f"compact: inner stores state{leaf_name(slot.path)} in {name} already. Leave "
@@ -188,11 +196,13 @@ def _mesh_sharding(x: Any) -> NamedSharding | None:
     return sharding if is_automatic else None
 
 
-def _loaded(slot: Slot) -> Any:
-    """A slot's value in float32, in the box that `inner` gave it."""
-    return boxed_like(getattr(slot.node, "codes", slot.node), load(slot.stored))
+def _loaded(slot: Slot, dtype: Any) -> Any:
+    """A slot's value in the dtype and the box that `inner` gave it."""
+    return boxed_like(getattr(slot.node, "codes", slot.node), cast(load(slot.stored), dtype))
 
 
 @jax.jit
 def _stored(value: jax.Array, old: Stored, seed: Any, ok: jax.Array | None) -> Stored:
+    if value.dtype != jnp.float32:  # A finite float64 must not be stored as an inf.
+        value = jnp.where(jnp.isinf(value), value, jnp.clip(value, -3e38, 3e38))
     return store(cast(value, jnp.float32), old, noise(value.shape, seed)[0], ok)

@@ -127,3 +127,18 @@ def test_explain_tells_micro_batches_from_updates():
     first, second, *_ = optx.explain(state, 0.0).splitlines()
     assert first == "26 micro-batches taken, 1 skipped. 6 updates made, 2 waiting for the next."
     assert "2 good micro-batches ago" in second
+
+
+def test_flush_makes_no_update_from_a_window_of_no_weight():
+    tx = optx.accumulate(optx.adamw(1.0), 3)
+    update, state = tx.update(0.0, tx.init(1.0), 1.0, batch_weight=0, flush=True)
+    assert (update, state.inner.count) == (0, 0)
+
+
+def test_workers_flush_together_if_only_one_has_examples():
+    tx = optx.accumulate(optx.dgc(momentum=0, axis_name="x"), 3)
+    step = lambda grad, weight: tx.update(grad, tx.init(0.0), batch_weight=weight, flush=True)[0]
+    assert jax.vmap(step, axis_name="x")(jnp.array([0.0, 4]), jnp.array([0.0, 1])).tolist() == [
+        2,
+        2,
+    ]

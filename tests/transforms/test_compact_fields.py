@@ -198,6 +198,7 @@ def test_an_init_that_needs_real_arrays_still_works():
         (optx.chain(optx.skip_spikes()), {"history": "bfloat16"}, "no field named 'history'"),
         (optx.adam(state_dtype="int8"), {"mu": "int8"}, "in int8 already"),
         (optax.adam(1, mu_dtype="bfloat16"), {"mu": "int8"}, "in bfloat16 already"),
+        (optax.rmsprop(1, centered=True), {"nu": "bfloat16"}, "could make that negative"),
         (optax.adamw(1), {"mu": "float16"}, "mu must be 'bfloat16' or 'int8', got 'float16'"),
         (optax.adamw(1), {"mu": None}, "mu must be 'bfloat16' or 'int8', got None"),
         (optax.adamw(1), {}, "name a field"),

@@ -18,7 +18,9 @@ from optx._storage.moments import Stored, load, nearest
 from optx._storage.slots import Key, Slot, by_key, slots, with_nodes
 from optx._training.convert.parts import COUNT, Matching, Part, Place
 
-_NOT_MOMENTS = "MasterState", "AccumulateState", "NormsState"
+# For each state that collects micro-batches, the field that is 0 while it has none.
+_WINDOWS = {"AccumulateState": "weight", "MultiStepsState": "mini_step"}
+_NOT_MOMENTS = "MasterState", "NormsState", *_WINDOWS
 
 
 def convert_state(state: Any, tx: Any, params: Tree) -> Any:
@@ -220,10 +222,10 @@ def _losses(matching: Matching, keys: set[Key]) -> Iterator[str]:
 def _why_missed(part: Part, place: Place, restarted: set[Any], keys: set[Key]) -> str | None:
     """Why it matters that a slot is dropped. None if its leaf is frozen, or needs no state now."""
     field, param = place
-    if part.kind == "AccumulateState":
-        weight = next(slot.array for own, slot in part.slots.items() if own[0] == ("weight",))
-        if param in keys and jnp.any(weight):
-            return "so its micro-batches are lost. End the window first, with flush=True."
+    if part.kind in _WINDOWS:
+        held = next(s.array for own, s in part.slots.items() if own[0] == (_WINDOWS[part.kind],))
+        if param in keys and jnp.any(held):
+            return "so its micro-batches are lost. Convert right after an update instead."
     is_residual = part.kind == "DGCState" and field == ("v",)
     if is_residual and param in keys and jnp.any(part.slots[place].array):
         return "so the gradients that were not sent yet are lost."
@@ -232,5 +234,8 @@ def _why_missed(part: Part, place: Place, restarted: set[Any], keys: set[Key]) -
     if param not in keys:
         return "as params has no such leaf. Other leaves start fresh, so check for a renamed one."
     if param in restarted:
-        return "which has another kind of moment for that leaf. That one starts fresh."
+        return (
+            "which has another kind of moment for that leaf. That one starts fresh, and so do a "
+            "new Adam's count and schedule."
+        )
     return None

@@ -27,6 +27,22 @@ _KINDS = {
     "ScaleByScheduleState": "ScheduleState",
     "DGCWorkerState": "DGCState",
 }
+_FIELDS = {
+    ("ScaleByAmsgradState", "nu_max"): "corrected nu_max",  # Ours is taken before bias correction.
+    ("MultiStepsState", "gradient_step"): "count",
+}
+# These keep nothing for a parameter, though an array of theirs may have the shape of one.
+_GLOBAL = "SkipRecord", "LossScaleState", "SpikeState", "SkipIfState"
+# The count in these is that of the updates, and only a schedule reads it.
+_SCHEDULED = (
+    "ScheduleState",
+    "TraceState",
+    "CountedState",
+    "MultiStepsState",
+    "InjectHyperparamsState",
+    "InjectStatefulHyperparamsState",
+    "WrappedScheduleState",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -55,10 +71,9 @@ def parts(state: Any, params: Tree) -> list[Part]:
     for slot in slots(state, params):
         kind, depth = _owner(slot)
         path, field = slot.path[:depth], names(slot.fields[depth:])
-        if kind == "ScaleByAmsgradState" and field == ("nu_max",):
-            field = ("corrected nu_max",)  # Unlike ours, it is a maximum after bias correction.
+        field = tuple(_FIELDS.get((kind, name), name) for name in field)
         part = found.setdefault(path, Part(_KINDS.get(kind, kind), path))
-        part.slots[field, slot.param] = slot
+        part.slots[field, None if kind in _GLOBAL else slot.param] = slot
     return list(found.values())
 
 
@@ -124,7 +139,7 @@ class Matching:
             if place[1] is not None:
                 continue
             candidates = [old for old in partners if place in old.slots]
-            if place == COUNT and not candidates and (carried or not part.per_parameter):
+            if place == COUNT and not candidates and (carried or part.kind in _SCHEDULED):
                 candidates = self._counters(part)
             if candidates:
                 _check_agree(slot, place, candidates)
@@ -149,7 +164,9 @@ class Matching:
 
     def _counters(self, part: Part) -> list[Part]:
         """The old parts that know the update count, for a schedule that has none of its own."""
-        counters = [old for old in self._near(part) if COUNT in old.slots]
+        # Another count may be a position in a window, unless it goes with moments.
+        counts_updates = lambda old: old.kind in _SCHEDULED or old.per_parameter
+        counters = [old for old in self._near(part) if COUNT in old.slots and counts_updates(old)]
         schedules = [old for old in counters if old.kind == "ScheduleState"]
         # `dgc` counts from the start of its ramp, which may have come later.
         return schedules or [old for old in counters if old.kind != "DGCState"] or counters
