@@ -20,11 +20,7 @@ SETTINGS = {
     "bfloat16 moments, 16 extra bits": ("bfloat16", 16),
     "int8 moments, 8 extra bits": ("int8", 8),
 }
-COMPILED = [
-    ("6 layers", SHAPES, range(3)),
-    ("25 layers", trees.transformer(25), range(1)),
-    ("Llama 7B, unstacked", trees.llama(), range(1)),
-]
+COMPILED = {"6 layers": SHAPES, "25 layers": trees.transformer(25), "Llama 7B": trees.llama()}
 
 
 def transform(setting, rate=1e-3, **options):
@@ -65,12 +61,12 @@ def compiling():
     rows = []
     for target, compile in targets.items():
         seconds(compile, Contender(optx.sgd(1.0)), [(2,)])  # This starts the compiler up.
-        for name, shapes, rounds in COMPILED:
-            each = [[seconds(compile, c, shapes) for c in contenders().values()] for _ in rounds]
-            wide, *others = zip(*each, strict=True)
-            ratios = (f"{ratio(own, wide):.2f}" for own in others)
-            rows.append((target, name, len(shapes), f"{statistics.median(wide):.1f}", *ratios))
-    header = "For", "Tree", "Leaves", "float32, s", "bfloat16 over that", "int8 over that"
+        for name, shapes in COMPILED.items():
+            wide, int8 = (seconds(compile, c, shapes) for c in list(contenders().values())[::2])
+            rows.append(
+                (target, name, len(shapes), *(f"{x:.1f}" for x in (wide, int8, int8 / wide)))
+            )
+    header = "For", "Tree", "Leaves", "float32, s", "int8, s", "int8 over float32"
     print_table("Trace and compile, with empty caches", header, rows)
 
 

@@ -17,6 +17,7 @@ from optx import amp
 from optx.amp._master import MasterState
 from tests import catalog
 from tests.helpers import (
+    FULL,
     assert_mostly_close,
     assert_no_update,
     assert_same_bits,
@@ -166,13 +167,17 @@ def test_the_catalogs_gates_veto_in_flax_and_equinox(name, host):
 
 @over(ALL, [("chain", "nadamw_int8", "master_weights_8")])
 @or_refused
-def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe):
+def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe, pytestconfig):
+    names = list(hosts.HOSTS)
+    if recipe in PAIRS and FULL and not pytestconfig.getoption("every_host"):
+        # The pairs take the hosts in turn, so each transform meets each host in both positions.
+        names = [names[sum(map(list(catalog.TRANSFORMS).index, recipe[1:])) % len(names)]]
     tx, expected = build(recipe, optx), tree(0)
     state = tx.init(expected)
     for i in range(hosts.STEPS):
         expected, state = step_fn(tx)(expected, state, gradients(i, state))
-    for name, train in hosts.HOSTS.items():
-        params, holder = train(tx, tree(0), gradients)
+    for name in names:
+        params, holder = hosts.HOSTS[name](tx, tree(0), gradients)
         assert optx.report(holder)[:2] == (hosts.STEPS, 0), name
         for key, leaf in expected.items():
             assert params[key].dtype == leaf.dtype, name
