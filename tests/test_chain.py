@@ -160,6 +160,10 @@ def test_the_step_needs_no_copy_of_the_tree(dtype, clip):
     # A conditional makes a GPU's host wait. A CPU has one, which picks the sum for a tiny scale.
     for platform in ("cpu", "cuda"):
         text = traced.lower(lowering_platforms=(platform,)).as_text()
+        # jax 0.10 leaves the choice of platform in the text, as a branch on a constant.
+        text = re.sub(
+            r'(%\w+) = stablehlo.constant .*\n.*"stablehlo.case"\(\1\)(.*\n){6}', "", text
+        )
         branches = re.search(r"stablehlo\.(if|while)|^ *\}, \{$", text, re.M)
         assert bool(branches) == (platform == "cpu")
     assert Program.of(compiled).count("conditional") == 1
