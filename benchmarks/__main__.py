@@ -6,6 +6,7 @@ import sys
 NAMES = [
     "step",
     "auto_cast",
+    "float8",
     "dgc",
     "compact",
     "any_optimizer",

@@ -6,6 +6,7 @@ from functools import partial
 import jax
 import jax.numpy as jnp
 import numpy as np
+from scipy.special import log_softmax
 
 import optx
 from benchmarks import harness, models
@@ -22,18 +23,18 @@ def _halved(params, dtype="float16"):
     return optx.amp.decorate(params, optx.chain(), level="O2", dtype=dtype, master_weights=False)[0]
 
 
-def _trainer(loss, steps, dtype=None, level=None):
+def trainer(loss, steps, dtype=None, level=None, **options):
     """A function from initial parameters and stacked batches to trained float32 parameters."""
     rate = optx.warmup_cosine(3e-3, steps // 10, steps)
     scale = [optx.amp.dynamic_loss_scale(2.0**12)] if dtype == "float16" else []
     plain = optx.chain(*scale, optx.clip_by_global_norm(1.0), optx.adam(rate))
     if dtype:
-        loss = auto_cast(loss, dtype=dtype, level=level)
+        loss = auto_cast(loss, dtype=dtype, level=level, **options)
 
     @jax.jit
     def train(params, batches):
         tx = plain
-        if dtype:
+        if level == "O2":
             params, tx = optx.amp.decorate(params, plain, level=level, dtype=dtype)
 
         def step(carry, batch):
@@ -66,7 +67,7 @@ def training():
         ]
         plain, *mixed = (
             np.array([evaluate(train(*start)) for start in starts])
-            for train in (_trainer(loss, steps, *setting) for setting in [(), *SETTINGS])
+            for train in (trainer(loss, steps, *setting) for setting in [(), *SETTINGS])
         )
         gaps = (max(finals / plain - 1, key=abs) for finals in mixed)
         spread = f"{np.ptp(plain) / plain.mean():.1%}"
@@ -80,28 +81,55 @@ def training():
     )
 
 
+def _renamed(params):
+    """GPT-2's parameters under the names of `models.init_transformer`."""
+    dense = lambda layer: {"w": layer["weight"], "b": layer["bias"]}
+    norm = lambda layer: {"scale": layer["weight"], "shift": layer["bias"]}
+    layers = {"qkv": "attn.c_attn", "out": "attn.c_proj", "up": "mlp.c_fc", "down": "mlp.c_proj"}
+    blocks = [
+        {new: dense(block[old]) for new, old in layers.items()}
+        | {"norm1": norm(block["ln_1"]), "norm2": norm(block["ln_2"])}
+        for block in params["h"]
+    ]
+    ends = {"embed": params["wte"], "position": params["wpe"], "norm": norm(params["ln_f"])}
+    return ends | {"blocks": blocks}
+
+
 def pretrained():
     from examples import gpt2
 
     params, config, tokenizer = gpt2.load()
     tokens = gpt2.sample_tokens(tokenizer, rows=4, length=128)
-    loss = partial(gpt2.loss, config=config)
-    runs = {"float32": (loss, params)}
-    for dtype, level in SETTINGS:
-        held = _halved(params, dtype) if level == "O2" else params
-        runs[f"auto_cast, {dtype} {level}"] = auto_cast(loss, dtype=dtype, level=level), held
-    runs["everything cast to float16"] = loss, jax.tree.map(lambda p: p.astype("float16"), params)
-    losses = {name: float(jax.jit(fn)(held, tokens)) for name, (fn, held) in runs.items()}
-    rows = [
-        [
-            name,
-            f"{losses[name]:.4f}",
-            f"{losses[name] - losses['float32']:+.4f}",
-            f"{describe(fn, held, tokens).low_share:.0%}",
-        ]
-        for name, (fn, held) in runs.items()
-    ]
-    header = ["run", "loss", "against float32", "matmul FLOPs low"]
+    inputs, labels = tokens[:, :-1], tokens[:, 1:]
+    logits = partial(gpt2.forward, config=config)
+    runs = {"float32": (logits, params)}
+    for dtype in ("float16", "bfloat16"):
+        by_hand = partial(models.logits_cast_by_hand, heads=config["n_head"], dtype=dtype)
+        half = _halved(params, dtype)
+        runs |= {
+            f"{dtype} O1": (auto_cast(logits, dtype=dtype), params),
+            f"{dtype} by hand, float32 stream": (partial(by_hand, stream="f4"), _renamed(params)),
+            f"{dtype} O2": (auto_cast(logits, dtype=dtype, level="O2"), half),
+            f"{dtype} by hand, all half": (by_hand, _renamed(half)),
+        }
+    runs["everything cast to float16"] = logits, jax.tree.map(jnp.float16, params)
+    float8 = partial(auto_cast, dtype="float8", min_float8_dim=inputs.size)
+    runs["float8"] = float8(lambda *args: jax.nn.log_softmax(logits(*args))), params
+    runs["float8, the output layer too"] = float8(logits), params
+
+    rows, exact = [], None
+    for name, (fn, held) in runs.items():
+        # Left alone, XLA drops roundings at will, so the figures would depend on its fusions.
+        strict = jax.jit(fn, compiler_options={"xla_allow_excess_precision": False})
+        own = log_softmax(np.asarray(strict(held, inputs), np.float64), axis=-1)
+        exact = own if exact is None else exact
+        table = describe(fn, held, inputs)
+        loss = -np.take_along_axis(own, labels[..., None], axis=-1).mean()
+        divergence = (np.exp(exact) * (exact - own)).sum(-1).mean()
+        same = np.mean(own.argmax(-1) == exact.argmax(-1))
+        shares = f"{table.low_share:.0%}", f"{table.float8_share:.0%}"
+        rows.append([name, f"{loss:.4f}", f"{divergence:.2e}", f"{same:.1%}", *shares])
+    header = ["run", "loss", "KL a token", "same top token", "matmul FLOPs low", "in float8"]
     harness.print_table("distilgpt2 on 4 passages of 128 tokens", header, rows)
 
 
@@ -118,10 +146,10 @@ def _large_transformers(layers):
     loss, by_hand = partial(models.transformer_loss, heads=12), partial(BY_HAND, heads=12)
     return {
         "float32": (loss, full, batch),
-        "by hand, float32 parameters": (by_hand, full, batch),
-        "auto_cast O1": (auto_cast(loss), full, batch),
-        "by hand, float16 parameters": (by_hand, half, batch),
-        "auto_cast O2": (auto_cast(loss, level="O2"), half, batch),
+        "O1": (auto_cast(loss), full, batch),
+        "by hand, float32 stream": (partial(by_hand, stream="float32"), full, batch),
+        "O2": (auto_cast(loss, level="O2"), half, batch),
+        "by hand, all half": (by_hand, half, batch),
     }
 
 

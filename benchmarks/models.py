@@ -1,10 +1,11 @@
 """Small float32 models in plain JAX, and data for them that needs no download.
 
 Each model is `init(key, ...) -> params` and `loss(params, batch) -> scalar`, where a batch is
-`(inputs, labels)`. Only the last, which is cast by hand, mentions a dtype.
+`(inputs, labels)`. Only the one that is cast by hand mentions half precision.
 """
 
 import math
+from functools import partial
 from itertools import pairwise
 from pydoc_data.topics import topics
 
@@ -164,25 +165,72 @@ def transformer_loss(params, batch, *, heads=4):
     return cross_entropy(normalize(params["norm"], x) @ params["embed"].T, labels)
 
 
-def transformer_loss_cast_by_hand(params, batch, *, heads=4):
-    """`transformer_loss` as people cast it: all float16, but for norms and softmaxes."""
+def logits_cast_by_hand(params, tokens, *, heads=4, dtype="float16", stream=None):
+    """The transformer as an expert casts it: in `dtype`, but for norms, softmaxes and logits.
+
+    `stream` is the dtype of the residual stream, if that is not `dtype`.
+    """
 
     def dense(layer, x):
-        return x @ layer["w"].astype(x.dtype) + layer["b"].astype(x.dtype)[None, None]
+        return x @ layer["w"].astype(dtype) + layer["b"].astype(dtype)[None, None]
 
     def norm(layer, x):
-        return normalize(layer, x.astype("float32")).astype(x.dtype)
+        return normalize(layer, x.astype("float32")).astype(dtype)
 
-    tokens, labels = batch
     rows, length = tokens.shape
     causal = jnp.tril(jnp.ones((length, length), bool))[None, None]
-    x = (params["embed"][tokens] + params["position"][None, :length]).astype("float16")
+    x = (params["embed"][tokens] + params["position"][None, :length]).astype(stream or dtype)
     for block in params["blocks"]:
         qkv = dense(block["qkv"], norm(block["norm1"], x))
         q, k, v = (part.reshape(rows, length, heads, -1) for part in jnp.split(qkv, 3, axis=-1))
-        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
-        weights = jax.nn.softmax(jnp.where(causal, scores.astype("float32"), -1e9)).astype(x.dtype)
-        x = x + dense(block["out"], jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape))
-        x = x + dense(block["down"], jax.nn.gelu(dense(block["up"], norm(block["norm2"], x))))
-    logits = norm(params["norm"], x) @ params["embed"].astype(x.dtype).T
-    return cross_entropy(logits.astype("float32"), labels)
+        scores = _in_float32("bqhd,bkhd->bhqk", q, k) / math.sqrt(q.shape[-1])
+        weights = jax.nn.softmax(jnp.where(causal, scores, -1e9)).astype(dtype)
+        attended = jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape)
+        x = x + dense(block["out"], attended).astype(x.dtype)
+        hidden = jax.nn.gelu(dense(block["up"], norm(block["norm2"], x)))
+        x = x + dense(block["down"], hidden).astype(x.dtype)
+    return _in_float32("btd,vd->btv", norm(params["norm"], x), params["embed"].astype(dtype))
+
+
+@partial(jax.custom_jvp, nondiff_argnums=(0,))
+def _in_float32(spec, a, b):
+    """A product of half-precision arrays with a float32 result, and a half-precision derivative."""
+    return jnp.einsum(spec, a, b, preferred_element_type="float32")
+
+
+@_in_float32.defjvp
+def _in_float32_jvp(spec, primals, tangents):
+    slope = jax.jvp(partial(jnp.einsum, spec), primals, tangents)[1]
+    return _in_float32(spec, *primals), slope.astype("float32")
+
+
+def transformer_loss_cast_by_hand(params, batch, **options):
+    return cross_entropy(logits_cast_by_hand(params, batch[0], **options), batch[1])
+
+
+def init_llama_layer(key, *, width=4096, hidden=14336, groups=4):
+    """A layer with the shape of Llama 3 8B's, where `groups` query heads share a key head."""
+    shapes = {"q": (width, width), "k": (width, width // groups), "v": (width, width // groups)}
+    shapes |= {"o": (width, width), "gate": (width, hidden), "up": (width, hidden)}
+    shapes |= {"down": (hidden, width)}
+    keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
+    weights = {n: jax.random.normal(keys[n], s) / math.sqrt(s[0]) for n, s in shapes.items()}
+    return weights | {"norm1": jnp.ones(width), "norm2": jnp.ones(width)}
+
+
+def llama_layer(params, x, *, head=128):
+    def norm(scale, x):
+        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-5) * scale[None, None]
+
+    def rotate(x):
+        angles = jnp.arange(x.shape[1], dtype="f")[:, None] * rates[None]
+        cos, sin = (f(angles)[None, :, None] for f in (jnp.cos, jnp.sin))
+        a, b = jnp.split(x, 2, axis=-1)
+        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
+
+    rates, h = np.float32(5e5 ** -np.linspace(0, 1, head // 2)), norm(params["norm1"], x)
+    q, k, v = ((h @ params[name]).reshape(*x.shape[:2], -1, head) for name in "qkv")
+    attended = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
+    x = x + attended.reshape(x.shape) @ params["o"]
+    h = norm(params["norm2"], x)
+    return x + (jax.nn.silu(h @ params["gate"]) * (h @ params["up"])) @ params["down"]

@@ -4,11 +4,12 @@ Linen's box is `Partitioned` and NNX's is `Variable`. Each is a pytree node with
 carry a sharding annotation: the name of a mesh axis, or None, for each axis of the array.
 """
 
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
 
-from optx._base.trees import Path, Tree, names
+from optx._base.trees import Path, Tree, names, paths
 
 T = TypeVar("T")
 
@@ -74,3 +75,46 @@ def replicated_along(box: Any, axis: int) -> Any:
         elif spec:
             box.set_metadata(key, cleared(spec))
     return box
+
+
+def non_parameters(model: Tree) -> set[Path]:
+    """The paths of the leaves that Flax marks as something other than parameters.
+
+    In NNX those are outside any `Param`, and in Linen they are in the collections beside "params".
+    """
+    if isinstance(model, Mapping) and isinstance(model.get("params"), Mapping):
+        return {path for path in paths(model) if path[0].key != "params"}
+    if _is_flax(model, "Param") or jax.tree_util.all_leaves([model]):
+        return set()
+    if is_nnx_box(model) or _is_flax(model, "Module"):
+        nodes = jax.tree.leaves_with_path(model, lambda node: _is_flax(node, "Param"))
+        return {path for path, node in nodes if not _is_flax(node, "Param")}
+    children = jax.tree.leaves_with_path(model, lambda node: node is not model)
+    return {start + path for start, child in children for path in non_parameters(child)}
+
+
+def _is_flax(node: Any, name: str) -> bool:
+    return any(c.__name__ == name and c.__module__.startswith("flax.") for c in type(node).__mro__)
+
+
+def with_aliases(tree: Tree, chosen: set[Path]) -> set[Path]:
+    """`chosen`, and the other paths that lead to the same NNX variables."""
+    nodes = jax.tree.leaves_with_path(tree, is_nnx_box)
+    inside = [(id(x), {at + path for path in paths(x)}) for at, x in nodes if is_nnx_box(x)]
+    reached = {box for box, own in inside if own & chosen}
+    return chosen.union(*(own for box, own in inside if box in reached))
+
+
+def shared_like(model: Tree, copy: Tree) -> Tree:
+    """`copy`, a `jax.tree.map` of `model`, with the NNX variables and modules shared again."""
+    made: dict[tuple[int, ...], tuple[Any, Any]] = {}  # Holding the old node keeps its id unique.
+
+    def visit(old: Any, new: Any) -> Any:
+        if is_nnx_box(old) or jax.tree_util.all_leaves([old]):
+            return made.setdefault((id(old),), (old, new))[1] if is_nnx_box(old) else new
+        olds, structure = jax.tree.flatten(old, lambda node: node is not old)
+        children = list(map(visit, olds, jax.tree.leaves(new, lambda node: node is not new)))
+        key = id(old), *map(id, children)
+        return made.setdefault(key, (old, structure.unflatten(children)))[1]
+
+    return visit(model, copy)

@@ -18,7 +18,7 @@ _LISTED = 8
 
 _CHECK_THE_MODEL = (
     "look for NaN in the batch, and for log(0) or 0/0 in the model. If the forward pass overflows "
-    "float16, as attention logits can, no loss scale can cure it: run that part under "
+    "float16, as a large activation can, no loss scale can cure it: run that part under "
     "optx.amp.full_precision(), or use bfloat16."
 )
 _CHECK_THE_STAGES = "check the schedules, and any stage that divides or takes a root."

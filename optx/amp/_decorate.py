@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.typing import DTypeLike
 
-from optx._base.boxes import leaf_key
+from optx._base.boxes import leaf_key, non_parameters, shared_like, with_aliases
 from optx._base.checks import Check
 from optx._base.labels import is_function, masked_out
 from optx._base.numerics import cast, widen
@@ -38,12 +38,14 @@ def decorate(
 
     Args:
         params: One model's parameters, or a list of them. float64 and integers are left alone.
+            Of a Flax model only the parameters are cast, and those that it shares stay shared.
         tx: A transform, or a list with one for each model. If it has `master_weights` already,
             such as with `extra_bits`, those are used.
         level: "O1" for float32 parameters, or "O2" for half-precision ones.
         dtype: float16 or bfloat16.
         keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
-            default those of rank below 2, such as biases and the scales of norms.
+            default those of rank below 2, such as biases and the scales of norms. Layers that are
+            stacked for a `scan` have one more axis, so name theirs here.
         master_weights: Whether to add master weights. Without them small updates are lost.
 
     Examples:
@@ -55,7 +57,7 @@ def decorate(
         True
     """
     check_level("decorate", level)
-    half = half_dtype("decorate", dtype)
+    half = half_dtype("decorate", dtype, "Under auto_cast with float8, use bfloat16 here.")
     master_weights = Check("decorate").flag("master_weights", master_weights)
     several = type(tx) in (list, tuple)
     if several and (type(params) not in (list, tuple) or len(params) != len(tx)):
@@ -66,8 +68,9 @@ def decorate(
     if level == "O1":
         return params, tx
 
-    kept = _kept(trainable(params), keep_float32)
+    kept = with_aliases(params, _kept(trainable(params), keep_float32) | non_parameters(params))
     narrow = jax.tree.map_with_path(lambda p, x: x if p in kept else _cast(p, x, half), params)
+    narrow = shared_like(params, narrow)
     if not master_weights:
         return narrow, tx
     originals = jax.tree.map(_original, params, narrow)

@@ -120,7 +120,7 @@ class _Compact(Stage):
             self._check_format(slot)
         params, nodes = by_key(ctx.given), [slot.node for slot in found]
         for i, slot in chosen.items():
-            like = params.get(slot.param, params)
+            like = params if slot.param is None else params.get(slot.param, params)
             nodes[i] = _loaded(slot, scalar_dtype(like))
         flow, new = self.inner.run(flow, with_nodes(state.inner, nodes), ctx)
 

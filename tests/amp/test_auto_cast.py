@@ -7,7 +7,7 @@ import pytest
 from jax import lax
 
 from optx.amp import auto_cast, full_precision
-from tests.amp.traced import assert_close, dtypes, find, matmuls, normal
+from tests.amp.traced import assert_close, dtypes, find, matmuls, normal, results
 
 X, W, B = normal(4, 8), normal(8, 8, seed=1) / 3, normal(8, seed=2)
 F16, F32 = "float16", "float32"
@@ -21,17 +21,18 @@ def linear(x, w, b):
 
 @levels
 @halves
-def test_a_matmul_rounds_its_inputs_and_its_result(dtype, level):
+def test_a_matmul_rounds_its_inputs_and_a_result_that_is_not_returned(dtype, level):
     rounded = lambda a: np.asarray(a).astype(jnp.dtype(dtype)).astype(np.float64)
-    result = auto_cast(jnp.matmul, dtype=dtype, level=level)(X, W)
-    assert result.dtype == F32
-    np.testing.assert_array_equal(result, rounded(rounded(X) @ rounded(W)))
+    product = rounded(X) @ rounded(W)
+    cast = lambda fn: auto_cast(fn, dtype=dtype, level=level)(X, W)
+    assert_close(cast(jnp.matmul), product.astype(F32), 1e-6)
+    np.testing.assert_array_equal(cast(lambda x, w: (x @ w).max(0)), rounded(product).max(0))
 
 
 @levels
 @halves
 def test_a_linear_layer_is_low_inside_the_region(dtype, level):
-    fn = auto_cast(lambda *a: jnp.tanh(linear(*a)), dtype=dtype, level=level)
+    fn = auto_cast(lambda *a: jnp.tanh(linear(*a)).sum(), dtype=dtype, level=level)
     for op in ("dot_general", "add", "tanh"):
         assert dtypes(op, fn, X, W, B) == [dtype]
 
@@ -54,7 +55,7 @@ def test_a_convolution_is_low_forward_and_backward(level):
 
 def test_a_ragged_matmul_is_low():
     fn = lambda x, w: lax.ragged_dot(x, w, jnp.array([1, 3]))
-    assert dtypes("ragged_dot_general", auto_cast(fn), X, normal(2, 8, 3)) == [F16]
+    assert matmuls(auto_cast(fn), X, normal(2, 8, 3), name="ragged_dot_general") == [F16]
 
 
 @levels
@@ -88,7 +89,7 @@ def test_a_positional_encoding_does_not_hold_later_matmuls_in_float32(level, exp
 
 
 def test_o2_narrows_arrays_but_not_running_statistics():
-    fn = auto_cast(lambda a: 0.75 * a, level="O2")
+    fn = auto_cast(lambda a: (0.75 * a).max(), level="O2")
     assert (dtypes("mul", fn, X), dtypes("mul", fn, B)) == ([F16], [F32])
 
 
@@ -98,7 +99,7 @@ def test_a_precision_that_the_author_set_is_kept():
         assert matmuls(fn, X, W) == [F32]
     assert set(matmuls(auto_cast(jax.scipy.linalg.expm), W)) == {F32}
     wide = lambda x, w: jnp.matmul(x.astype(F16), w.astype(F16), preferred_element_type=F32)
-    assert matmuls(auto_cast(wide), X, W) == ["float16+float32"]
+    assert (matmuls(auto_cast(wide), X, W), results(auto_cast(wide), X, W)) == ([F16], [F32])
 
 
 @levels
@@ -145,7 +146,7 @@ def test_a_fully_masked_row_stays_finite(masking, big, dtype, level):
 @levels
 def test_a_constant_narrows_only_if_it_fits(level):
     def scaled(constant):
-        return dtypes("mul", auto_cast(lambda x, w: (x @ w) * constant(), level=level), X, W)
+        return dtypes("mul", auto_cast(lambda x, w: (x @ w * constant()) @ w, level=level), X, W)
 
     assert scaled(lambda: 0.5) == scaled(lambda: 1 / jnp.sqrt(64)) == [F16]
     for constant in (1e-12, 1e5, 1 - 1e-7):
@@ -273,10 +274,10 @@ def test_full_precision_decorates_and_reaches_into_calls():
 
 
 @pytest.mark.parametrize("options", [{"dtype": "bfloat16"}, {"custom_black_list": ["matmul"]}])
-def test_the_cures_for_logits_beyond_float16(options):
-    attend = lambda q: jax.nn.softmax(q @ q.T)
-    assert np.isnan(auto_cast(attend)(300 * X)).any()
-    assert np.isfinite(auto_cast(attend, **options)(300 * X)).all()
+def test_the_cures_for_a_hidden_result_beyond_float16(options):
+    fn = lambda q: (q @ q.T) @ q
+    assert not np.isfinite(auto_cast(fn)(300 * X)).all()
+    assert np.isfinite(auto_cast(fn, **options)(300 * X)).all()
 
 
 @pytest.mark.parametrize(

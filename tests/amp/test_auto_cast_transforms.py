@@ -10,7 +10,7 @@ from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 
 from optx.amp import auto_cast
-from tests.amp.traced import assert_close, dtypes, find, matmuls, normal
+from tests.amp.traced import assert_close, dtypes, find, matmuls, normal, saved_bytes
 
 X, W = normal(8, 4), normal(4, 4, seed=1) / 2
 F16, F32 = "float16", "float32"
@@ -30,11 +30,6 @@ def gradient(fn):
 
 def sharded(fn):
     return jax.shard_map(fn, mesh=mesh(), in_specs=(P(), P("data")), out_specs=P("data"))
-
-
-def saved_bytes(fn, *args):
-    pull_back = jax.eval_shape(lambda *a: jax.vjp(fn, *a)[1], *args)
-    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pull_back))
 
 
 TRANSFORMS = {

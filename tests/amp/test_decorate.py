@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 
 import optx
 from optx import amp
@@ -79,6 +79,71 @@ def test_a_list_of_models():
             assert_same_bits(amp.master_params(either.init(half), half), model)
 
 
+class Tied(nnx.Module):
+    """Two layers share a weight, and one layer has two names."""
+
+    def __init__(self):
+        self.first, self.second = (nnx.Linear(8, 8, rngs=nnx.Rngs(i)) for i in range(2))
+        self.second.kernel, self.again = self.first.kernel, self.first
+        self.frequencies = nnx.Variable(1e-4 ** jnp.linspace(0, 1, 8)[None])
+        self.table = jnp.full((2, 8), 1 / 3)
+        self.adapter = nnx.LoRAParam(jnp.eye(8) / 3)
+
+    def __call__(self, x):
+        return self.second(jnp.tanh(self.first(x))) @ self.adapter[...] * self.frequencies[...]
+
+
+@pytest.mark.lenient
+def test_a_shared_parameter_stays_shared_and_trains_as_one():
+    def train(model, tx):
+        optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
+        loss = amp.auto_cast(lambda m: jnp.square(m(jnp.eye(8))).sum(), level="O2")
+        for _ in range(3):
+            optimizer.update(model, nnx.grad(loss)(model))
+        return model
+
+    half = train(*amp.decorate(Tied(), optx.sgd(0.1), level="O2"))
+    assert half.first.kernel is half.second.kernel
+    assert half.again is half.first
+    assert half.first.kernel.dtype == jnp.float16
+    expected = train(Tied(), optx.sgd(0.1)).first.kernel[...]
+    assert np.abs(expected - Tied().first.kernel[...]).max() > 0.01
+    assert_close(half.first.kernel[...], expected, atol=1e-3)
+
+
+def test_a_shared_parameter_is_kept_by_either_of_its_names():
+    keep = lambda path, _: "second" in jax.tree_util.keystr(path)
+    half, _ = amp.decorate(Tied(), optx.adam(), level="O2", keep_float32=keep)
+    assert (half.first.kernel.dtype, half.first.bias.dtype) == (jnp.float32, jnp.float16)
+
+
+def test_one_array_under_two_names_becomes_two_that_can_be_donated():
+    half, _ = amp.decorate([{"w": jnp.eye(2)}] * 2, optx.adam(), level="O2")
+    assert half[0]["w"] is not half[1]["w"]
+
+
+@pytest.mark.parametrize("keep", [None, False])
+def test_only_the_parameters_of_an_nnx_model_are_cast(keep):
+    model = Tied()
+    (half, state), _ = amp.decorate(
+        [model, nnx.state(model)], optx.adam(), level="O2", keep_float32=keep
+    )
+    assert half.adapter.dtype == state["adapter"].dtype == jnp.float16
+    assert_same_bits([half.frequencies, state["frequencies"]], [model.frequencies] * 2)
+    assert_same_bits(half.table, model.table)
+    assert half.frequencies is not model.frequencies  # Or changing one model would change both.
+
+
+@pytest.mark.lenient
+def test_only_the_parameters_among_linens_collections_are_cast():
+    variables = linen.BatchNorm(False, axis=(1, 2)).init(jax.random.key(0), jnp.ones((2, 3, 4)))
+    half, _ = amp.decorate(variables, optx.adam(), level="O2")
+    assert dtypes(half) == {
+        "params": {"scale": "float16", "bias": "float16"},
+        "batch_stats": {"mean": "float32", "var": "float32"},
+    }
+
+
 def test_bad_input():
     params, tx = random_tree(), optx.adam()
     decorate = lambda params=params, tx=tx, **kw: amp.decorate(params, tx, **{"level": "O2"} | kw)
@@ -127,14 +192,14 @@ def test_three_steps_of_adam_with_a_scale_and_a_clip(level, dtype):
 
 
 @pytest.mark.parametrize("cure", [None, "full_precision", "bfloat16"])
-def test_attention_logits_past_float16(cure):
+def test_a_hidden_result_past_float16(cure):
     def attend(q, k):
-        return jax.nn.softmax(q @ k.T)
+        scores = q @ k.T
+        return (scores / scores.sum()) @ k
 
     def loss(w, x):
-        return (amp.full_precision()(attend) if cure == "full_precision" else attend)(x @ w, x)[
-            0, 0
-        ]
+        block = amp.full_precision()(attend) if cure == "full_precision" else attend
+        return block(x @ w, x)[0, 0]
 
     cast = amp.auto_cast(loss, dtype="bfloat16" if cure == "bfloat16" else "float16")
     tx = optx.chain(amp.dynamic_loss_scale(4), optx.adam())

@@ -15,7 +15,7 @@ X, W = jax.ShapeDtypeStruct((8, 4), "float32"), jax.ShapeDtypeStruct((4, 4), "fl
 
 def model(x, w):
     h = jax.nn.relu(x @ w)
-    h = jnp.where(h > 1, h, -1e9)
+    h = jnp.where(h > 0, h, -1e9)
     with full_precision():
         h = h @ w[:, :1]
     return jnp.exp(h).sum()
@@ -26,7 +26,7 @@ def line(fn, offset):
 
 
 def test_rows_give_the_line_the_dtype_and_the_reason():
-    jax.eval_shape(lambda h: jnp.where(h > 1, jax.nn.relu(h), -1e9), X)  # Fills JAX's caches.
+    jax.eval_shape(lambda h: jnp.where(h > 0, jax.nn.relu(h), -1e9), X)  # Fills JAX's caches.
     table = describe(auto_cast(model, dtype="bfloat16", custom_black_list=["exp"]), X, W)
     assert table.rows == [
         (line(model, 1), "bfloat16", "white list", 2 * 8 * 4 * 4, {"dot_general": 1}),

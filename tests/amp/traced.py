@@ -28,8 +28,21 @@ def dtypes(name, fn, *args):
     return [of(eqn) for eqn in find(name, fn, *args)]
 
 
-def matmuls(fn, *args):
-    return dtypes("dot_general", fn, *args)
+def matmuls(fn, *args, name="dot_general"):
+    """For each matmul in the program, the dtypes of its operands, joined by "+" if mixed."""
+    operands = ({v.aval.dtype.name for v in eqn.invars[:2]} for eqn in find(name, fn, *args))
+    return ["+".join(sorted(found)) for found in operands]
+
+
+def results(fn, *args):
+    """For each matmul in the program, the dtype of its result."""
+    return [eqn.outvars[0].aval.dtype.name for eqn in find("dot_general", fn, *args)]
+
+
+def saved_bytes(fn, *args):
+    """What `fn` keeps for its backward pass."""
+    pull_back = jax.eval_shape(lambda *a: jax.vjp(fn, *a)[1], *args)
+    return sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(pull_back))
 
 
 def normal(*shape, seed=0):

@@ -1,7 +1,8 @@
 """Mixed precision for any JAX function."""
 
 import functools
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
 from typing import ParamSpec, TypeVar
 
 import jax
@@ -9,16 +10,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+from optx._base.checks import Check
+from optx._base.jaxprs import opened
 from optx.amp._cast.interpreter import Interpreter
+from optx.amp._cast.needs import OUTPUT
 from optx.amp._cast.op_names import OpList, resolve
 from optx.amp._cast.plan import argument, plan
 from optx.amp._cast.policy import FLOAT32, Policy, check_level, half_dtype
-from optx.amp._cast.program import Value, castable
+from optx.amp._cast.program import Need, Program, castable
 from optx.amp._cast.scopes import mark
-from optx.amp._cast.tracing import Call, trace_as_float32
+from optx.amp._cast.source import Source, source
+from optx.amp._cast.tracing import Call
 
 P = ParamSpec("P")
 R = TypeVar("R")
+
+_MIN_FLOAT8_DIM = 1024
 
 
 def auto_cast(
@@ -29,20 +36,23 @@ def auto_cast(
     enable: bool = True,
     custom_white_list: OpList = (),
     custom_black_list: OpList = (),
+    min_float8_dim: int = _MIN_FLOAT8_DIM,
 ) -> Callable[P, R]:
     """Run `fn` in mixed precision, with a dtype chosen for each of its ops.
 
-    Matmuls and convolutions (the white list) run in `dtype`, forward and backward. Exponentials,
-    logarithms, powers and sums (the black list) run in float32, and so does the arithmetic on their
-    results. `level` decides the dtype of other arithmetic. Ops on float64 or integers, and ops that
-    have no rule, keep their dtypes. Outputs are never narrower than `fn`'s own, and each gradient
-    has the dtype of its argument. `describe` shows every choice.
+    Matmuls and convolutions (the white list) read their operands in `dtype`, forward and backward.
+    Their results stay in float32 on the way to a softmax, a choice, a logarithm, an angle or an
+    output. Exponentials, logarithms, powers and sums (the black list) run in float32, and so does
+    the arithmetic on their results. `level` decides the dtype of other arithmetic. Ops on float64
+    or integers, and ops that have no rule, keep their dtypes. Outputs are never narrower than
+    `fn`'s own, and each gradient has the dtype of its argument. `describe` shows every choice.
 
     Args:
         fn: A function that `jax.jit` could trace. Its arguments and results may be any pytrees,
-            even with leaves that are not arrays. Where possible, it is traced with float32 in place
-            of half-precision arguments.
-        dtype: The half-precision dtype: float16, which needs a loss scale to train, or bfloat16.
+            even with leaves that are not arrays. If all its floating arguments are half precision,
+            whatever it computes in float32 stays in float32.
+        dtype: float16, which needs a loss scale to train, bfloat16, or "float8". The last is
+            bfloat16, except that large matmuls run on 8-bit floats. It needs no loss scale.
         level: The optimization level, as in Paddle and NVIDIA's Apex. At "O1", arithmetic such as
             an addition takes the widest dtype among its inputs. At "O2" it runs in half precision,
             and the parameters are usually stored that way too; see `decorate`.
@@ -50,6 +60,8 @@ def auto_cast(
         custom_white_list: More ops to run in half precision: JAX primitives, their names, or the
             names that Paddle or torch gives them.
         custom_black_list: More ops to run in float32, named in the same ways.
+        min_float8_dim: A matmul of an (m, k) by a (k, n) matrix takes float8 only if all three
+            sizes reach this. For a smaller one, quantizing costs more time than it saves.
 
     Returns:
         A function with the signature of `fn`.
@@ -57,12 +69,13 @@ def auto_cast(
     Examples:
         >>> x, w = jnp.full((1, 2), 1 / 3), jnp.ones((2, 1))
         >>> y = optx.amp.auto_cast(jnp.matmul)(x, w)
-        >>> y.dtype.name, y.item()  # Computed in float16.
+        >>> y.dtype.name, y.item()  # From operands in float16.
         ('float32', 0.66650390625)
 
     Reference:
         Micikevicius et al. (2018), https://arxiv.org/abs/1710.03740. The levels and lists follow
-        `paddle.amp.auto_cast`, except that the black list holds at O2 as well.
+        `paddle.amp.auto_cast`, except that the black list holds at O2 as well. The float8 formats
+        are those of Micikevicius et al. (2022), https://arxiv.org/abs/2209.05433.
     """
     if not callable(fn):
         raise TypeError(
@@ -72,26 +85,60 @@ def auto_cast(
     check_level("auto_cast", level)
     if not isinstance(enable, bool | np.bool_):
         raise ValueError(f"auto_cast: enable must be True or False, got {enable!r}.")
-    policy = Policy(
-        half_dtype("auto_cast", dtype), level, *resolve(custom_white_list, custom_black_list)
-    )
+    low, least = _dtypes(dtype, min_float8_dim)
+    policy = Policy(low, level, *resolve(custom_white_list, custom_black_list), least)
 
     @functools.wraps(fn, updated=())
     def cast_fn(*args: P.args, **kwargs: P.kwargs) -> R:
         if not enable:
             with jax.named_scope(mark("disabled")):
                 return fn(*args, **kwargs)
-        jaxpr, inputs, finish = trace_as_float32(Call(fn, args, kwargs))
-        avals = map(jax.typeof, inputs)
-        program = plan(jaxpr, [argument(aval, castable(aval)) for aval in avals], policy)
+        found = source(Call(fn, args, kwargs), policy)
+        program, dtypes = _planned(found)
+        if names := sorted(set(_unreached(program))):
+            warnings.warn(
+                f"auto_cast cannot enter {' or '.join(names)}, so the matmuls inside stay in "
+                "float32. Apply auto_cast to the function inside, or put the call under "
+                "full_precision() if that is what you want.",
+                stacklevel=2,
+            )
         with jax.named_scope(mark("body")):
-            dtypes = [_output_dtype(value) for value in program.outputs]
-            outputs = Interpreter(policy, recompute=True).run(program, inputs, dtypes)
-        return finish(outputs)
+            interpreter = Interpreter(found.policy, recompute=True)
+            outputs = interpreter.run(program, found.traced.inputs, dtypes)
+        return found.traced.finish(outputs)
 
     return cast_fn
 
 
-def _output_dtype(value: Value) -> np.dtype | None:
-    """The dtype to return `value` in: as traced, or float32 if narrowing might damage it."""
-    return FLOAT32 if value.kind.wide else castable(value.aval)
+def _dtypes(dtype: DTypeLike, min_float8_dim: int) -> tuple[np.dtype, int | None]:
+    """The half-precision dtype, and the least size of a float8 matmul if there are to be any."""
+    least = Check("auto_cast").integer("min_float8_dim", min_float8_dim, 1, _MIN_FLOAT8_DIM)
+    if isinstance(dtype, str) and dtype == "float8":
+        return np.dtype(jnp.bfloat16), least
+    advice = "For 8-bit floats, give the string 'float8'. For float32, use enable=False."
+    low = half_dtype("auto_cast", dtype, advice)
+    if least != _MIN_FLOAT8_DIM:
+        raise ValueError(f"auto_cast: min_float8_dim is for dtype='float8', but dtype is {low}.")
+    return low, None
+
+
+def _planned(found: Source) -> tuple[Program, list[np.dtype | None]]:
+    """The program, and the dtypes to return its outputs in."""
+    jaxpr, inputs, _ = found.traced
+    kinds = [argument(aval, castable(aval)) for aval in map(jax.typeof, inputs)]
+    traced = [castable(atom.aval) for atom in opened(jaxpr).outvars]
+    if found.policy.narrowed:
+        traced = [None if dtype is None else FLOAT32 for dtype in traced]
+    needs = [OUTPUT if dtype is FLOAT32 else Need.NOTHING for dtype in traced]
+    program = plan(jaxpr, kinds, found.policy, needs, found.written)
+    # An output that narrowing might damage is returned in float32, whatever it was traced in.
+    outputs = zip(program.outputs, traced, strict=True)
+    return program, [FLOAT32 if value.kind.wide else dtype for value, dtype in outputs]
+
+
+def _unreached(program: Program) -> Iterator[str]:
+    for op in program.ops:
+        if op.reason == "unreached":
+            yield op.name
+        for body in op.bodies:
+            yield from _unreached(body)

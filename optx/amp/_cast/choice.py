@@ -2,14 +2,16 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx.amp._cast import matmuls
+from optx.amp._cast.bodies import all_equations, bodies_of
 from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, Policy
-from optx.amp._cast.program import Op, Value, all_equations, castable
+from optx.amp._cast.program import Need, Op, Value, castable
+from optx.amp._cast.scopes import marked_reason
+from optx.amp._cast.written import has_float32
 
 Choice = tuple[np.dtype | None, str]  # A dtype, or None for "as traced", and a key of REASONS.
 
@@ -20,20 +22,30 @@ def choose(op: Op, policy: Policy) -> Choice:
     if name == "mul" and op.inputs[0] is op.inputs[1] and name not in policy.black:
         name = "square"
     floats = [value for value in op.inputs if value.kind.dtype is not None]
+    if name not in policy.black | policy.white and _hides_a_matmul(op):
+        return None, "unreached"
     if not floats or any(map(_is_other_float, op.inputs + op.outputs)):
         return None, "other_dtype"
-    if _sets_precision(op):
+    if matmuls.sets_precision(op.eqn) if name in WHITE else op.eqn.params.get("out_dtype"):
         return None, "precision"
     if name in policy.black:
         listed = any(name in table for table in (WHITE, BLACK, ARITHMETIC, EXACT))
         return (FLOAT32 if listed else None), "custom_black"
-    if name in policy.white or name in WHITE:
-        return _white(op, floats, policy, custom=name in policy.white)
+    if name in WHITE:
+        return _matmul(op, floats, policy)
+    if name in policy.white:
+        return _custom_white(op, floats, policy)
     if name in BLACK:
         return FLOAT32, "black"
     if name in ARITHMETIC or name in EXACT:
         return _other(op, floats, policy)
     return None, "unknown"
+
+
+def is_unrounded(op: Op, policy: Policy) -> bool:
+    """Whether a matmul of low operands must give its result in float32."""
+    needed = op.outputs[0].needs & (Need.AMPLIFIED | Need.RETURNED)
+    return bool(needed) or matmuls.widens(op.eqn) or _asks_for_float32(op, policy)
 
 
 def fits(numbers: Iterable[float], low: np.dtype) -> bool:
@@ -46,30 +58,55 @@ def fits(numbers: Iterable[float], low: np.dtype) -> bool:
     )
 
 
-def contracted_size(dimension_numbers: Any, lhs_shape: tuple[int, ...]) -> int:
-    """How many products a `dot_general` adds up for each entry of its result."""
-    (axes, _), _ = dimension_numbers
-    return math.prod(lhs_shape[axis] for axis in axes)
-
-
-def _white(op: Op, floats: list[Value], policy: Policy, *, custom: bool) -> Choice:
-    """The choice for an op on the white list, whether built in or custom."""
-    if op.name in WHITE and len(floats) < 2:
+def _matmul(op: Op, floats: list[Value], policy: Policy) -> Choice:
+    """The choice for a matmul or a convolution."""
+    custom = op.name in policy.white
+    if len(floats) < 2:
         return None, "other_dtype"
     if op.name == "dot_general":
-        _, (batch, _) = numbers = op.eqn.params["dimension_numbers"]
-        if contracted_size(numbers, op.inputs[0].aval.shape) == 1:
+        if matmuls.terms(op.eqn) == 1:
             return None, "outer"
-        if op.outputs[0].aval.ndim == len(batch) and not custom:
+        if op.outputs[0].aval.ndim == matmuls.batch_axes(op.eqn) and not custom:
             return FLOAT32, "inner"
-    if len(list(all_equations(op.eqn))) > 1:
+    if _has_unfit_constant(floats, policy):
+        return FLOAT32, "unfit"
+    if matmuls.is_short_angle(op) and not custom:
+        return FLOAT32, "angle"
+    reason = "custom_white" if custom else "unrounded" if is_unrounded(op, policy) else "white"
+    if policy.min_float8_dim is not None:
+        reason = _float8_reason(op, policy, policy.min_float8_dim)
+    if reason != "float8" and matmuls.widens(op.eqn):
+        return None, "precision"
+    if op.written and _asks_for_float32(op, policy) and not custom:
+        operands = zip(op.inputs, op.written.invars, strict=True)
+        wide = [value.kind for value, atom in operands if castable(atom.aval) is FLOAT32]
+        # Float32 that came in from outside spreads by promotion, and nobody asked for it.
+        if not any(kind.foreign for kind in wide) and (wide or reason != "float8"):
+            return None, "asked"
+    return policy.low, reason
+
+
+def _float8_reason(op: Op, policy: Policy, least: int) -> str:
+    if op.name != "dot_general":
+        return "float8_other"
+    if matmuls.batch_axes(op.eqn):
+        return "float8_batched"
+    if Need.SOFTMAX in op.outputs[0].needs:
+        return "float8_softmax"
+    if matmuls.smallest_size(op.eqn) < least:
+        return "float8_small"
+    return "float8_rule" if policy.in_rule else "float8"
+
+
+def _custom_white(op: Op, floats: list[Value], policy: Policy) -> Choice:
+    if bodies_of(op.eqn):
         raise ValueError(
             f"auto_cast: custom_white_list has {op.name!r}, whose dtypes are fixed when it is "
             "traced. Take it off the list, and cast its inputs with astype."
         )
     if _has_unfit_constant(floats, policy):
         return FLOAT32, "unfit"
-    return policy.low, "custom_white" if custom else "white"
+    return policy.low, "custom_white"
 
 
 def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
@@ -82,6 +119,8 @@ def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
         return FLOAT32, "wide"
     if _has_unfit_constant(floats, policy, widest):
         return FLOAT32, "unfit"
+    if _asks_for_float32(op, policy):
+        return FLOAT32, "asked"
     if op.name in EXACT:
         return widest, "follows"
 
@@ -91,16 +130,16 @@ def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
     if op.name == "div" and op.inputs[1].kind.constant is None:
         # The derivative squares the divisor, which could leave the range of half precision.
         return FLOAT32, "quotient"
-    # On the way to exp, sin or cos, do not narrow a float32 input: it may be a mask of -1e9. Widen
-    # a subtraction too, because exp would magnify the rounding of softmax's `x - max(x)`.
-    if result.amplified and (widest == FLOAT32 or op.name == "sub"):
+    if Need.AMPLIFIED in result.needs:
         return FLOAT32, "amplified"
+    if Need.RETURNED in result.needs:
+        return FLOAT32, "returned"
     if op.name == "add" and {kind.origin for kind in arrays} == {"matmul", "vector"}:
         return policy.low, "bias"
-    if policy.level == "O1" or widest == policy.low:
+    if policy.level == "O1" or widest == policy.low or Need.KEPT in result.needs:
         return widest, "follows"
     if result.aval.ndim < 2 and all(kind.dtype != policy.low for kind in arrays):
-        # Narrowing a scalar or a vector saves little memory, and would harm running statistics.
+        # Narrowing a scalar or a vector saves little memory.
         return widest, "small"
     return policy.low, "level"
 
@@ -122,13 +161,16 @@ def _is_other_float(value: Value) -> bool:
     return castable(value.aval) is None and jnp.issubdtype(dtype, jnp.inexact)
 
 
-def _sets_precision(op: Op) -> bool:
-    """Whether the author asked for a precision, an algorithm or a wider accumulator."""
-    if op.name not in WHITE:
-        return op.eqn.params.get("out_dtype") is not None
-    precision = op.eqn.params["precision"]
-    default = (None, jax.lax.Precision.DEFAULT, jax.lax.DotAlgorithmPreset.DEFAULT)
-    if any(p not in default for p in (precision if type(precision) is tuple else [precision])):
-        return True
-    operands = [value.aval.dtype for value in op.inputs[:2]]
-    return op.outputs[0].aval.dtype == FLOAT32 and all(dtype in HALVES for dtype in operands)
+def _asks_for_float32(op: Op, policy: Policy) -> bool:
+    """Whether a function of half-precision arguments runs `op` in float32 by itself."""
+    return policy.for_half and has_float32(op.written)
+
+
+def _hides_a_matmul(op: Op) -> bool:
+    """Whether a body of `op` has a float32 matmul that would be narrowed if it stood outside."""
+    return any(
+        eqn.primitive.name in WHITE
+        and any(castable(atom.aval) is FLOAT32 for atom in eqn.invars)
+        and not (matmuls.sets_precision(eqn) or marked_reason(eqn))
+        for eqn in list(all_equations(op.eqn))[1:]
+    )

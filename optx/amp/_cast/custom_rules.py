@@ -13,16 +13,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_derivatives import SymbolicZero, zero_from_primal
 
-from optx.amp._cast.program import Op
+from optx.amp._cast.program import Need, Op
 
 Body = Callable[..., list[Any]]
-# (rule, the types to trace it on, *inputs) -> (its outputs, their types as traced)
+# (rule, the types to trace it on, the needs of its outputs, *inputs) -> (its outputs, their types)
 RunRule = Callable[..., tuple[Any, Sequence[Any]]]
 
 
 def with_jvp_rule(op: Op, body: Body, run_rule: RunRule) -> Body:
     """`body`, with the forward-mode rule of `op`."""
-    avals = [value.aval for value in op.inputs]
+    avals: list[Any] = [atom.aval for atom in op.eqn.invars]
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[list[Any], list[Any]]:
         moving = [i for i, t in enumerate(tangents) if not isinstance(t, SymbolicZero)]
@@ -33,7 +33,7 @@ def with_jvp_rule(op: Op, body: Body, run_rule: RunRule) -> Body:
             return ys, [dys[i] for i in _differentiable(op)]
 
         types = avals + [avals[i].to_tangent_aval() for i in moving]
-        (ys, dys), _ = run_rule(rule, types, *primals, *(tangents[i] for i in moving))
+        (ys, dys), _ = run_rule(rule, types, _needs(op), *primals, *(tangents[i] for i in moving))
         ys = _as_planned(op, ys)
         slopes = [zero_from_primal(y, symbolic_zeros=True) for y in ys]
         for i, dy in zip(_differentiable(op), dys, strict=True):
@@ -62,7 +62,8 @@ def with_vjp_rule(op: Op, body: Body, run_rule: RunRule) -> Body:
             _, pull_back, ys = jax.vjp(original, *(xs[i] for i in moving), has_aux=True)
             return ys, pull_back
 
-        (ys, pull_back), avals = run_rule(rule, [value.aval for value in op.inputs], *inputs)
+        traced = [atom.aval for atom in op.eqn.invars]
+        (ys, pull_back), avals = run_rule(rule, traced, _needs(op), *inputs)
         saved, structure = jax.tree.flatten(pull_back)
         types = [*avals[len(ys) :], *(avals[i].to_ct_aval() for i in differentiable)]
 
@@ -74,7 +75,8 @@ def with_vjp_rule(op: Op, body: Body, run_rule: RunRule) -> Body:
             given = [cotangents[i] for i in differentiable]
             dense = [_zeros(ct.aval) if isinstance(ct, SymbolicZero) else ct for ct in given]
             gradients: list[Any] = [None] * len(held)
-            for i, dx in zip(moving, run_rule(transposed, types, *saved, *dense)[0], strict=True):
+            found, _ = run_rule(transposed, types, (), *saved, *dense)
+            for i, dx in zip(moving, found, strict=True):
                 gradients[i] = jax.lax.convert_element_type(dx, held[i])
             return tuple(gradients)
 
@@ -94,6 +96,11 @@ def _original(op: Op, inputs: Sequence[Any], moving: list[int]) -> Body:
         return list(primitive.bind(*given.values(), **primitive.get_bind_params(op.eqn.params)))
 
     return call
+
+
+def _needs(op: Op) -> list[Need]:
+    """A rule computes the function's results again, and must round them no more than it does."""
+    return [value.needs for value in op.outputs]
 
 
 def _differentiable(op: Op) -> list[int]:

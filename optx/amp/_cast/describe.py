@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn
 
-from optx.amp._cast.choice import contracted_size
+from optx._base.jaxprs import opened
+from optx.amp._cast import matmuls
+from optx.amp._cast.bodies import bodies_of, name_of
 from optx.amp._cast.policy import EXACT, REASONS, WHITE, names
 from optx.amp._cast.program import is_jax_function
 from optx.amp._cast.scopes import marked_reason
@@ -41,15 +43,20 @@ class Description:
 
     Attributes:
         rows: One `Row(source, dtype, why, flops, ops)` for each line of the table.
-        low_share: The share of matmul and convolution FLOPs that run in half precision, or 0 if
-            there are none.
+        low_share: The share of matmul and convolution FLOPs that run in half precision or in
+            float8, or 0 if there are none.
+        float8_share: The share that runs in float8.
     """
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
         self._flops = sum(row.flops for row in rows)
-        low = sum(row.flops for row in rows if row.dtype in ("float16", "bfloat16"))
-        self.low_share = low / self._flops if self._flops else 0.0
+        self.low_share = self._share("float16", "bfloat16", "float8")
+        self.float8_share = self._share("float8")
+
+    def _share(self, *dtypes: str) -> float:
+        chosen = sum(row.flops for row in self.rows if row.dtype.startswith(dtypes))
+        return chosen / self._flops if self._flops else 0.0
 
     def __repr__(self) -> str:
         table = [_HEADER, *self._cells()]
@@ -78,8 +85,15 @@ class Description:
         text = "No matmuls or convolutions."
         if self._flops:
             # Rounded down, so that 100% means all of them.
-            share = math.floor(self.low_share * 1000) / 1000
-            text = f"{share:.1%} of {self._flops:,} matmul FLOPs run in half precision."
+            percent = lambda share: f"{math.floor(share * 1000) / 1000:.1%}"
+            text = (
+                f"{percent(self.low_share)} of {self._flops:,} matmul FLOPs run in half precision"
+            )
+            text += (
+                f" or less, and {percent(self.float8_share)} in float8."
+                if self.float8_share
+                else "."
+            )
         if self.rows and all(row.why == _OUTSIDE for row in self.rows):
             text += " Nothing here is under auto_cast: try describe(auto_cast(fn), ...)."
         return text
@@ -98,15 +112,15 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
         *args: Its arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
 
     Returns:
-        A table to print, with the attributes `rows` and `low_share`. FLOPs count every step of a
-        `scan`, every branch of a `cond`, and one step of a `while_loop`.
+        A table to print, with the attributes `rows`, `low_share` and `float8_share`. FLOPs count
+        every step of a `scan`, every branch of a `cond`, and one step of a `while_loop`.
 
     Examples:
         >>> loss = lambda w, x: jnp.exp(x @ w).sum()
         >>> table = optx.amp.describe(optx.amp.auto_cast(loss), jnp.ones((4, 2)), jnp.ones((8, 4)))
         >>> for row in table.rows:
         ...     print(row.dtype, row.why, row.ops)
-        float16 white list {'dot_general': 1}
+        float16 white list, float32 result {'dot_general': 1}
         float32 black list {'exp': 1, 'reduce_sum': 1}
         >>> table.low_share
         1.0
@@ -115,14 +129,16 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
         raise TypeError(f"describe: fn must be a function, got {fn!r}. Try describe(fn, *args).")
     lines: dict[str, dict[tuple[str, str], tuple[Counter[str], list[int]]]] = {}
     for eqn, reason, traceback, repeats in _walk(trace(Call(fn, args, {})).jaxpr.jaxpr):
-        name, dtype = eqn.primitive.name, _dtype(eqn)
+        name, dtype = name_of(eqn), _dtype(eqn)
         listed = reason in ("custom_white", "custom_black") and name != "convert_element_type"
         if dtype is None or reason == "constant" or (name in _HIDDEN and not listed):
+            continue
+        if reason == "float8" and name not in WHITE:  # The quantization is part of the matmul.
             continue
         key = dtype, _OUTSIDE if reason is None else REASONS[reason]
         ops, flops = lines.setdefault(_source(traceback), {}).setdefault(key, (Counter(), []))
         ops[name] += 1
-        flops.append(repeats * _flops(eqn))
+        flops.append(repeats * matmuls.flops(eqn))
     return Description(
         [
             Row(source, dtype, why, sum(flops), dict(ops))
@@ -139,8 +155,8 @@ def _walk(
     for eqn in jaxpr.eqns:
         reason = marked_reason(eqn) or inherited
         traceback = caller or eqn.source_info.traceback
-        name, params = eqn.primitive.name, eqn.params
-        bodies = list(jaxprs_in_params(params))
+        name, params = name_of(eqn), eqn.params
+        bodies = list(map(opened, bodies_of(eqn)))
         # Look into a solver or a kernel too, but not into the combiner of a scatter.
         if not bodies or name.startswith(("scatter", "reduce", "select")):
             yield eqn, reason, traceback, repeats
@@ -157,23 +173,8 @@ def _dtype(eqn: JaxprEqn) -> str | None:
     """The widest float dtype among an equation's inputs."""
     dtypes: list[Any] = [getattr(atom.aval, "dtype", bool) for atom in eqn.invars]
     floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
-    return max(floats, key=lambda dtype: jnp.dtype(dtype).itemsize).name if floats else None
-
-
-def _flops(eqn: JaxprEqn) -> int:
-    name, params = eqn.primitive.name, eqn.params
-    if name not in WHITE:
-        return 0
-    lhs, rhs, result = (getattr(v.aval, "shape", ()) for v in (*eqn.invars[:2], eqn.outvars[0]))
-    if name == "conv_general_dilated":
-        features = params["dimension_numbers"].rhs_spec[0]
-        terms = math.prod(n for axis, n in enumerate(rhs) if axis != features)
-    elif name == "dot_general":
-        terms = contracted_size(params["dimension_numbers"], lhs)
-    else:
-        numbers = params["ragged_dot_dimension_numbers"]
-        terms = contracted_size(numbers.dot_dimension_numbers, lhs)
-    return 2 * math.prod(result) * terms
+    # Of the two float8 formats in a backward matmul, this names the cotangent's.
+    return max(floats, key=lambda x: (x.itemsize, x.name)).name if floats else None
 
 
 def _source(traceback: Any) -> str:

@@ -1,8 +1,7 @@
 """Choose a dtype for every op of a program, without running any.
 
-A first pass, from the last op to the first, notes which values feed a sum or an op like exp. A
-second pass, in program order, asks `choose` for each op's dtype and works out the `Kind` of its
-results.
+After `needs` has found where each value goes, a pass in program order asks `choose` for each op's
+dtype and works out the `Kind` of its results.
 """
 
 import itertools
@@ -14,31 +13,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 
-from optx.amp._cast.choice import choose, fits
-from optx.amp._cast.policy import AMPLIFYING, ARITHMETIC, EXACT, FLOAT32, WHITE, Policy, names
+from optx._base.jaxprs import AnyJaxpr, opened
+from optx.amp._cast.bodies import CUSTOM_RULES, ENTERED, LOOPS, bodies_of, carried
+from optx.amp._cast.choice import choose, fits, is_unrounded
+from optx.amp._cast.needs import look_ahead, of_results
+from optx.amp._cast.policy import EXACT, FLOAT32, HALVES, KERNELS, WHITE, Policy, names
 from optx.amp._cast.program import (
-    AnyJaxpr,
     Kind,
+    Need,
     Op,
     Program,
     Value,
-    all_equations,
     castable,
     flatten,
+    is_jax_function,
+    is_vector,
 )
 from optx.amp._cast.scopes import marked_reason
-
-# The primitives whose inner jaxprs, or bodies, are cast too, and the parameters that hold those.
-BODIES = {
-    "jit": ("jaxpr",),
-    "remat2": ("jaxpr",),
-    "shard_map": ("jaxpr",),
-    "scan": ("jaxpr",),
-    "while": ("cond_jaxpr", "body_jaxpr"),
-    "cond": ("branches",),
-    "custom_jvp_call": ("call_jaxpr",),
-    "custom_vjp_call": ("call_jaxpr",),
-}
+from optx.amp._cast.written import adopt, has_float32, has_kernel, pair
 
 # The ops to evaluate on constants: enough to know `1 / jnp.sqrt(64)` and `(1 - mask) * -1e9`.
 _FOLDS = {
@@ -62,21 +54,26 @@ def plan(
     jaxpr: AnyJaxpr,
     kinds: Sequence[Kind],
     policy: Policy,
-    amplified: Sequence[bool] = (),
+    needs: Sequence[Need] = (),
+    written: AnyJaxpr | None = None,
 ) -> Program:
-    """Plan `jaxpr` for inputs of these kinds. `amplified` flags the outputs that will feed exp."""
+    """Plan `jaxpr` for inputs of these kinds, and first outputs that have these needs."""
     program = flatten(jaxpr)
+    if written is not None:
+        pair(program, written)
     for value, kind in zip(program.inputs, kinds, strict=True):
         value.kind = kind
     weights = {value for op in program.ops if op.name in WHITE for value in op.inputs}
     for value, array in program.constants.items():
         value.kind = _closed_over(value, array, policy, is_weight=value in weights)
-    for value in itertools.compress(program.outputs, amplified):
-        value.amplified = True
-    _look_ahead(program.ops)
+        if policy.for_half and value.kind.dtype is FLOAT32 and value.aval.ndim:
+            value.kind = value.kind._replace(foreign=True)
+    look_ahead(program, needs)
     for op in program.ops:
         for value, kind in zip(op.outputs, _plan_op(op, policy), strict=True):
             value.kind = kind
+            if policy.for_half and op.name not in ENTERED:
+                value.kind = kind._replace(foreign=_is_foreign(op, value))
     return program
 
 
@@ -87,7 +84,7 @@ def argument(aval: Any, dtype: np.dtype | None) -> Kind:
     # A float32 scalar is marked wide: it may be an epsilon or a loss scale that float16 cannot
     # hold.
     wide = aval.ndim == 0 and dtype == FLOAT32
-    return Kind(dtype, wide, origin="vector" if sum(n != 1 for n in aval.shape) < 2 else "argument")
+    return Kind(dtype, wide, origin="vector" if is_vector(aval) else "argument")
 
 
 def as_traced(value: Value) -> Kind:
@@ -119,30 +116,44 @@ def _is_real(value: Value) -> bool:
     return any(jnp.issubdtype(value.aval.dtype, t) for t in (np.integer, np.floating))
 
 
-def _look_ahead(ops: list[Op]) -> None:
-    """Set `amplified` and `summed` on each value, from the ops that read it."""
-    for op in reversed(ops):
-        if op.name in EXACT or op.name in ARITHMETIC or op.name == "convert_element_type":
-            amplified = any(value.amplified for value in op.outputs)
-        else:
-            amplified = any(eqn.primitive.name in AMPLIFYING for eqn in all_equations(op.eqn))
-        for value in op.inputs:
-            value.amplified |= amplified
-            value.summed |= op.name == "reduce_sum"
+def _is_foreign(op: Op, result: Value) -> bool:
+    """See `Kind.foreign`. An array made from integers, such as positions or pixels, is foreign."""
+    if result.kind.dtype is None or result.kind.constant is not None or not result.aval.ndim:
+        return False
+    floats = [value.kind for value in op.inputs if value.kind.dtype is not None]
+    is_float32 = op.written is None or has_float32(op.written)
+    return is_float32 and (not floats or any(kind.foreign for kind in floats))
 
 
 def _plan_op(op: Op, policy: Policy) -> list[Kind]:
     """Record the choice for `op`, and return the kinds of its results."""
     if marked_reason(op.eqn):
         return [as_traced(value) for value in op.outputs]
-    if op.name in BODIES and op.name not in policy.black:
-        op.reason = "body"
-        return _plan_bodies(op, policy)
     if op.name == "convert_element_type":
         op.reason = "unknown"
-        return [_converted(op.inputs[0], op.outputs[0])]
-    op.dtype, op.reason = choose(op, policy)
+        return [_converted(op.inputs[0], op.outputs[0], policy)]
+    if _stays_as_written(op, policy):
+        adopt(op)
+        op.reason = "unreached" if choose(op, policy)[1] == "unreached" else "written"
+    elif op.name in ENTERED and op.name not in policy.black:
+        op.reason = "body"
+        return _plan_bodies(op, policy)
+    else:
+        op.dtype, op.reason = choose(op, policy)
+        if op.dtype is None and op.reason == "asked":
+            adopt(op)
+        if op.name in WHITE and op.dtype in HALVES and is_unrounded(op, policy):
+            return [Kind(FLOAT32, wide=True)]
     return [_result(op, value) for value in op.outputs]
+
+
+def _stays_as_written(op: Op, policy: Policy) -> bool:
+    """Whether `op` is a kernel, or has a derivative rule that was written for its own dtypes."""
+    if op.written is None or op.name not in CUSTOM_RULES:
+        return op.written is not None and op.name in KERNELS
+    is_plain = op.name == "custom_jvp_call" and is_jax_function(opened(bodies_of(op.eqn)[0]))
+    is_half = not any(castable(atom.aval) is FLOAT32 for atom in op.written.invars)
+    return has_kernel(op.eqn) or (policy.for_half and is_half and not is_plain)
 
 
 def _result(op: Op, value: Value) -> Kind:
@@ -178,7 +189,7 @@ def _fold(op: Op) -> tuple[float, ...] | None:
     return tuple(results) if len(results) <= _MOST_CONSTANTS else None
 
 
-def _converted(source: Value, result: Value) -> Kind:
+def _converted(source: Value, result: Value, policy: Policy) -> Kind:
     """The kind of the result of a cast that the function itself makes, whose dtype is respected.
 
     An integer cast to float32 is marked wide, because half precision may lack the digits for it.
@@ -188,6 +199,8 @@ def _converted(source: Value, result: Value) -> Kind:
         return Kind(None)
     if source.aval.dtype == result.aval.dtype:  # Only the weak type or the sharding changes.
         return source.kind
+    if policy.narrowed and dtype in HALVES and source.kind.dtype is not None:
+        return source.kind  # The cast is there only because of the dtype that we traced in.
     if source.aval.dtype == np.bool_:
         return Kind(dtype, constant=(0.0, 1.0))
     if source.kind.constant is not None:
@@ -197,49 +210,62 @@ def _converted(source: Value, result: Value) -> Kind:
 
 def _plan_bodies(op: Op, policy: Policy) -> list[Kind]:
     """Plan the bodies of `op` into `op.bodies`, and return the kinds of its results."""
-    params = op.eqn.params
+    bodies, results = bodies_of(op.eqn), of_results(op)
+    twins = bodies_of(op.written) if op.written else [None] * len(bodies)
+    policy = policy._replace(in_rule=policy.in_rule or op.name in CUSTOM_RULES)
     kinds = [value.kind for value in op.inputs]
-    amplified = tuple(value.amplified for value in op.outputs)
-    traced = [as_traced(value) for value in op.outputs]
 
-    def body(jaxpr: Any, kinds: Sequence[Kind], amplified: tuple[bool, ...] = amplified) -> Program:
-        cache = _planned_bodies.setdefault(jaxpr, {})
-        if (key := (policy, tuple(kinds), amplified)) not in cache:
-            cache[key] = plan(jaxpr, kinds, policy, amplified)
+    def body(i: int, kinds: Sequence[Kind], needs: Sequence[Need] = results) -> list[Value]:
+        cache = _planned_bodies.setdefault(bodies[i], {})
+        key = policy, tuple(kinds), needs, twins[i] and weakref.ref(twins[i])
+        if key not in cache:
+            cache[key] = plan(bodies[i], kinds, policy, needs, twins[i])
         op.bodies.append(cache[key])
-        return cache[key]
+        return cache[key].outputs
 
     if op.name == "cond":
-        branches = [body(jaxpr, kinds[1:]).outputs for jaxpr in params["branches"]]
+        branches = [body(i, kinds[1:]) for i in range(len(bodies))]
         return [_merged(values) for values in zip(*branches, strict=True)]
+    if op.name not in LOOPS:
+        return [value.kind for value in body(0, kinds)]
+
+    positions = carried(op.eqn)
+    carries = [_carry(op, i, at, policy) for i, at in enumerate(positions)]
     if op.name == "while":
-        tests, steps = params["cond_nconsts"], params["body_nconsts"]
-        body(params["cond_jaxpr"], kinds[:tests] + traced, ())
-        body(params["body_jaxpr"], kinds[tests : tests + steps] + traced)
-        return traced
-    if op.name == "scan":
-        # Only the stacked inputs and outputs have one more axis outside the body than inside.
-        jaxpr = params["jaxpr"]
-        stacked = _count_stacked(op.inputs, jaxpr.in_avals)
-        carries = len(op.outputs) - _count_stacked(op.outputs, jaxpr.out_avals)
-        fixed = len(kinds) - stacked - carries
-        # The inputs that every step reads keep their traced dtype, because the gradient of each is
-        # a sum over the steps.
-        shared = [v.kind._replace(dtype=castable(v.aval)) for v in op.inputs[:fixed]]
-        slices = [
-            kind._replace(origin=argument(aval, kind.dtype).origin)
-            if kind.origin == "argument"
-            else kind
-            for kind, aval in list(zip(kinds, jaxpr.in_avals, strict=True))[fixed + carries :]
+        tests = op.eqn.params["cond_nconsts"]
+        body(0, kinds[:tests] + carries, ())
+        body(1, kinds[tests : positions.start] + carries)
+        return carries
+    # The inputs that every step reads keep their traced dtype, because the gradient of each is a
+    # sum over the steps. A function written for half precision would hold no such float32 copy.
+    shared = kinds[: positions.start]
+    if not policy.for_half:
+        shared = [
+            kind._replace(dtype=_traced(v, policy))
+            for kind, v in zip(shared, op.inputs, strict=False)
         ]
-        outputs = body(jaxpr, shared + traced[:carries] + slices).outputs
-        return traced[:carries] + [value.kind for value in outputs[carries:]]
-    return [value.kind for value in body(params[BODIES[op.name][0]], kinds).outputs]
+    slices = [
+        kind._replace(origin=argument(aval, kind.dtype).origin)
+        if kind.origin == "argument"
+        else kind
+        for kind, aval in list(zip(kinds, bodies[0].in_avals, strict=True))[positions.stop :]
+    ]
+    return carries + [value.kind for value in body(0, shared + carries + slices)[len(carries) :]]
 
 
-def _count_stacked(outside: list[Value], inside: Sequence[Any]) -> int:
-    ranks = zip(outside, inside, strict=True)
-    return sum(getattr(v.aval, "ndim", 0) != getattr(aval, "ndim", 0) for v, aval in ranks)
+def _carry(op: Op, output: int, position: int, policy: Policy) -> Kind:
+    """The kind of a loop's carry, which keeps the dtype that the function gives it."""
+    dtype = _traced(op.outputs[output], policy)
+    # A scalar, such as a total of losses, stays float32, since it takes no memory to speak of.
+    if op.written and policy.for_half and dtype is not None and op.outputs[output].aval.ndim:
+        dtype = castable(op.written.outvars[output].aval)
+    is_wide = dtype is FLOAT32
+    return Kind(dtype, wide=is_wide, foreign=is_wide and op.inputs[position].kind.foreign)
+
+
+def _traced(value: Value, policy: Policy) -> np.dtype | None:
+    dtype = castable(value.aval)
+    return FLOAT32 if policy.narrowed and dtype is not None else dtype
 
 
 def _merged(values: Sequence[Value]) -> Kind:

@@ -48,8 +48,14 @@ EXACT = names("""
 # These repeat values, so their backward pass is a sum, and is done in float32.
 REPEATING = names("broadcast_in_dim gather tile pvary")
 
-# These turn a small relative error into a large one, so nothing is narrowed on the way to them.
-AMPLIFYING = names("exp exp2 sin cos")
+# These magnify the rounding error of their input, so nothing is rounded on the way to them.
+EXPONENTIALS = names("exp exp2 cumlogsumexp")
+LOGARITHMS = names("log log2 log1p log2p1 atanh acosh erf_inv")
+ANGLES = names("sin cos tan")
+CHOICES = names("argmax argmin top_k approx_top_k sort eq lt le gt ge floor ceil round")
+
+# These read raw bits or call foreign code, so they need the dtypes that they were written for.
+KERNELS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
 
 # Why an op has the dtype that it has. The key travels in the op's name scope; `describe` shows
 # the text.
@@ -63,7 +69,12 @@ REASONS = {
     "bias": "bias of a low matmul",
     "wide": "an input needs float32",
     "unfit": "a constant does not fit",
-    "amplified": "feeds exp, sin or cos",
+    "amplified": "feeds exp, log or a choice",
+    "returned": "is returned",
+    "unrounded": "white list, float32 result",
+    "angle": "a short sum that is an angle",
+    "asked": "asks for float32",
+    "written": "custom code: as written",
     "product": "a product that is summed",
     "quotient": "divides by an array",
     "small": "scalars and vectors only",
@@ -74,6 +85,13 @@ REASONS = {
     "other_dtype": "not float32 or half",
     "unknown": "not in the table: as traced",
     "body": "cast inside",
+    "unreached": "out of reach: as traced",
+    "float8": "float8",
+    "float8_small": "no float8: below min_float8_dim",
+    "float8_batched": "no float8: has a batch axis",
+    "float8_softmax": "no float8: feeds a softmax",
+    "float8_other": "no float8: not a plain matmul",
+    "float8_rule": "no float8: custom derivative rule",
     "full_precision": "full_precision()",
     "disabled": "enable=False",
 }
@@ -86,6 +104,11 @@ class Policy(NamedTuple):
     level: str
     white: frozenset[str]
     black: frozenset[str]
+    min_float8_dim: int | None  # None unless the dtype is float8.
+    in_rule: bool = False  # The ops belong to a function with a custom derivative rule.
+    # These two describe the trace, and `source` sets them.
+    for_half: bool = False  # All floating arguments are half, so any float32 was asked for.
+    narrowed: bool = False  # A float32 function was traced in half precision, to suit a kernel.
 
 
 def check_level(call: str, level: str) -> None:
@@ -96,11 +119,8 @@ def check_level(call: str, level: str) -> None:
         )
 
 
-def half_dtype(call: str, dtype: Any) -> np.dtype:
+def half_dtype(call: str, dtype: Any, advice: str) -> np.dtype:
     with contextlib.suppress(TypeError):
         if (found := jnp.dtype(dtype)) in HALVES:
             return found
-    raise ValueError(
-        f"{call}: dtype must be float16 or bfloat16, got {dtype!r}. For float32, use enable=False "
-        "on auto_cast."
-    )
+    raise ValueError(f"{call}: dtype must be float16 or bfloat16, got {dtype!r}. {advice}")

@@ -4,8 +4,8 @@ Much of `jax.numpy` is jitted. Inlining those calls lets a value stay in half pr
 `jnp.where`, and lets the plan see the constants that are passed to it.
 """
 
+import enum
 import os
-from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,9 +13,10 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, JaxprEqn, Literal, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from optx._base.jaxprs import AnyJaxpr, opened, plain_call
+from optx.amp._cast.bodies import name_of
 from optx.amp._cast.policy import FLOAT32, HALVES
 from optx.amp._cast.scopes import marked_reason
 
@@ -31,6 +32,20 @@ class Kind(NamedTuple):
     # Where it comes from: "argument", "vector" (an argument with at most one axis longer than 1,
     # such as a bias), "matmul" (one in half precision), or None for any other computation.
     origin: str | None = None
+    # In a function of half-precision arguments, it is float32 because of an array that did not come
+    # from them, such as data that the function closes over.
+    foreign: bool = False
+
+
+class Need(enum.Flag):
+    """Where a value goes, as far as that bears on its dtype."""
+
+    NOTHING = 0
+    AMPLIFIED = enum.auto()  # To an op that magnifies rounding errors.
+    SOFTMAX = enum.auto()  # To an exponential, which is one of those.
+    ANGLE = enum.auto()  # To a sine or a cosine, which are others.
+    RETURNED = enum.auto()  # To an output, with no other large array mixed in, as logits do.
+    KEPT = enum.auto()  # To an output through elementwise ops, as a running statistic does.
 
 
 @dataclass(eq=False)
@@ -39,7 +54,7 @@ class Value:
 
     aval: Any  # Its type as traced.
     kind: Kind
-    amplified: bool = False  # It reaches exp, sin or cos.
+    needs: Need = Need.NOTHING
     summed: bool = False  # A sum reads it.
 
 
@@ -52,6 +67,7 @@ class Op:
     outputs: list[Value]
     name_stack: Any
     traceback: Any
+    written: JaxprEqn | None = None  # Its twin in the trace on the arguments' own dtypes.
     dtype: np.dtype | None = None  # The dtype to run in, or None to run as traced.
     # A key of `REASONS`. None if an inner `auto_cast` or `full_precision` has chosen the dtype.
     reason: str | None = None
@@ -59,7 +75,7 @@ class Op:
 
     @property
     def name(self) -> str:
-        return self.eqn.primitive.name
+        return name_of(self.eqn)
 
 
 @dataclass(eq=False)
@@ -76,16 +92,13 @@ class Program:
 def castable(aval: Any) -> np.dtype | None:
     """The dtype of a float32 or half array. None for any other type."""
     if isinstance(aval, ShapedArray) and aval.dtype in (FLOAT32, *HALVES):
-        return np.dtype(aval.dtype)
+        return FLOAT32 if aval.dtype == FLOAT32 else np.dtype(aval.dtype)
     return None
 
 
-def all_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
-    """An equation and those inside it, at any depth."""
-    yield eqn
-    for jaxpr in jaxprs_in_params(eqn.params):
-        for inner in jaxpr.eqns:
-            yield from all_equations(inner)
+def is_vector(aval: Any) -> bool:
+    """Whether an array has at most one axis longer than 1."""
+    return sum(n != 1 for n in aval.shape) < 2
 
 
 def is_jax_function(jaxpr: Jaxpr) -> bool:

@@ -10,11 +10,8 @@ from jax.core import Tracer
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 
 from optx._base.jaxprs import AnyJaxpr
-from optx.amp._cast.policy import FLOAT32, HALVES, names
-from optx.amp._cast.program import all_equations, castable
-
-# These primitives read raw bits or call foreign code, so widening their inputs changes the result.
-_READS_BITS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
+from optx.amp._cast.policy import HALVES
+from optx.amp._cast.program import castable
 
 _REMEDY = (
     "Return the new state instead. For Flax NNX, pass the state from nnx.split, call nnx.merge "
@@ -39,28 +36,10 @@ class Traced(NamedTuple):
     finish: Callable[[Sequence[Any]], Any]
 
 
-def trace_as_float32(call: Call) -> Traced:
-    """Trace `call` with float32 in place of its half-precision arguments, if it allows that.
-
-    A model traced on half-precision parameters would round its own constants: in float16, -1e9
-    becomes -inf and 1e-12 becomes 0. JAX also refuses to convolve a float32 image with a
-    half-precision kernel.
-    """
-    if not any(_is_float(x) and x.dtype in HALVES for x in jax.tree.leaves(call)):
-        return trace(call)
-    try:
-        traced = trace(call, widen=True)
-    except (TypeError, ValueError, AssertionError, NotImplementedError):
-        return trace(call)  # The function works only on half-precision inputs.
-    equations = (inner for outer in traced.jaxpr.eqns for inner in all_equations(outer))
-    read = (x for eqn in equations if eqn.primitive.name in _READS_BITS for x in eqn.invars)
-    return trace(call) if any(castable(x.aval) is not None for x in read) else traced
-
-
-def trace(call: Call, *, widen: bool = False) -> Traced:
-    """Trace `call` on its float arrays. Its other leaves reach the function as they are."""
+def trace(call: Call, dtype: np.dtype | None = None) -> Traced:
+    """Trace `call` on its float arrays, in `dtype` if given. Other leaves pass as they are."""
     leaves, structure = jax.tree.flatten(call)
-    chosen = [i for i, x in enumerate(leaves) if _is_float(x) or type(x) is jax.ShapeDtypeStruct]
+    chosen = [i for i, x in enumerate(leaves) if is_float(x) or type(x) is jax.ShapeDtypeStruct]
     found: dict[str, Any] = {}
 
     def flat(*inputs: Any) -> list[Any]:
@@ -86,19 +65,15 @@ def trace(call: Call, *, widen: bool = False) -> Traced:
         return result
 
     inputs = [leaves[i] for i in chosen]
-    types = [_widened(x) if widen else x for x in inputs]
+    types = [x if dtype is None else jax.typeof(x).update(dtype=dtype) for x in inputs]
     return Traced(jax.make_jaxpr(flat)(*types), inputs, finish)
 
 
-def _is_float(x: Any) -> bool:
+def is_float(x: Any) -> bool:
     """Whether `x` is an array that JAX takes as float32 or half precision."""
     if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
         return False
     return castable(jax.typeof(x)) is not None
-
-
-def _widened(x: Any) -> Any:
-    return jax.typeof(x).update(dtype=FLOAT32) if x.dtype in HALVES else x
 
 
 def _replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
@@ -139,7 +114,7 @@ def _write_back(call: Call, changed: dict[int, Any]) -> None:
             for other, x in entries
         ):
             _refuse(f"changed {keystr(path)[1:]}, which is shared or cannot be reached by its path")
-        widened = _is_float(old) and _is_float(new) and old.dtype in HALVES
+        widened = is_float(old) and is_float(new) and old.dtype in HALVES
         slots.append((parent, path[-1], new.astype(old.dtype) if widened else new))
     for parent, key, new in slots:
         if hasattr(parent, "set_raw_value"):  # A Flax NNX variable. Its hooks have run already.

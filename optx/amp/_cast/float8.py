@@ -1,0 +1,148 @@
+"""A matmul on 8-bit floats that keeps no state: each operand is scaled by its own largest entry.
+
+The forward pass multiplies e4m3 by e4m3. The backward pass multiplies the cotangent, in e5m2 for
+its wider range, by the operands that the forward pass saved.
+
+Nothing here saturates. An inf or a NaN in an operand makes its scale non-finite, and with it the
+whole result, so the guard sees it.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple, NoReturn
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.custom_derivatives import zero_from_primal
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+
+from optx.amp._cast.policy import FLOAT32
+
+
+class Quantized(NamedTuple):
+    """An array that is close to `values * scale`."""
+
+    values: jax.Array
+    scale: jax.Array
+
+
+class _Spec(NamedTuple):
+    """What both passes know before they run."""
+
+    contracted: tuple[Sequence[int], Sequence[int]]  # The summed axes of each operand.
+    out_sharding: Any
+    dtype: np.dtype  # Of the result.
+    operands: tuple[Any, Any]  # Their types.
+
+
+@jax.custom_jvp
+def quantize(x: jax.Array) -> Quantized:
+    """`x` in e4m3. The derivative passes through the `x` that `matmul` takes beside it."""
+    return _quantize(x, jnp.float8_e4m3fn)
+
+
+@functools.partial(quantize.defjvp, symbolic_zeros=True)
+def _quantize_jvp(primals: tuple[Any], _: Any) -> tuple[Quantized, Any]:
+    result = _quantize(*primals, jnp.float8_e4m3fn)
+    return result, jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result)
+
+
+def matmul(
+    operands: Sequence[jax.Array], quantized: Sequence[Quantized], params: Any, dtype: np.dtype
+) -> jax.Array:
+    """The `dot_general` of `operands` that has these `params` and no batch axis, in `dtype`."""
+    lhs, rhs = map(jax.typeof, operands)
+    spec = _Spec(params["dimension_numbers"][0], params["out_sharding"], dtype, (lhs, rhs))
+    return _matmul(spec, [_reverse_mode_only(x) for x in operands], list(quantized))
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _quantize(x: jax.Array, dtype: Any) -> Quantized:
+    x = lax.convert_element_type(x, FLOAT32)
+    # The lower bound serves an array of zeros, and `maximum` lets a NaN through.
+    scale = jnp.maximum(jnp.abs(x).max() / float(jnp.finfo(dtype).max), np.finfo(FLOAT32).tiny)
+    return Quantized(lax.convert_element_type(x * (1 / scale), dtype), scale)
+
+
+@_quantize.defjvp
+def _refuse_second_derivative(*_: Any) -> NoReturn:
+    _refuse("a second derivative")
+
+
+def _product(a: Quantized, b: Quantized, axes: Any, dtype: np.dtype, **options: Any) -> jax.Array:
+    """XLA turns a dot of float8 arrays into a float8 GEMM, so the scales are applied afterwards."""
+    numbers = axes, ((), ())
+    y = lax.dot_general(a.values, b.values, numbers, preferred_element_type=dtype, **options)
+    return (y.astype(FLOAT32) * (a.scale * b.scale)).astype(dtype)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _matmul(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> jax.Array:
+    del operands  # They are here only to receive the gradients.
+    lhs, rhs = quantized
+    # For a float8 GEMM, the default precision means fast accumulation, and the highest means exact.
+    options = {"precision": lax.Precision.DEFAULT, "out_sharding": spec.out_sharding}
+    return _product(lhs, rhs, spec.contracted, spec.dtype, **options)
+
+
+def _forward(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> Any:
+    return _matmul(spec, operands, quantized), quantized
+
+
+def _backward(spec: _Spec, saved: list[Quantized], cotangent: jax.Array) -> Any:
+    g = _quantize(cotangent, jnp.float8_e5m2)
+    free = [
+        [axis for axis in range(aval.ndim) if axis not in axes]
+        for aval, axes in zip(spec.operands, spec.contracted, strict=True)
+    ]
+    in_result = range(len(free[0])), range(len(free[0]), cotangent.ndim)
+    gradients = []
+    for own, other in (0, 1), (1, 0):
+        aval = spec.operands[own]
+        summed = [spec.contracted[own][i] for i in np.argsort(spec.contracted[other])]
+        # These orders of the factors give the usual layouts, (m, k) and (k, n), with no transpose.
+        factors = [(g, tuple(in_result[other]), free[own]), (saved[other], free[other], summed)]
+        (a, a_axes, first), (b, b_axes, last) = factors[::-1] if own else factors
+        order = first + last
+        partitions = [aval.sharding.spec[axis] for axis in order]
+        explicit = aval.sharding.mesh.explicit_axes
+        sharding = aval.sharding.update(spec=jax.P(*partitions)) if explicit else None
+        options = {"precision": lax.Precision.HIGHEST, "out_sharding": sharding}
+        product = _product(a, b, (a_axes, b_axes), aval.dtype, **options)
+        gradients.append(lax.transpose(product, tuple(np.argsort(order))))
+    return gradients, None
+
+
+_matmul.defvjp(_forward, _backward)
+
+
+def _refuse(what: str) -> NoReturn:
+    raise TypeError(
+        f"auto_cast: a float8 matmul does not support {what}. Use jax.grad or jax.vjp once, or "
+        "dtype='bfloat16'."
+    )
+
+
+def _refuse_forward_mode(*_: Any) -> NoReturn:
+    _refuse("forward-mode differentiation, such as jax.jvp or jax.jacfwd")
+
+
+# An identity on tangents, which can be transposed but not run. Forward mode would fail anyway at
+# the custom rule above, but with a message that does not name float8.
+_tangent_p = Primitive("optx_float8_tangent")
+_tangent_p.def_abstract_eval(lambda aval: aval)
+_tangent_p.def_impl(_refuse_forward_mode)
+mlir.register_lowering(_tangent_p, _refuse_forward_mode)
+ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
+batching.defvectorized(_tangent_p)
+
+
+@jax.custom_jvp
+def _reverse_mode_only(x: jax.Array) -> jax.Array:
+    return x
+
+
+_reverse_mode_only.defjvp(lambda primals, tangents: (primals[0], _tangent_p.bind(tangents[0])))

@@ -1,0 +1,66 @@
+"""What the equation of a matmul or a convolution says: its sizes, and the precision it asks for."""
+
+import math
+from typing import Any
+
+import jax
+from jax.extend.core import JaxprEqn
+
+from optx.amp._cast.policy import FLOAT32, HALVES, WHITE
+from optx.amp._cast.program import Need, Op, castable
+
+# A matmul with sums this short spends its time on memory traffic, so float32 costs it little.
+_SHORT = 128
+_DEFAULTS = None, jax.lax.Precision.DEFAULT, jax.lax.DotAlgorithmPreset.DEFAULT
+
+
+def terms(eqn: JaxprEqn) -> int:
+    """How many products are added up for each entry of the result."""
+    lhs, rhs = _shapes(eqn)
+    if eqn.primitive.name == "conv_general_dilated":
+        features = eqn.params["dimension_numbers"].rhs_spec[0]
+        return math.prod(n for axis, n in enumerate(rhs) if axis != features)
+    ragged: Any = eqn.params.get("ragged_dot_dimension_numbers")
+    (axes, _), _ = ragged.dot_dimension_numbers if ragged else eqn.params["dimension_numbers"]
+    return math.prod(lhs[axis] for axis in axes)
+
+
+def flops(eqn: JaxprEqn) -> int:
+    if eqn.primitive.name not in WHITE:
+        return 0
+    return 2 * math.prod(getattr(eqn.outvars[0].aval, "shape", ())) * terms(eqn)
+
+
+def batch_axes(eqn: JaxprEqn) -> int:
+    """How many axes of a `dot_general` both operands and the result share."""
+    return len(eqn.params["dimension_numbers"][1][0])
+
+
+def smallest_size(eqn: JaxprEqn) -> int:
+    """The least of m, k and n, for a `dot_general` that is an (m, k) by (k, n) product."""
+    k = terms(eqn)
+    return k and min(k, *(math.prod(shape) // k for shape in _shapes(eqn)))
+
+
+def sets_precision(eqn: JaxprEqn) -> bool:
+    """Whether the author asked for a precision or an algorithm."""
+    precision = eqn.params["precision"]
+    return any(p not in _DEFAULTS for p in (precision if type(precision) is tuple else [precision]))
+
+
+def widens(eqn: JaxprEqn) -> bool:
+    """Whether the author asked for a float32 result of half-precision operands."""
+    operands = (castable(atom.aval) for atom in eqn.invars[:2])
+    return castable(eqn.outvars[0].aval) is FLOAT32 and all(x in HALVES for x in operands)
+
+
+def is_short_angle(op: Op) -> bool:
+    """Whether it computes an angle, as for Fourier features, and is cheap enough for float32.
+
+    An angle needs a small absolute error, so even rounding the operands can spoil a large one.
+    """
+    return Need.ANGLE in op.outputs[0].needs and terms(op.eqn) <= _SHORT
+
+
+def _shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
+    return [getattr(atom.aval, "shape", ()) for atom in eqn.invars[:2]]

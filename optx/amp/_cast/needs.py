@@ -1,0 +1,131 @@
+"""Find where each value of a program goes, in one pass from the last op to the first.
+
+A need passes from the results of an op to its inputs. It stops at a matmul, which reads half
+precision anyway. So in `softmax(norm(x) @ w + b)`, only the matmul's result and the addition are
+kept from rounding.
+"""
+
+import functools
+import operator
+import weakref
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from optx._base.jaxprs import AnyJaxpr, opened
+from optx.amp._cast.bodies import ENTERED, LOOPS, bodies_of, carried
+from optx.amp._cast.matmuls import is_short_angle
+from optx.amp._cast.policy import ANGLES, CHOICES, EXPONENTIALS, HALVES, LOGARITHMS, WHITE
+from optx.amp._cast.program import Need, Op, Program, Value, castable, flatten, is_vector
+
+Needs = tuple[Need, ...]
+OUTPUT = Need.RETURNED | Need.KEPT
+_LITERALS = int, float, np.generic, np.ndarray
+
+_of_bodies: weakref.WeakKeyDictionary[Any, dict[Needs, Needs]] = weakref.WeakKeyDictionary()
+
+
+def look_ahead(program: Program, needs: Sequence[Need]) -> None:
+    """Set `needs` and `summed` on each value, given the needs of the first outputs."""
+    for value, need in zip(program.outputs, needs, strict=False):
+        value.needs |= need
+    repeated = {op.outputs[0] for op in program.ops if op.name == "broadcast_in_dim"}
+    for op in reversed(program.ops):
+        if op.name in ENTERED:
+            wanted = _through_bodies(op)
+        else:
+            wanted = [_raised_by(op, program) | _passed_on(op, repeated)] * len(op.inputs)
+        for value, need in zip(op.inputs, wanted, strict=True):
+            if castable(value.aval) is not None:
+                value.needs |= need
+                value.summed |= op.name == "reduce_sum"
+
+
+def of_results(op: Op) -> Needs:
+    """The needs of the outputs of an op's body. A loop's carry also serves the next step."""
+    needs = [value.needs for value in op.outputs]
+    if op.name not in LOOPS:
+        return tuple(needs)
+    count, results = len(positions := carried(op.eqn)), opened(bodies_of(op.eqn)[-1]).outvars
+    # A carry is a hidden state, and every step would pay for a float32 result.
+    is_carry = lambda atom: any(atom is carry for carry in results[:count])
+    needs = [n & ~Need.RETURNED if is_carry(x) else n for n, x in zip(needs, results, strict=True)]
+    while True:
+        inputs = _of_inputs(op, tuple(needs))
+        carries = [needs[i] | inputs[at] & ~Need.RETURNED for i, at in enumerate(positions)]
+        if carries == needs[:count]:
+            return tuple(needs)
+        needs[:count] = carries
+
+
+def _raised_by(op: Op, program: Program) -> Need:
+    """What an op needs from its inputs for its own sake."""
+    if op.name in EXPONENTIALS:
+        return Need.AMPLIFIED | Need.SOFTMAX
+    if op.name in ANGLES:
+        return Need.AMPLIFIED | Need.ANGLE
+    # Rounding keeps a number's sign, so a comparison with zero, as in a leaky ReLU, is no choice.
+    is_zero = lambda v: isinstance(x := program.constants.get(v), _LITERALS) and not np.any(x)
+    chooses = op.name in CHOICES and not any(is_zero(v) for v in op.inputs if not v.aval.ndim)
+    truncates = op.name == "convert_element_type" and jnp.issubdtype(
+        op.outputs[0].aval.dtype, np.integer
+    )
+    if chooses or truncates or op.name in LOGARITHMS:
+        return Need.AMPLIFIED
+    return Need.KEPT if op.eqn.effects else Need.NOTHING  # It may write to a mutable array.
+
+
+def _passed_on(op: Op, repeated: set[Value]) -> Need:
+    """The needs of an op's results that hold for its inputs too."""
+    needs = _union(value.needs for value in op.outputs)
+    if op.name in WHITE:
+        return Need.AMPLIFIED if is_short_angle(op) else Need.NOTHING
+    if not needs:
+        return needs
+    result = op.outputs[0].aval
+    if op.name.startswith("reduce") or castable(result) in HALVES:
+        return needs & ~OUTPUT
+    large = {
+        value
+        for value in op.inputs
+        if castable(value.aval) is not None and value.aval.shape == result.shape
+        if value not in repeated and not is_vector(value.aval)
+    }
+    return needs & ~Need.RETURNED if len(large) > 1 else needs
+
+
+def _through_bodies(op: Op) -> list[Need]:
+    results = of_results(op)
+    inputs = _of_inputs(op, results)
+    if op.name in LOOPS:  # A carry is returned as it came in if the loop takes no step.
+        for i, at in enumerate(carried(op.eqn)):
+            inputs[at] |= results[i] & Need.KEPT
+    return inputs
+
+
+def _of_inputs(op: Op, results: Needs) -> list[Need]:
+    """The needs of the inputs of an op that has bodies, after one run of those."""
+    bodies, inputs = bodies_of(op.eqn), [Need.NOTHING] * len(op.inputs)
+    for body in bodies:
+        is_test = op.name == "while" and body is bodies[0]
+        found = _of_body(body, () if is_test else results)
+        # A body takes the last inputs, except that the constants of a loop's test come first.
+        first = op.eqn.params["cond_nconsts"] if is_test else 0
+        positions = [*range(first), *range(len(inputs) - len(found) + first, len(inputs))]
+        for at, need in zip(positions, found, strict=True):
+            inputs[at] |= need
+    return inputs
+
+
+def _of_body(body: AnyJaxpr, results: Needs) -> Needs:
+    cache = _of_bodies.setdefault(body, {})
+    if results not in cache:
+        look_ahead(program := flatten(body), results)
+        cache[results] = tuple(value.needs for value in program.inputs)
+    return cache[results]
+
+
+def _union(needs: Iterable[Need]) -> Need:
+    return functools.reduce(operator.or_, needs, Need.NOTHING)

@@ -1,0 +1,191 @@
+"""Kernels that need their own dtypes, and calls that auto_cast can or cannot enter."""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+from jax.ad_checkpoint import checkpoint_name
+from jax.custom_batching import custom_vmap
+from jax.experimental import pallas, xla_metadata
+
+from optx.amp import auto_cast, describe, full_precision
+from tests.amp.traced import assert_close, dtypes, matmuls, normal, saved_bytes
+
+X, W = normal(8, 4), normal(4, 4, seed=1)
+F16, BF16, F32 = "float16", "bfloat16", "float32"
+pytestmark = pytest.mark.filterwarnings("error:auto_cast")
+
+
+def attention(w, x, **options):
+    q = (x @ w).reshape(1, 8, 1, 4)
+    return jax.nn.dot_product_attention(q, q, q, **options).reshape(8, 4) @ w
+
+
+@pytest.fixture
+def cudnn(monkeypatch):
+    """A stand-in for cuDNN's attention, which needs a GPU. Returns the dtypes that it was given."""
+    seen, plain = [], jax.nn.dot_product_attention
+
+    def stand_in(q, k, v, bias, *, implementation=None):
+        if implementation == "cudnn":
+            if q.dtype == F32:
+                raise NotImplementedError("Q must be fp16/bf16/fp8_e4m3fn/fp8_e5m2, got float32")
+            seen.extend(x.dtype.name for x in (q, k, v, bias))
+        return plain(*(x.astype(F32) for x in (q, k, v, bias))).astype(q.dtype)
+
+    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
+    yield seen
+    assert jax.nn.dot_product_attention is stand_in
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
+def test_cudnn_attention_gets_half_inputs(cudnn, wrap, dtype):
+    bias = np.where(np.tri(8, k=-1), 0, -1e9).astype(F32)[None, None]  # It hides all from row 0.
+    model = lambda **options: lambda w, x: attention(w, x, bias=bias, **options)[1:].sum()
+    kernel = wrap(model(implementation="cudnn"))
+    actual = jax.grad(auto_cast(kernel, dtype=dtype))(W / 2, X)
+    assert set(cudnn) == {dtype}
+    assert_close(actual, jax.grad(model())(W / 2, X), 4 * float(jnp.finfo(dtype).eps))
+    with pytest.raises(NotImplementedError, match="fp16"):  # No cache holds the cast trace.
+        kernel(W / 2, X)
+
+
+@jax.custom_vjp
+def half_only(x):
+    if x.dtype not in (F16, BF16):
+        raise TypeError(f"This kernel takes float16 or bfloat16, got {x.dtype}.")
+    return 2 * x
+
+
+half_only.defvjp(lambda x: (half_only(x), None), lambda _, g: (2 * g,))
+
+
+def test_another_half_only_kernel_gets_half_inputs():
+    fn = lambda kernel: lambda w, x: jax.nn.logsumexp(kernel(x @ w) @ w)
+    actual = jax.value_and_grad(auto_cast(fn(half_only)))(W, X)
+    assert_close(actual, jax.value_and_grad(fn(lambda h: 2 * h))(W, X))
+
+
+def test_a_half_only_kernel_that_is_out_of_reach_gets_the_remedy():
+    with pytest.raises(TypeError, match="wrap that one call in an auto_cast"):
+        auto_cast(lambda x: half_only(x.astype(F32) @ W))(X)
+    assert_close(auto_cast(lambda x: auto_cast(half_only)(x.astype(F32) @ W))(X), 2 * X @ W)
+
+
+def doubled(x):
+    def kernel(x_ref, y_ref):
+        y_ref[...] = 2 * x_ref[...]
+
+    return pallas.pallas_call(kernel, jax.ShapeDtypeStruct(x.shape, x.dtype), interpret=True)(x)
+
+
+def test_one_kernel_does_not_change_how_the_rest_is_traced():
+    def convolved(kernel, image):
+        return doubled(lax.conv(image, kernel, (1, 1), "SAME"))
+
+    kernel, image = normal(1, 1, 3, 3).astype(F16), normal(1, 1, 4, 4)
+    assert_close(
+        auto_cast(convolved, level="O2")(kernel, image), convolved(kernel.astype(F32), image)
+    )
+
+    masked = auto_cast(lambda h: jnp.log(0 * doubled(h) + 1e-12), level="O2")
+    np.testing.assert_allclose(masked(kernel), np.log(1e-12), 1e-6)
+    assert dtypes("pallas_call", masked, kernel) == [F16]
+
+
+def with_metadata(x, w):
+    if not hasattr(xla_metadata, "xla_metadata_call"):
+        pytest.skip("This jax has no xla_metadata_call.")
+    return xla_metadata.xla_metadata_call(jnp.matmul, tag="1")(x, w)
+
+
+def test_it_casts_inside_xla_metadata_call():
+    assert matmuls(jax.grad(auto_cast(lambda w: with_metadata(X, w).sum())), W) == [F16, F16]
+
+
+def mapped_by_hand(x, w):
+    fn = custom_vmap(jnp.matmul)
+    fn.def_vmap(lambda _, batched, x, w: (x @ w, True))
+    return fn(x, w)
+
+
+CLOSED = {
+    "composite": lax.composite(lambda x, w: x @ w, "my.matmul"),
+    "custom_vmap_call": mapped_by_hand,
+    "custom_linear_solve": lambda x, w: lax.custom_linear_solve(
+        lambda y: y @ w, x, lambda _, b: b @ jnp.linalg.inv(w)
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLOSED)
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+def test_a_matmul_that_is_out_of_reach_is_reported(name, wrap):
+    cast = auto_cast(wrap(lambda x, w: CLOSED[name](x @ w, w).sum()))
+    with pytest.warns(UserWarning, match=f"cannot enter {name}"):
+        rows = describe(cast, X, W).rows
+    assert {(row.dtype, row.why) for row in rows if row.flops} == {
+        (F16, "white list"),
+        (F32, "out of reach: as traced"),
+    }
+
+
+def test_the_remedies_that_the_warning_names_silence_it():
+    assert matmuls(auto_cast(full_precision()(CLOSED["composite"])), X, W) == [F32]
+    inside = lax.composite(auto_cast(lambda x, w: x @ w), "my.matmul")
+    assert matmuls(auto_cast(inside), X, W) == [F16]
+
+
+@contextlib.contextmanager
+def flag(name):
+    if name not in jax.config.values:
+        pytest.skip(f"This jax has no {name}.")
+    before = jax.config.values[name]
+    jax.config.update(name, True)
+    try:
+        yield
+    finally:
+        jax.config.update(name, before)
+
+
+def with_vjp():
+    fn = jax.custom_vjp(lambda x, w: x @ w)
+    fn.defvjp(lambda x, w: (x @ w, (x, w)), lambda s, g: (g @ s[1].T, 3 * s[0].T @ g))
+    return fn
+
+
+def with_jvp():
+    fn = jax.custom_jvp(lambda x, w: x @ w)
+    fn.defjvp(lambda p, t: (p[0] @ p[1], t[0] @ p[1] + 3 * p[0] @ t[1]))
+    return fn
+
+
+FUTURE = {
+    "jax_remat3": lambda: jax.checkpoint(lambda x, w: jnp.tanh(x @ w) @ w),
+    "jax_custom_vjp3": with_vjp,
+    "jax_custom_jvp3": with_jvp,
+}
+
+
+@pytest.mark.parametrize("name", FUTURE)
+def test_it_casts_inside_calls_under_jaxs_announced_defaults(name):
+    with flag(name):
+        call = FUTURE[name]()
+        loss = lambda w: jax.nn.logsumexp(jax.nn.relu(call(X, w)) @ w)
+        assert describe(auto_cast(loss), W).low_share == 1
+        assert describe(jax.grad(auto_cast(loss)), W).low_share == 1
+        assert_close(jax.jit(jax.grad(auto_cast(loss)))(W), jax.grad(loss)(W))
+
+
+def test_a_checkpoint_policy_survives_under_the_announced_default():
+    def saved(name):
+        layer = lambda w: jnp.tanh(checkpoint_name(jnp.tanh(X @ w), "hidden") @ w).sum()
+        policy = jax.checkpoint_policies.save_only_these_names(name)
+        return saved_bytes(auto_cast(jax.checkpoint(layer, policy=policy)), W)
+
+    with flag("jax_remat3"):
+        assert saved("hidden") - saved("nothing") == 2 * X.size
