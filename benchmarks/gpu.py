@@ -19,10 +19,10 @@ import jax.numpy as jnp
 import numpy as np
 
 import optx
-from benchmarks import models, torch_peers, trees
+from benchmarks import float8, models, torch_peers, trees
 from benchmarks.harness import interleave, main, print_table
 from benchmarks.steps import SCALE, Contender, bare_optax, compressed, guarded, guarded_optax
-from tools import whole_steps
+from tools import float8_step, whole_steps
 
 ROOM = 36  # Bytes of device memory for each parameter, which the hungriest contender stays within.
 DISAGREEING = []  # The cases that `comparisons` has found wrong. They fail the run at its end.
@@ -85,7 +85,7 @@ def stepping(step, carry, *args):
     return run
 
 
-def print_timings(title, times, least_bytes=None):
+def print_timings(title, times, least_bytes=None, shapes=None):
     """A row for each contender. The first is what the others' times are divided by."""
     header, rows, first = ["Contender", "ms", "Time over the first"], [], next(iter(times.values()))
     for name, own in times.items():
@@ -99,7 +99,8 @@ def print_timings(title, times, least_bytes=None):
             rows[-1].append(f"{least_bytes[name] / own / copy_bandwidth():.0%}")
     if least_bytes:
         header.append(f"Share of the copy bandwidth of {copy_bandwidth() / 1e9:.0f} GB/s")
-    print_table(f"{title}, {trees.size(size().shapes) / 1e6:.1f}M parameters", header, rows)
+    count = trees.size(shapes or size().shapes)
+    print_table(f"{title}, {count / 1e6:.1f}M parameters", header, rows)
 
 
 def comparisons():
@@ -181,6 +182,28 @@ def training():
     print_timings(f"A training step in float16 on {rows} × {length} tokens", times)
 
 
+def float8_layer():
+    """Both passes of a Llama layer. The goal on an H100 is 1.3 times the speed of bfloat16."""
+    wrong = float8_step.differences(whole_steps.on(jax.devices()[0]))
+    print(f"\nA step in float8 against the CPU: {'; '.join(wrong) or 'agrees'}.")
+    DISAGREEING.extend(["float8"] * bool(wrong))
+    width, hidden, rows, length = (512, 512, 2, 64) if on_cpu() else (4096, 14336, 4, 1024)
+    init = lambda: models.init_llama_layer(jax.random.key(0), width=width, hidden=hidden)
+
+    def runner(**options):
+        layer = optx.amp.auto_cast(models.llama_layer, level="O2", **options)
+        params, _ = optx.amp.decorate(init(), optx.chain(), level="O2", dtype="bfloat16")
+        x = jax.random.normal(jax.random.key(1), (rows, length, width))
+        return functools.partial(jax.jit(float8.both_passes, static_argnums=0), layer, params, x, x)
+
+    times = {
+        "optx, bfloat16": seconds(lambda: runner(dtype="bfloat16")),
+        "optx, float8": seconds(lambda: runner(dtype="float8", min_float8_dim=width // 4)),
+    }
+    shapes = [x.shape for x in jax.eval_shape(init).values()]
+    print_timings(f"Both passes of a Llama layer on {rows} × {length} tokens", times, shapes=shapes)
+
+
 if __name__ == "__main__":
     # JAX never hands memory back, so it gets a share that leaves torch room.
     if importlib.util.find_spec("torch"):
@@ -189,7 +212,7 @@ if __name__ == "__main__":
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")
     start = time.monotonic()
-    main(__doc__, [comparisons, step, selection, training])
+    main(__doc__, [comparisons, step, selection, training, float8_layer])
     print(f"\nThat took {time.monotonic() - start:.0f} s.")
     if DISAGREEING:
         sys.exit(f"These cases differ from the CPU: {'; '.join(DISAGREEING)}.")

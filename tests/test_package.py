@@ -56,7 +56,8 @@ def test_the_gpu_benchmark_runs_small_on_a_cpu_and_installs_nothing():
     assert "Installing" not in printed
     assert printed.count("| agrees") == 4
     timed = re.findall(r"^\| (optx|guarded optax|lax).* \| [\d.]+ \| [\d.]+ \|", printed, re.M)
-    assert len(timed) == 10
+    assert len(timed) == 12
+    assert "A step in float8 against the CPU: agrees." in printed
     assert "Share of the copy bandwidth" in printed
 
 

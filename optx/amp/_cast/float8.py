@@ -75,8 +75,8 @@ def _refuse_second_derivative(*_: Any) -> NoReturn:
 def _product(a: Quantized, b: Quantized, axes: Any, dtype: np.dtype, **options: Any) -> jax.Array:
     """XLA turns a dot of float8 arrays into a float8 GEMM, so the scales are applied afterwards."""
     numbers = axes, ((), ())
-    y = lax.dot_general(a.values, b.values, numbers, preferred_element_type=dtype, **options)
-    return (y.astype(FLOAT32) * (a.scale * b.scale)).astype(dtype)
+    y = lax.dot_general(a.values, b.values, numbers, preferred_element_type=FLOAT32, **options)
+    return (y * (a.scale * b.scale)).astype(dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
