@@ -189,3 +189,9 @@ def test_a_checkpoint_policy_survives_under_the_announced_default():
 
     with flag("jax_remat3"):
         assert saved("hidden") - saved("nothing") == 2 * X.size
+
+
+def test_the_announced_form_of_scan_is_reported():
+    loop = lambda w: lax.scan(lambda h, _: (jnp.tanh(h @ w), None), X, length=2)[0]
+    with flag("jax_scan3"), pytest.warns(UserWarning, match="cannot enter Scan3"):
+        assert describe(auto_cast(loop), W).low_share == 0
