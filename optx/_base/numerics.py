@@ -4,6 +4,7 @@ Functions that run once per leaf are jitted, so that leaves of one shape are tra
 """
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -119,3 +120,9 @@ def may_be_sharded(x: Any) -> bool:
 def varying_axes(x: Any) -> frozenset[str]:
     """The axes of a `shard_map` along which the type of `x` says that devices differ."""
     return jax.typeof(x).manual_axis_type.varying
+
+
+def varying_along(x: jax.Array, axes: Iterable[str]) -> jax.Array:
+    """`x`, with a type that says that devices differ along `axes` too."""
+    missing = tuple(sorted(set(axes) - varying_axes(x)))
+    return jax.lax.pcast(x, missing, to="varying") if missing else x

@@ -11,10 +11,12 @@ from optx._exchange.workers import Workers
 class Chain(Stage):
     name = "chain"
     state_type = tuple
-    placement = Placement(Passes.ALL)
 
-    def __init__(self, children: tuple[Stage, ...], checks_updates: bool) -> None:
+    def __init__(
+        self, children: tuple[Stage, ...], checks_updates: bool, shard_axes: tuple[str, ...]
+    ) -> None:
         self.children, self.checks_updates = children, checks_updates
+        self.placement = Placement(Passes.ALL, shard_axes=shard_axes)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> tuple[Any, ...]:
         states = tuple(child.init(params, frozen) for child in self.children)

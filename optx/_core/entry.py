@@ -24,6 +24,7 @@ from optx._core.guard import Guard
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage, Transform
 from optx._core.record import GuardState
 from optx._core.state_check import state_error
+from optx._exchange.shards import Shards
 
 
 def transformation(stage: Stage) -> GradientTransformation:
@@ -74,8 +75,9 @@ class _Entry:
         params = jax.tree.map(array, trainable(params))
         return _on_mesh_of(params, self.first_state(params))
 
-    def first_state(self, params: Tree) -> Any:
-        return self.body.init(params, self.stage.frozen(params))
+    def first_state(self, params: Tree, version_1: bool = False) -> Any:
+        # In version 1, a stage was not told what the others freeze, and kept state for those too.
+        return self.body.init(params, frozenset() if version_1 else self.stage.frozen(params))
 
     def update(
         self, updates: Tree, state: Any, params: Tree | None = None, **extra: Any
@@ -98,9 +100,11 @@ class _Entry:
             grads, given, constants = self._trained(grads, state, trainable(params))
             params = overlay(given, xla.pinned(narrow_leaves(given)))
 
-        ctx = Context(params, given, extra, self.stage.frozen(given) | constants)
+        shards = Shards.along(placement.shard_axes_in(self.stage))
+        ctx = Context(params, given, extra, self.stage.frozen(given) | constants, shards=shards)
         note_call(self.stage, ctx)
-        flow, state = self.body.run(Flow(xla.pinned(grads)).zeroed(ctx.frozen), state, ctx)
+        with shards.in_force():
+            flow, state = self.body.run(Flow(xla.pinned(grads)).zeroed(ctx.frozen), state, ctx)
         frozen = drop(given, set(paths(given)) - ctx.frozen)
         results = overlay(flow.materialize(), jax.tree.map(no_update_in_float8, frozen))
         return overlay(updates, drop(results, constants)), state

@@ -6,7 +6,7 @@ Its state is the only kind that may change on a skipped step.
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,6 @@ import jax
 from optx._base.trees import Path, Tree
 from optx._core.protocol import Context, EmptyState, Flow, Stage
 from optx._core.record import Fault, SkipRecord
-from optx._exchange.workers import Workers
 
 
 class Evidence(NamedTuple):
@@ -24,7 +23,7 @@ class Evidence(NamedTuple):
     fault: jax.Array  # The code of what is wrong with the gradients themselves, if anything is.
     measured: Mapping[str, jax.Array]  # The workers' mean of what the gate's `measure` returned.
     extra: Mapping[str, Any]
-    workers: Workers
+    anywhere: Callable[[jax.Array], jax.Array]  # Whether a flag is true on any worker or shard.
 
     def vetoed_if(self, flag: jax.Array) -> jax.Array:
         """The fault of a step that the gate rejects if `flag`. Non-finite gradients come first."""

@@ -1,6 +1,5 @@
 """The guard, which reaches the one verdict on a step: whether it is taken or skipped."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -47,16 +46,16 @@ class Guard:
 
         exchange = placement.exchange_in(self.stage) or self.stage
         workers = Workers.along(exchange.name, exchange.placement.axis_name)
-        squares = _leaf_squares(flow, state, ctx.frozen)
+        ctx = ctx._replace(workers=workers)
+        squares = _leaf_squares(flow, state, ctx)
         own_norm = norm_from(jnp.sum(squares), flow.factor)
-        squares, shared, evidence = self._evidence(squares, own_norm, ctx.extra, workers)
+        squares, shared, evidence = self._evidence(squares, own_norm, ctx)
 
         fault, leaf_faults = shared.fault, fault_of(squares)
         judged = {gate: gate.judge(states[gate], evidence[gate]) for gate in self.gates}
         for own in judged.values():
             fault = jnp.where(own == shared.fault, fault, own)
-        grad_norms = shared.norm, norm_from(squares, flow.factor)
-        ctx = ctx._replace(workers=workers, grad_norms=grad_norms)
+        ctx = ctx._replace(grad_norms=(shared.norm, norm_from(squares, flow.factor)))
         flow, inner, fault, leaf_faults = self._run_stages(
             flow._replace(norm=own_norm), state.inner, ctx, fault, leaf_faults
         )
@@ -70,10 +69,13 @@ class Guard:
         return flow._replace(live=all_of(fault == 0, flow.live)), new
 
     def _evidence(
-        self, squares: jax.Array, norm: jax.Array, extra: Mapping[str, Any], workers: Workers
+        self, squares: jax.Array, norm: jax.Array, ctx: Context
     ) -> tuple[jax.Array, Evidence, dict[Gate, Evidence]]:
         """What all workers agree on: each leaf's squares, the gradients' evidence, each gate's."""
+        extra, workers, shards = ctx.extra, ctx.workers, ctx.shards
         square, measured = norm * norm, [gate.measure(norm, extra) for gate in self.gates]
+        if shards.axes:  # An extra argument, such as the loss, may differ between shards.
+            measured = jax.tree.map(lambda x: shards.mean(cast(x, squares.dtype)), measured)
         if workers.axis is not None:
             # One collective serves all, and one worker's inf or NaN survives the mean.
             scalars, structure = jax.tree.flatten((square, measured))
@@ -81,7 +83,7 @@ class Guard:
             squares, means = jnp.split(workers.mean(jnp.append(squares, stacked)), [len(squares)])
             square, measured = structure.unflatten(jnp.unstack(means))
             norm = safe_sqrt(square)
-        shared = Evidence(norm, fault_of(square), {}, extra, workers)
+        shared = Evidence(norm, fault_of(square), {}, extra, ctx.anywhere)
         each = (shared._replace(measured=own) for own in measured)
         return squares, shared, dict(zip(self.gates, each, strict=True))
 
@@ -94,7 +96,7 @@ class Guard:
         if not late.possible:
             return flow, new, fault, leaf_faults
 
-        bad_updates, vetoed, bad_state, blamed = late.agreed(new, old, ctx.workers)
+        bad_updates, vetoed, bad_state, blamed = late.agreed(new, old, ctx.anywhere)
         found = Fault.STATE.code_if(bad_state)
         found = jnp.where(bad_updates.any() | vetoed, Fault.UPDATE.code, found)
         late_faults = found, Fault.UPDATE.code_if(bad_updates)
@@ -107,11 +109,12 @@ class Guard:
         return flow, without_closed_windows(kept, new, blamed), fault, leaf_faults
 
 
-def _leaf_squares(grads: Flow, state: GuardState, frozen: frozenset[Path]) -> jax.Array:
+def _leaf_squares(grads: Flow, state: GuardState, ctx: Context) -> jax.Array:
     """Each leaf's sum of squares. This is the guard's only read of the gradients."""
-    leaves = [None if path in frozen else g for path, g in jax.tree.leaves_with_path(grads.tree)]
+    pairs = jax.tree.leaves_with_path(grads.tree)
+    leaves = [None if path in ctx.frozen else g for path, g in pairs] or [None]
     by_blocks = bool(find(state.inner, BlockMoment))
-    squares = leaf_squares(leaves or [None], grads.factor, by_blocks)
+    squares = leaf_squares(leaves, grads.factor, ctx.shards, by_blocks)
     return squares.astype(state.record.grad_norm.dtype)
 
 

@@ -1,6 +1,7 @@
 """Faults that show only while the stages run, after the guard has passed the gradients."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -8,7 +9,6 @@ import jax.numpy as jnp
 
 from optx._base.numerics import keep
 from optx._base.trees import Path, Tree, find, is_trainable, registered
-from optx._exchange.workers import Workers
 
 
 class LateFaults:
@@ -49,8 +49,10 @@ class LateFaults:
         failed = self.seen | _turned_non_finite(new, old) if self.checks_updates else self.seen
         self.blames_window |= jnp.logical_and(failed, jnp.logical_not(seen_before))
 
-    def agreed(self, new: Any, old: Any, workers: Workers) -> tuple[jax.Array, ...]:
-        """The flags that any worker has raised.
+    def agreed(
+        self, new: Any, old: Any, anywhere: Callable[[jax.Array], jax.Array]
+    ) -> tuple[jax.Array, ...]:
+        """The flags that any worker or shard has raised.
 
         They say which leaves had a bad update, whether a hidden chain skipped, whether a state
         turned non-finite, and whether a window of micro-batches is to blame.
@@ -58,7 +60,7 @@ class LateFaults:
         vetoed = jnp.array(self.vetoes, bool).any()
         bad_state = self.checks_updates and _turned_non_finite(new, old)
         flags = [*self.bad_updates.values(), vetoed, bad_state, self.blames_window]
-        flags = workers.any(jnp.stack(flags))
+        flags = anywhere(jnp.stack(flags))
         return flags[:-3], *flags[-3:]
 
 

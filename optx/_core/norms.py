@@ -12,14 +12,15 @@ from jax import lax
 from optx._base import xla
 from optx._base.numerics import abs_square, may_be_sharded, rescaled, safe_sqrt, scalar_dtype
 from optx._base.trees import Tree
+from optx._exchange.shards import Shards
 from optx._storage.blocks import Blocks
 
 _SMALL = 2**14  # Leaves up to this size share one reduction with the others of their shape.
 
 
-def global_norm(tree: Tree, factor: jax.Array | None) -> jax.Array:
+def global_norm(tree: Tree, factor: jax.Array | None, shards: Shards) -> jax.Array:
     """The norm of `factor * tree`."""
-    return norm_from(jnp.sum(leaf_squares(jax.tree.leaves(tree), factor)), factor)
+    return norm_from(jnp.sum(leaf_squares(jax.tree.leaves(tree), factor, shards)), factor)
 
 
 def norm_from(squares: jax.Array, factor: jax.Array | None) -> jax.Array:
@@ -29,7 +30,7 @@ def norm_from(squares: jax.Array, factor: jax.Array | None) -> jax.Array:
 
 
 def leaf_squares(
-    leaves: Sequence[Any], factor: jax.Array | None, by_blocks: bool = False
+    leaves: Sequence[Any], factor: jax.Array | None, shards: Shards, by_blocks: bool = False
 ) -> jax.Array:
     """The vector of the sums of squares of `max(factor, 1) * leaf`. A None counts as zero.
 
@@ -51,7 +52,7 @@ def leaf_squares(
     order = [i for batch in batches.values() for i in batch]
     source = np.full(len(leaves), len(order))
     source[order] = range(len(order))
-    return jnp.concatenate([*parts, np.zeros(1, dtype)])[source]
+    return shards.total(jnp.concatenate([*parts, np.zeros(1, dtype)])[source], leaves)
 
 
 @jax.jit

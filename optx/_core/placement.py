@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.tree_util import GetAttrKey
 
 from optx._base.numerics import narrow_leaves
 from optx._base.trees import drop, find, is_trainable, leaf_name, paths, replace
@@ -32,6 +33,7 @@ def check(stage: Stage) -> None:
     if stage.placement.passes is Passes.SOME_LEAVES:
         _check_no_exchange_inside(stage)
     _check_unique(stage)
+    _check_workers_are_not_shards(stage)
 
 
 def _row(stage: Stage) -> list[Stage]:
@@ -143,7 +145,7 @@ def _check_no_exchange_inside(wrapper: Stage) -> None:
 
 def _is_agreed(stage: Stage) -> bool:
     """Whether all workers give this stage the same state, even where their gradients differ."""
-    return isinstance(stage, Gate) or stage.placement.observes
+    return isinstance(stage, Gate) or stage.placement.observes or stage.placement.counts
 
 
 def _declares_state(stage: Stage) -> bool:
@@ -163,10 +165,11 @@ def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None
                 f"{wrapper.name}: {stateful.name} keeps state, so it cannot come before "
                 f"{exchange.name}(axis_name={exchange.placement.axis_name!r}), where each worker "
                 f"has its own gradient. Move it after {exchange.name}. Only the loss scale, gates "
-                "and stateless stages go before, such as clips and decay at a fixed rate."
+                "and stages that keep at most a step count go before, such as clips and decay."
             )
         agreed = tuple(held.state_type for held in child.walk() if _is_agreed(held))
-        has_arrays = states and jax.tree.leaves(replace(states[i], agreed, itertools.repeat(None)))
+        rest = paths(replace(states[i], agreed, itertools.repeat(None))) if states else []
+        has_arrays = any(path[-1:] != (GetAttrKey("count"),) for path in rest)
         if not stateful and (has_arrays or _declares_state(child)):
             stateful = child
 
@@ -179,6 +182,11 @@ def check_axis(call: str, stage: Stage, axis_name: str) -> None:
                 f"{call}: {held.name} has axis_name={held.placement.axis_name!r}, but the mesh's "
                 f"axis is {axis_name!r}. Use {held.name}(axis_name={axis_name!r})."
             )
+    if axes := shard_axes_in(stage):
+        raise ValueError(
+            f"{call}: the chain has shard_axes={axes}, which is for a shard_map of your own. Leave "
+            "it out, since sums cover all shards here already."
+        )
 
 
 def check_visible_exchange(stage: Stage, state: Any) -> None:
@@ -187,6 +195,21 @@ def check_visible_exchange(stage: Stage, state: Any) -> None:
         raise ValueError(
             f"{stage.name}: another library's stage hides a dgc with an axis_name, so each worker "
             "would decide alone what to skip. Make dgc a stage of this optx.chain."
+        )
+
+
+def shard_axes_in(stage: Stage) -> tuple[str, ...]:
+    """The axes that any chain here says the parameters are split over."""
+    return tuple(axis for held in stage.walk() for axis in held.placement.shard_axes)
+
+
+def _check_workers_are_not_shards(wrapper: Stage) -> None:
+    exchange = exchange_in(wrapper)
+    if exchange and (axis := exchange.placement.axis_name) in shard_axes_in(wrapper):
+        raise ValueError(
+            f"{wrapper.name}: {axis!r} is in shard_axes, and is also the axis_name of "
+            f"{exchange.name}. Workers hold the same parameters and shards hold different ones, so "
+            "give each an axis of its own."
         )
 
 
@@ -205,6 +228,11 @@ def check_hidden_gates(wrapper: str, stage: Stage, state: Any) -> None:
 
 def check_hidden_update(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
     """Check a transform of ours that `wrapper` has stepped, by what was known on either side."""
+    if outside.ok is not None and inside.shards != outside.shards:
+        raise ValueError(
+            f"{wrapper} hides shard_axes, so each shard would decide alone what to skip. Give "
+            f"shard_axes={inside.shards.axes} to the outermost optx.chain."
+        )
     if unknown := sorted(map(leaf_name, inside.frozen - outside.frozen)):
         warnings.warn(
             f"{wrapper} hides a freeze, so the stages outside it still treat "

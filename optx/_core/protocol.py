@@ -14,6 +14,7 @@ from optx._base.numerics import all_of, keep, rescaled
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop
 from optx._core.late_faults import LateFaults
+from optx._exchange.shards import Shards
 from optx._exchange.workers import Workers
 
 
@@ -105,8 +106,13 @@ class Context(NamedTuple):
     trial_results: Iterator[tuple[Flow, Any]] | None = None  # What `once` returned in the trial.
     later: tuple[tuple[str, Any], ...] = ()  # The name and state of each stage that follows.
     workers: Workers = Workers()  # Those whose gradients still differ here. Known inside a chain.
+    shards: Shards = Shards()  # Those that the leaves are split over, in a user's `shard_map`.
     # The guard's norm of the gradients, and the vector of the leaves' norms. All workers agree.
     grad_norms: tuple[jax.Array, jax.Array] | None = None
+
+    def anywhere(self, flags: jax.Array) -> jax.Array:
+        """Whether each flag is true on any worker or shard. All of them get the same answer."""
+        return self.workers.any(self.shards.any(flags))
 
     def require_params(self, call: str) -> Tree:
         if self.params is None:
@@ -145,8 +151,10 @@ class Placement(NamedTuple):
     unique: str | None = None  # What it provides, if its inner stages must not provide that too.
     needs_half: bool = False  # Whether it does nothing if it is given widened parameters.
     observes: bool = False  # Whether it only takes notes, on which all workers agree.
+    counts: bool = False  # Whether its state only counts steps, on which all workers agree.
     exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
     axis_name: str | None = None  # The axis of those workers. None if there is a single worker.
+    shard_axes: tuple[str, ...] = ()  # The axes of a `shard_map` that split the parameters.
 
 
 class Stage:

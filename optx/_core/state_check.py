@@ -5,6 +5,7 @@ rely on this check, and make none of their own.
 """
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -35,7 +36,7 @@ _FOREIGN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictio
 
 
 class _Initializes(Protocol):
-    def first_state(self, params: Tree) -> Any: ...
+    def first_state(self, params: Tree, version_1: bool = False) -> Any: ...
 
 
 class _Misfit(NamedTuple):
@@ -69,9 +70,14 @@ def state_error(
     signature = structure, list(map(_type_of, leaves)), from_gradients
     if signature == _LAST_FIT.get(transform):  # Eager steps need not trace `init` each time.
         return None
-    for misfit in _misfits((), state, _expected(transform, params), None):
-        if not (from_gradients and _differ_only_in_width(misfit)):
-            return _error(call, misfit, from_gradients)
+
+    def first_misfit(version_1: bool) -> _Misfit | None:
+        expected = _expected(functools.partial(transform.first_state, version_1=version_1), params)
+        found = _misfits((), state, expected, None)
+        return next((m for m in found if not (from_gradients and _differ_only_in_width(m))), None)
+
+    if (misfit := first_misfit(False)) and first_misfit(True):
+        return _error(call, misfit, from_gradients)
     _LAST_FIT[transform] = signature
     return None
 
@@ -91,14 +97,14 @@ def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any
     return state
 
 
-def _expected(transform: _Initializes, params: Tree) -> Any:
+def _expected(first_state: Callable[[Tree], Any], params: Tree) -> Any:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), params)
     token = _CHECKING.set(True)
     try:
-        return jax.eval_shape(transform.first_state, shapes)
+        return jax.eval_shape(first_state, shapes)
     except (jax.errors.JAXTypeError, AttributeError):
         # A function that gives labels or a mask has read more than shapes and dtypes.
-        return transform.first_state(params)
+        return first_state(params)
     finally:
         _CHECKING.reset(token)
 

@@ -4,6 +4,8 @@ It is a hash of the step, the leaf and the position, so the state needs no PRNG 
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +16,20 @@ from optx._base import xla
 from optx._base.trees import Tree
 
 
-def seeds(tree: Tree, count: jax.Array, stream: int) -> Tree:
-    """A `(step seed, leaf seed)` pair for each leaf. Each `stream` has noise of its own."""
+def seeds(
+    tree: Tree, count: jax.Array, stream: int, shard_of: Callable[[Any], jax.Array | None]
+) -> Tree:
+    """A `(step seed, leaf seed)` pair for each leaf. Each `stream` has noise of its own.
+
+    Inside a `shard_map`, positions start from 0 in every shard. So the seed also depends on
+    `shard_of(leaf)`, which is the number of the shard, or None for a whole leaf.
+    """
     step = _mix(jnp.asarray(count).astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
-    structure = jax.tree.structure(tree)
-    offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(structure.num_leaves)]
+    leaves, structure = jax.tree.flatten(tree)
+    offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(len(leaves))]
     step, offsets = xla.unknown((step, offsets), count)
-    return structure.unflatten([(step, offset) for offset in offsets])
+    own = lambda shard: step if shard is None else _mix(step ^ _mix(shard.astype(jnp.uint32)))
+    return structure.unflatten(zip((own(shard_of(x)) for x in leaves), offsets, strict=True))
 
 
 def noise(shape: tuple[int, ...], seed: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:

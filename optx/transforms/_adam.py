@@ -136,5 +136,5 @@ class _Adam(Stage):
         weights = xla.in_one_kernel(
             Weights(corrected(self.moments.b1), None, corrected(self.moments.b2))
         )
-        updates, *moments = self.moments.step(flow, state[1:], count, weights, ctx.ok)
+        updates, *moments = self.moments.step(flow, state[1:], count, weights, ctx)
         return Flow(updates), AdamState(keep(ctx.ok, count, state.count), *moments)

@@ -1,12 +1,16 @@
 """Transforms in a row, under one guard."""
 
+from collections.abc import Sequence
+
 from optx._base.checks import Check
 from optx._core.chain import Chain
 from optx._core.entry import as_stage, transformation
 from optx._core.protocol import GradientTransformation, Transform
 
 
-def chain(*stages: Transform, check_updates: bool = False) -> GradientTransformation:
+def chain(
+    *stages: Transform, check_updates: bool = False, shard_axes: str | Sequence[str] = ()
+) -> GradientTransformation:
     """Run the stages in order, or skip the step whole.
 
     A step is bad when the squared norm of its gradients, as received or once unscaled, is not
@@ -22,6 +26,10 @@ def chain(*stages: Transform, check_updates: bool = False) -> GradientTransforma
             value of its state non-finite. The step is then computed twice, first as a trial. If
             any nested chain asks for it, the whole transform is checked. If the mean of an
             `accumulate` is the cause, its micro-batches are dropped.
+        shard_axes: If you call `update` inside a `shard_map` that splits the parameters, the axes
+            that split them. The verdict and the norms of our stages then cover all shards, and a
+            replicated leaf counts once. Under `check_vma=False`, JAX does not say which leaves are
+            replicated, so all are taken to be split. It holds for the whole transform.
 
     Examples:
         >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))
@@ -31,4 +39,7 @@ def chain(*stages: Transform, check_updates: bool = False) -> GradientTransforma
         ([-0.0, -0.0], 1)
     """
     children = tuple(as_stage("chain", f"stage {i}", tx) for i, tx in enumerate(stages))
-    return transformation(Chain(children, Check("chain").flag("check_updates", check_updates)))
+    check, axes = Check("chain"), (shard_axes,) if isinstance(shard_axes, str) else shard_axes
+    if not (isinstance(axes, Sequence) and all(isinstance(axis, str) for axis in axes)):
+        raise TypeError(check.fault("shard_axes", "names of mesh axes", shard_axes, "('model',)"))
+    return transformation(Chain(children, check.flag("check_updates", check_updates), tuple(axes)))

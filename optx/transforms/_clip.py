@@ -13,6 +13,7 @@ from optx._base.trees import drop, refuse_complex
 from optx._core.entry import transformation
 from optx._core.norms import global_norm
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage
+from optx._exchange.shards import Shards
 
 _NUMBER = Range("a number or an infinity", lambda x: not math.isnan(x))
 
@@ -50,7 +51,8 @@ def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
     max_norm = check.scalar("max_norm", max_norm, POSITIVE, 1.0)
 
     def clip(flow: Flow, ctx: Context) -> Flow:
-        return Flow(jax.tree.map(lambda g: _clipped_leaf(g, flow.factor, max_norm), flow.tree))
+        clipped = lambda g: _clipped_leaf(g, flow.factor, max_norm, ctx.shards)
+        return Flow(jax.tree.map(clipped, flow.tree))
 
     return transformation(_Clip(check.call, clip))
 
@@ -71,7 +73,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     def clip(flow: Flow, ctx: Context) -> Flow:
         norm = flow.norm
         if norm is None:
-            norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor)
+            norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor, ctx.shards)
         return flow.shrunk(_shrink(norm, max_norm))
 
     return transformation(_Clip(check.call, clip))
@@ -92,6 +94,8 @@ def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     return jnp.where(within, 1, limit) / jnp.where(within, 1, norm)
 
 
-@jax.jit
-def _clipped_leaf(grad: jax.Array, factor: jax.Array | None, max_norm: Scalar) -> jax.Array:
-    return Flow(grad, factor).shrunk(_shrink(global_norm(grad, factor), max_norm)).values()
+@jax.jit(static_argnums=3)
+def _clipped_leaf(
+    grad: jax.Array, factor: jax.Array | None, max_norm: Scalar, shards: Shards
+) -> jax.Array:
+    return Flow(grad, factor).shrunk(_shrink(global_norm(grad, factor, shards), max_norm)).values()

@@ -125,8 +125,9 @@ class _Compact(Stage):
         flow, new = self.inner.run(flow, with_nodes(state.inner, nodes), ctx)
 
         nodes = [slot.node for slot in slots(new, ctx.given)]
-        for i, seed in zip(chosen, seeds(list(chosen), state.roundings, stream=2), strict=True):
-            (value,) = jax.tree.leaves(nodes[i])
+        values = [jax.tree.leaves(nodes[i])[0] for i in chosen]
+        drawn = seeds(values, state.roundings, stream=2, shard_of=ctx.shards.index)
+        for i, value, seed in zip(chosen, values, drawn, strict=True):
             nodes[i] = boxed_like(found[i].node, _stored(value, found[i].stored, seed, ctx.ok))
         roundings = keep(ctx.ok, increment(state.roundings), state.roundings)
         return flow, CompactState(roundings, with_nodes(new, nodes))

@@ -12,7 +12,7 @@ from optx._base.boxes import boxed_like
 from optx._base.checks import FRACTION, NON_NEGATIVE, Check, Scalar
 from optx._base.numerics import cast, rescaled, safe_sqrt, scalar_dtype, wide_dtype
 from optx._base.trees import Tree, refuse_complex, unzip
-from optx._core.protocol import Flow
+from optx._core.protocol import Context, Flow
 from optx._storage.moments import (
     BlockMoment,
     Stored,
@@ -68,7 +68,7 @@ class Moments:
         moments: tuple[Tree, Tree, Tree | None],
         count: jax.Array,
         weights: Weights,
-        ok: jax.Array | None,
+        ctx: Context,
     ) -> list[Tree]:
         """The direction and the new `(mu, nu, nu_max)` of update number `count`."""
         grads, mu = flow.tree, moments[0]
@@ -85,9 +85,10 @@ class Moments:
         nones = [None] * len(raw)
         columns = [nones if tree is None else stored_leaves(tree) for tree in moments]
         compact = self.format != "float32"
-        columns.append(seeds(raw, count, stream=0) if compact else nones)
+        columns.append(seeds(raw, count, stream=0, shard_of=ctx.shards.index) if compact else nones)
         rows = [
-            _step(*row, flow.factor, coefficients, ok) for row in zip(raw, *columns, strict=True)
+            _step(*row, flow.factor, coefficients, ctx.ok)
+            for row in zip(raw, *columns, strict=True)
         ]
         updates, *stepped = unzip(raw, rows, 4)
         return [structure.unflatten(updates), *map(boxed_like, moments, stepped)]

@@ -140,6 +140,6 @@ class _NAdam(Stage):
         )
         product, weights = xla.in_one_kernel((product, weights))
         moments = state.mu, state.nu, None
-        updates, mu, nu, _ = self.moments.step(flow, moments, count, weights, ctx.ok)
+        updates, mu, nu, _ = self.moments.step(flow, moments, count, weights, ctx)
         count, product = keep(ctx.ok, (count, product), (state.count, state.mu_product))
         return Flow(updates), NAdamState(count, product, mu, nu)

@@ -81,7 +81,7 @@ class _RecordNorms(Stage):
     def _measured(self, flow: Flow, ctx: Context) -> tuple[jax.Array, jax.Array]:
         leaves = jax.tree.leaves_with_path(flow.tree)
         leaves = [None if path in ctx.frozen else x for path, x in leaves]
-        squares = ctx.workers.mean(leaf_squares(leaves or [None], flow.factor))
+        squares = ctx.workers.mean(leaf_squares(leaves or [None], flow.factor, ctx.shards))
         norms = norm_from(jnp.sum(squares), flow.factor), norm_from(squares, flow.factor)
         if not (ctx.late and ctx.late.checks_updates):
             return norms

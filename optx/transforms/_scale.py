@@ -9,7 +9,7 @@ from optx._base.numerics import increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.protocol import Context, EmptyState, Flow, GradientTransformation, Stage
+from optx._core.protocol import Context, EmptyState, Flow, GradientTransformation, Placement, Stage
 
 
 @state_class()
@@ -43,6 +43,8 @@ def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
 
 class Rated(Stage):
     """A stage with one coefficient, `rate`. If that is a schedule, the state is its count."""
+
+    placement = Placement(counts=True)
 
     def __init__(self, name: str, rate: Rate) -> None:
         self.name, self.rate = name, rate

@@ -115,7 +115,7 @@ class _SkipIf(Gate):
             )
         vetoes = jnp.asarray(vetoes)
         # All workers have the same norm, so only an extra argument can make them disagree.
-        return evidence.vetoed_if(evidence.workers.any(vetoes) if named else vetoes)
+        return evidence.vetoed_if(evidence.anywhere(vetoes) if named else vetoes)
 
     def advance(
         self, state: SkipIfState, evidence: Evidence, own: jax.Array, final: jax.Array
