@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import nnx
+from flax import linen, nnx
 from jax import P, lax
 
 from optx.amp import auto_cast
@@ -153,10 +153,72 @@ def test_a_half_function_gets_the_float32_that_it_asks_for(name, level):
     np.testing.assert_array_equal(auto_cast(fn, level=level)(jnp.full((4, 4), 200, F16)), 160000)
 
 
-def test_float32_data_that_is_closed_over_is_no_request_for_float32():
-    data = normal(4, 4)
-    fn = lambda w: (jnp.tanh(data @ w.astype(F32)) @ w.astype(F32)).sum()
-    assert matmuls(auto_cast(fn, level="O2"), data.astype(F16)) == [F16, F16]
+DATA = normal(4, 4)
+dense = lambda w, x: linen.Dense(4, use_bias=False, dtype=F32).apply({"params": {"kernel": w}}, x)
+PROMOTED = {
+    "closed-over data": lambda w: jnp.tanh(DATA @ w) @ w,
+    "a NumPy scalar": lambda w: jnp.tanh(w * np.sqrt(16) @ w) @ w,
+    "a state of zeros": lambda w: jnp.tanh(jnp.zeros((4, 4)) @ w + w) @ w,
+    "Flax's dtype": lambda w: dense(w, jnp.tanh(dense(w, w))),
+}
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("name", PROMOTED)
+def test_type_promotion_is_no_request_for_float32(name):
+    assert matmuls(auto_cast(PROMOTED[name], level="O2"), DATA.astype(F16)) == [F16, F16]
+
+
+def test_a_function_that_asks_for_float32_everywhere_gets_a_warning_and_a_remedy():
+    fn, x = lambda x: x.astype(F32) @ x.astype(F32) @ x.astype(F32), DATA.astype(F16)
+    with pytest.warns(UserWarning, match="leaves every matmul in float32"):
+        assert matmuls(auto_cast(fn), x) == [F32, F32]
+    assert matmuls(auto_cast(fn, custom_white_list=["matmul"]), x) == [F16, F16]
+
+
+def test_positions_do_not_cancel_a_request_for_float32():
+    fn = lambda v: jnp.square(v.astype(F32) * (jnp.arange(2.0) + 1)[None]).T @ v.astype(F32)
+    assert auto_cast(fn)(jnp.full((8, 2), 300, F16))[0, 0] == 8 * 300**3
+
+
+@pytest.mark.parametrize("dtype", [F16, BF16])
+def test_a_constant_from_finfo_keeps_its_half_precision_value(dtype):
+    floor = lambda x, _: (jnp.maximum(x, jnp.finfo(x.dtype).tiny), None)
+    masked = lambda x: jax.pure_callback(np.copy, x, jnp.where(x > 0, x, jnp.finfo(x.dtype).min))
+    x = jnp.zeros(2, dtype)
+    for fn in (lambda x: lax.scan(floor, x, length=1)[0], masked):
+        np.testing.assert_array_equal(auto_cast(fn, dtype=dtype)(x).astype(F32), fn(x).astype(F32))
+
+
+@levels
+def test_the_loop_of_a_half_function_sums_a_shared_weights_gradient_in_float32(level):
+    fn = lambda w, xs: lax.map(lambda x: (x @ w).sum(), xs).sum()
+    cast = auto_cast(fn, dtype=BF16, level=level)
+    grad = jax.grad(cast)(jnp.ones((4, 4), BF16), jnp.ones((1000, 1, 4), BF16))
+    assert grad[0, 0] == 1000  # A sum in bfloat16 stalls at 256.
+
+
+CLOSE = {
+    "a margin": (lambda x, w: (z := x @ w)[:, 1] - z[:, 0] > 0, True),
+    "not equal": (lambda x, w: (z := x @ w)[:, 1] != z[:, 0], True),
+    "a low-rank head": (lambda x, w: x @ w + x @ w @ (0 * x), [[256.25, 256.5]] * 2),
+    "a complex angle": (
+        lambda x, w: jnp.exp(1j * (x @ w).astype("complex64")).real,
+        np.cos([[256.25, 256.5]] * 2),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CLOSE)
+def test_results_that_bfloat16_cannot_tell_apart(name):
+    (fn, expected), w = CLOSE[name], jnp.array([[256, 256], [0.25, 0.5]])
+    np.testing.assert_allclose(auto_cast(fn, dtype=BF16)(jnp.ones((2, 2)), w), expected, 1e-5)
+
+
+def test_the_derivative_of_an_arccosine_near_one():
+    fn = lambda x, w: jnp.arccos(jnp.tanh(x @ w)).sum()
+    grad = jax.grad(auto_cast(fn, dtype=BF16, level="O2"))(jnp.ones((2, 2)), jnp.full((2, 2), 2.5))
+    np.testing.assert_allclose(grad, -5 / np.cosh(5), 0.02)
 
 
 @levels

@@ -275,3 +275,25 @@ def test_a_librarys_model_trains_with_the_other_features(make, level):
     step = lambda carry, _: (step_fn(tx)(*carry, jax.grad(cast)(carry[0], X)), None)
     trained, _ = lax.scan(step, (params, tx.init(params)), length=120)[0]
     assert loss(trained, X) < 0.02 * loss(params, X)
+
+
+def test_a_checkpoint_policy_can_save_the_dots():
+    mlp = lambda w, x: layer(w, layer(w, x))
+
+    def dots(policy):
+        fn = float8(jax.checkpoint(mlp, policy=getattr(jax.checkpoint_policies, policy)))
+        return len(matmuls(gradient(fn), W, X))
+
+    assert (dots("dots_saveable"), dots("nothing_saveable")) == (6, 8)
+
+
+def test_an_exponential_that_is_no_softmax_does_not_stop_it():
+    assert describe(float8(lambda w, x: jax.nn.mish(x @ w) @ w), W, X).float8_share == 1
+
+
+def test_a_reduced_sharding_stays_in_bfloat16_and_says_so():
+    fn = lambda w, x: layer(jax.sharding.reshard(w, P(reduced={"data"})), x)
+    with jax.set_mesh(mesh(AxisType.Explicit)):
+        args = jax.device_put(W, P()), jax.device_put(X, P("data"))
+        assert error(jax.jit(gradient(float8(fn)))(*args)[0], gradient(layer)(*args)[0]) < 0.02
+        assert "reduced sharding" in str(describe(float8(fn), *args))

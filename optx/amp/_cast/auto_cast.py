@@ -16,8 +16,8 @@ from optx.amp._cast.interpreter import Interpreter
 from optx.amp._cast.needs import OUTPUT
 from optx.amp._cast.op_names import OpList, resolve
 from optx.amp._cast.plan import argument, plan
-from optx.amp._cast.policy import FLOAT32, Policy, check_level, half_dtype
-from optx.amp._cast.program import Need, Program, castable
+from optx.amp._cast.policy import FLOAT32, WHITE, Policy, check_level, half_dtype
+from optx.amp._cast.program import Need, Op, Program, castable
 from optx.amp._cast.scopes import mark
 from optx.amp._cast.source import Source, source
 from optx.amp._cast.tracing import Call
@@ -49,8 +49,8 @@ def auto_cast(
 
     Args:
         fn: A function that `jax.jit` could trace. Its arguments and results may be any pytrees,
-            even with leaves that are not arrays. If all its floating arguments are half precision,
-            whatever it computes in float32 stays in float32.
+            even with leaves that are not arrays. If it was written for half precision and gets only
+            that, whatever it computes in float32 stays in float32.
         dtype: float16, which needs a loss scale to train, bfloat16, or "float8". The last is
             bfloat16, except that large matmuls run on 8-bit floats. It needs no loss scale.
         level: The optimization level, as in Paddle and NVIDIA's Apex. At "O1", arithmetic such as
@@ -95,13 +95,8 @@ def auto_cast(
                 return fn(*args, **kwargs)
         found = source(Call(fn, args, kwargs), policy)
         program, dtypes = _planned(found)
-        if names := sorted(set(_unreached(program))):
-            warnings.warn(
-                f"auto_cast cannot enter {' or '.join(names)}, so the matmuls inside stay in "
-                "float32. Apply auto_cast to the function inside, or put the call under "
-                "full_precision() if that is what you want.",
-                stacklevel=2,
-            )
+        for message in _warnings(list(_all_ops(program))):
+            warnings.warn(message, stacklevel=2)
         with jax.named_scope(mark("body")):
             interpreter = Interpreter(found.policy, recompute=True)
             outputs = interpreter.run(program, found.traced.inputs, dtypes)
@@ -136,9 +131,25 @@ def _planned(found: Source) -> tuple[Program, list[np.dtype | None]]:
     return program, [FLOAT32 if value.kind.wide else dtype for value, dtype in outputs]
 
 
-def _unreached(program: Program) -> Iterator[str]:
+def _all_ops(program: Program) -> Iterator[Op]:
     for op in program.ops:
-        if op.reason == "unreached":
-            yield op.name
+        yield op
         for body in op.bodies:
-            yield from _unreached(body)
+            yield from _all_ops(body)
+
+
+def _warnings(ops: list[Op]) -> Iterator[str]:
+    """What to say of matmuls that stay in float32, where a user would not expect that."""
+    if names := sorted({op.name for op in ops if op.reason == "unreached"}):
+        yield (
+            f"auto_cast cannot enter {' or '.join(names)}, so the matmuls inside stay in float32. "
+            "Apply auto_cast to the function inside, or put the call under full_precision() if "
+            "that is what you want."
+        )
+    matmuls = [op for op in ops if op.name in WHITE]
+    in_float32 = lambda op: any(castable(atom.aval) is FLOAT32 for atom in op.eqn.invars)
+    if len(matmuls) > 1 and all(op.reason == "asked" and in_float32(op) for op in matmuls):
+        yield (
+            "auto_cast leaves every matmul in float32, since the function casts its half-precision "
+            "arguments to that. To narrow them all the same, pass custom_white_list=['matmul']."
+        )

@@ -75,7 +75,8 @@ def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any]) -> Sequence[Any]:
         # This repeats values too, but only the sum in its backward pass needs to send float32.
         gather = lambda x: bind(op.eqn, [x])[0]
         return [_with_slope(gather, lambda x: cast(gather(cast(x, FLOAT32)), dtype))(*inputs)]
-    if op.name == "name" and (primitive := high_level(op.eqn)):  # Its type is fixed.
+    if op.name == "name" and (primitive := high_level(op.eqn)):
+        # This form of the primitive holds the traced dtype, so it cannot be bound to another.
         return [checkpoint_name(inputs[0], primitive.name)]
     return bind(op.eqn, inputs)
 

@@ -78,10 +78,8 @@ def _matmul(op: Op, floats: list[Value], policy: Policy) -> Choice:
     if reason != "float8" and matmuls.widens(op.eqn):
         return None, "precision"
     if op.written and _asks_for_float32(op, policy) and not custom:
-        operands = zip(op.inputs, op.written.invars, strict=True)
-        wide = [value.kind for value, atom in operands if castable(atom.aval) is FLOAT32]
-        # Float32 that came in from outside spreads by promotion, and nobody asked for it.
-        if not any(kind.foreign for kind in wide) and (wide or reason != "float8"):
+        reads_float32 = any(castable(atom.aval) is FLOAT32 for atom in op.written.invars)
+        if reads_float32 or reason != "float8":
             return None, "asked"
     return policy.low, reason
 
@@ -89,6 +87,9 @@ def _matmul(op: Op, floats: list[Value], policy: Policy) -> Choice:
 def _float8_reason(op: Op, policy: Policy, least: int) -> str:
     if op.name != "dot_general":
         return "float8_other"
+    specs = [value.aval.sharding.spec for value in op.inputs + op.outputs]
+    if any(spec.reduced or spec.unreduced for spec in specs):
+        return "float8_reduced"
     if matmuls.batch_axes(op.eqn):
         return "float8_batched"
     if Need.SOFTMAX in op.outputs[0].needs:

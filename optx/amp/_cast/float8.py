@@ -81,15 +81,16 @@ def _product(a: Quantized, b: Quantized, axes: Any, dtype: np.dtype, **options: 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
 def _matmul(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> jax.Array:
-    del operands  # They are here only to receive the gradients.
-    lhs, rhs = quantized
-    # For a float8 GEMM, the default precision means fast accumulation, and the highest means exact.
-    options = {"precision": lax.Precision.DEFAULT, "out_sharding": spec.out_sharding}
-    return _product(lhs, rhs, spec.contracted, spec.dtype, **options)
+    return _forward(spec, operands, quantized)[0]
 
 
 def _forward(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> Any:
-    return _matmul(spec, operands, quantized), quantized
+    del operands  # They are here only to receive the gradients.
+    lhs, rhs = quantized
+    # For a float8 GEMM, the default precision allows fast accumulation, and the highest forbids it.
+    options = {"precision": lax.Precision.DEFAULT, "out_sharding": spec.out_sharding}
+    # The dot stands here, and not behind `_matmul`, so that a checkpoint's policy can save it.
+    return _product(lhs, rhs, spec.contracted, spec.dtype, **options), quantized
 
 
 def _backward(spec: _Spec, saved: list[Quantized], cotangent: jax.Array) -> Any:

@@ -9,7 +9,7 @@ from jax.core import Tracer
 from jax.extend import source_info_util
 
 from optx._base.jaxprs import AnyJaxpr, bind, opened
-from optx.amp._cast.bodies import CUSTOM_RULES, bodies_of, high_level
+from optx.amp._cast.bodies import CUSTOM_RULES, bodies_of, carried, high_level
 from optx.amp._cast.casting import Arrays, cast, run_op
 from optx.amp._cast.custom_rules import with_jvp_rule, with_vjp_rule
 from optx.amp._cast.plan import plan
@@ -107,28 +107,31 @@ class Interpreter:
             keeps_apart = getattr(primitive, "prevent_cse", True)
             body = lambda *xs: inner.run(program, xs, dtypes)
             return jax.checkpoint(body, policy=primitive.policy, prevent_cse=keeps_apart)(*inputs)
-        retrace = inner._retrace
+        retrace, shared = inner._retrace, 0
         if op.name == "cond":
             bodies = {"branches": tuple(retrace(branch, dtypes) for branch in op.bodies)}
         elif op.name == "while":
             bodies = {"cond_jaxpr": retrace(op.bodies[0]), "body_jaxpr": retrace(program, dtypes)}
         else:
-            closed = retrace(program, dtypes)
+            # The gradient of an input that every step reads is a sum over the steps. So the loop
+            # gets it in float32, even if its body was planned for half precision.
+            shared = carried(op.eqn).start if op.name == "scan" else 0
+            closed = retrace(program, dtypes, shared)
             bodies = {"jaxpr": closed if hasattr(params["jaxpr"], "consts") else closed.jaxpr}
         # The body takes the last of the inputs. Any before those are the branch index of a `cond`,
         # or the constants of a `while` loop's condition.
         start = len(inputs) - len(program.inputs)
-        inputs[start:] = map(cast, inputs[start:], (v.kind.dtype for v in program.inputs))
+        inputs[start:] = map(cast, inputs[start:], _input_dtypes(program, shared))
         return bind(op.eqn, inputs, **bodies)
 
-    def _retrace(self, program: Program, dtypes: Sequence[np.dtype | None] = ()) -> AnyJaxpr:
+    def _retrace(
+        self, program: Program, dtypes: Sequence[np.dtype | None] = (), shared: int = 0
+    ) -> AnyJaxpr:
         """The jaxpr of a body with its casts in place. It is cached on `program`."""
-        if (key := (self.recompute, *dtypes)) not in program.retraced:
-            avals = [
-                v.aval if v.kind.dtype is None else v.aval.update(dtype=v.kind.dtype)
-                for v in program.inputs
-            ]
-            body = lambda *xs: self.run(program, xs, dtypes)
+        if (key := (self.recompute, shared, *dtypes)) not in program.retraced:
+            given = zip(program.inputs, _input_dtypes(program, shared), strict=True)
+            avals = [v.aval if dtype is None else v.aval.update(dtype=dtype) for v, dtype in given]
+            body = lambda *xs: self.run(program, [*map(cast, xs, _input_dtypes(program))], dtypes)
             closed = jax.make_jaxpr(body)(*avals)
             # Constants come from a `jit` that `flatten` inlined. The body of a loop or a
             # conditional cannot hold any, so wrap them in a `jit` again.
@@ -151,3 +154,9 @@ class Interpreter:
         policy = self.policy._replace(level="O1", in_rule=True, for_half=False)
         outputs = self.run(plan(closed, kinds, policy, needs), inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs), closed.out_avals
+
+
+def _input_dtypes(program: Program, shared: int = 0) -> list[np.dtype | None]:
+    """The planned dtypes of a body's inputs, except that the first `shared` are float32."""
+    planned = [value.kind.dtype for value in program.inputs]
+    return [None if dtype is None else FLOAT32 for dtype in planned[:shared]] + planned[shared:]

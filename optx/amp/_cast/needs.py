@@ -5,10 +5,11 @@ precision anyway. So in `softmax(norm(x) @ w + b)`, only the matmul's result and
 kept from rounding.
 """
 
+import collections
 import functools
 import operator
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -31,16 +32,19 @@ def look_ahead(program: Program, needs: Sequence[Need]) -> None:
     """Set `needs` and `summed` on each value, given the needs of the first outputs."""
     for value, need in zip(program.outputs, needs, strict=False):
         value.needs |= need
-    repeated = {op.outputs[0] for op in program.ops if op.name == "broadcast_in_dim"}
+    makers = {value: op.name for op in program.ops for value in op.outputs}
+    readers = collections.Counter(value for op in program.ops for value in set(op.inputs))
     for op in reversed(program.ops):
         if op.name in ENTERED:
             wanted = _through_bodies(op)
         else:
-            wanted = [_raised_by(op, program) | _passed_on(op, repeated)] * len(op.inputs)
+            need = _raised_by(op, program, makers) | _passed_on(op, makers, readers)
+            wanted = [need] * len(op.inputs)
+        is_cast = op.name == "convert_element_type"
         for value, need in zip(op.inputs, wanted, strict=True):
-            if castable(value.aval) is not None:
+            if castable(value.aval) is not None or _is_complex(value):
                 value.needs |= need
-                value.summed |= op.name == "reduce_sum"
+                value.summed |= op.name == "reduce_sum" or (is_cast and op.outputs[0].summed)
 
 
 def of_results(op: Op) -> Needs:
@@ -49,7 +53,7 @@ def of_results(op: Op) -> Needs:
     if op.name not in LOOPS:
         return tuple(needs)
     count, results = len(positions := carried(op.eqn)), opened(bodies_of(op.eqn)[-1]).outvars
-    # A carry is a hidden state, and every step would pay for a float32 result.
+    # A carry is a hidden state, so returning it does not make each step's matmul give float32.
     is_carry = lambda atom: any(atom is carry for carry in results[:count])
     needs = [n & ~Need.RETURNED if is_carry(x) else n for n, x in zip(needs, results, strict=True)]
     while True:
@@ -60,15 +64,20 @@ def of_results(op: Op) -> Needs:
         needs[:count] = carries
 
 
-def _raised_by(op: Op, program: Program) -> Need:
-    """What an op needs from its inputs for its own sake."""
-    if op.name in EXPONENTIALS:
-        return Need.AMPLIFIED | Need.SOFTMAX
-    if op.name in ANGLES:
+def _raised_by(op: Op, program: Program, makers: Mapping[Value, str]) -> Need:
+    """What an op needs from its inputs for its own sake. `makers` names each value's op."""
+    if op.name in ANGLES or (op.name in EXPONENTIALS and _is_complex(op.outputs[0])):
         return Need.AMPLIFIED | Need.ANGLE
+    if op.name in EXPONENTIALS:
+        is_softmax = op.outputs[0].summed or op.name == "cumlogsumexp"
+        return Need.AMPLIFIED | (Need.SOFTMAX if is_softmax else Need.NOTHING)
     # Rounding keeps a number's sign, so a comparison with zero, as in a leaky ReLU, is no choice.
+    # But `a - b > 0` is one.
     is_zero = lambda v: isinstance(x := program.constants.get(v), _LITERALS) and not np.any(x)
-    chooses = op.name in CHOICES and not any(is_zero(v) for v in op.inputs if not v.aval.ndim)
+    chooses = op.name in CHOICES and (
+        "sub" in map(makers.get, op.inputs)
+        or not any(is_zero(v) for v in op.inputs if not v.aval.ndim)
+    )
     truncates = op.name == "convert_element_type" and jnp.issubdtype(
         op.outputs[0].aval.dtype, np.integer
     )
@@ -77,7 +86,7 @@ def _raised_by(op: Op, program: Program) -> Need:
     return Need.KEPT if op.eqn.effects else Need.NOTHING  # It may write to a mutable array.
 
 
-def _passed_on(op: Op, repeated: set[Value]) -> Need:
+def _passed_on(op: Op, makers: Mapping[Value, str], readers: Mapping[Value, int]) -> Need:
     """The needs of an op's results that hold for its inputs too."""
     needs = _union(value.needs for value in op.outputs)
     if op.name in WHITE:
@@ -91,9 +100,15 @@ def _passed_on(op: Op, repeated: set[Value]) -> Need:
         value
         for value in op.inputs
         if castable(value.aval) is not None and value.aval.shape == result.shape
-        if value not in repeated and not is_vector(value.aval)
+        if makers.get(value) != "broadcast_in_dim" and not is_vector(value.aval)
     }
-    return needs & ~Need.RETURNED if len(large) > 1 else needs
+    # In `x + layer(x)`, x has a second reader. To follow it would widen every layer's result.
+    is_residual = len(large) > 1 and any(readers[value] > 1 for value in large)
+    return needs & ~Need.RETURNED if is_residual else needs
+
+
+def _is_complex(value: Value) -> bool:
+    return jnp.issubdtype(getattr(value.aval, "dtype", bool), np.complexfloating)
 
 
 def _through_bodies(op: Op) -> list[Need]:

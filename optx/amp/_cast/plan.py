@@ -30,7 +30,7 @@ from optx.amp._cast.program import (
     is_vector,
 )
 from optx.amp._cast.scopes import marked_reason
-from optx.amp._cast.written import adopt, has_float32, has_kernel, pair
+from optx.amp._cast.written import adopt, has_kernel, pair
 
 # The ops to evaluate on constants: enough to know `1 / jnp.sqrt(64)` and `(1 - mask) * -1e9`.
 _FOLDS = {
@@ -66,14 +66,10 @@ def plan(
     weights = {value for op in program.ops if op.name in WHITE for value in op.inputs}
     for value, array in program.constants.items():
         value.kind = _closed_over(value, array, policy, is_weight=value in weights)
-        if policy.for_half and value.kind.dtype is FLOAT32 and value.aval.ndim:
-            value.kind = value.kind._replace(foreign=True)
     look_ahead(program, needs)
     for op in program.ops:
         for value, kind in zip(op.outputs, _plan_op(op, policy), strict=True):
             value.kind = kind
-            if policy.for_half and op.name not in ENTERED:
-                value.kind = kind._replace(foreign=_is_foreign(op, value))
     return program
 
 
@@ -114,15 +110,6 @@ def _closed_over(value: Value, array: Any, policy: Policy, *, is_weight: bool) -
 
 def _is_real(value: Value) -> bool:
     return any(jnp.issubdtype(value.aval.dtype, t) for t in (np.integer, np.floating))
-
-
-def _is_foreign(op: Op, result: Value) -> bool:
-    """See `Kind.foreign`. An array made from integers, such as positions or pixels, is foreign."""
-    if result.kind.dtype is None or result.kind.constant is not None or not result.aval.ndim:
-        return False
-    floats = [value.kind for value in op.inputs if value.kind.dtype is not None]
-    is_float32 = op.written is None or has_float32(op.written)
-    return is_float32 and (not floats or any(kind.foreign for kind in floats))
 
 
 def _plan_op(op: Op, policy: Policy) -> list[Kind]:
@@ -230,14 +217,14 @@ def _plan_bodies(op: Op, policy: Policy) -> list[Kind]:
         return [value.kind for value in body(0, kinds)]
 
     positions = carried(op.eqn)
-    carries = [_carry(op, i, at, policy) for i, at in enumerate(positions)]
+    carries = [_carry(op, i, policy) for i in range(len(positions))]
     if op.name == "while":
         tests = op.eqn.params["cond_nconsts"]
         body(0, kinds[:tests] + carries, ())
         body(1, kinds[tests : positions.start] + carries)
         return carries
-    # The inputs that every step reads keep their traced dtype, because the gradient of each is a
-    # sum over the steps. A function written for half precision would hold no such float32 copy.
+    # The inputs that every step reads keep their traced dtype. A function written for half
+    # precision would save no such float32 copy, so its body narrows them at once.
     shared = kinds[: positions.start]
     if not policy.for_half:
         shared = [
@@ -253,14 +240,13 @@ def _plan_bodies(op: Op, policy: Policy) -> list[Kind]:
     return carries + [value.kind for value in body(0, shared + carries + slices)[len(carries) :]]
 
 
-def _carry(op: Op, output: int, position: int, policy: Policy) -> Kind:
+def _carry(op: Op, output: int, policy: Policy) -> Kind:
     """The kind of a loop's carry, which keeps the dtype that the function gives it."""
     dtype = _traced(op.outputs[output], policy)
     # A scalar, such as a total of losses, stays float32, since it takes no memory to speak of.
     if op.written and policy.for_half and dtype is not None and op.outputs[output].aval.ndim:
         dtype = castable(op.written.outvars[output].aval)
-    is_wide = dtype is FLOAT32
-    return Kind(dtype, wide=is_wide, foreign=is_wide and op.inputs[position].kind.foreign)
+    return Kind(dtype, wide=dtype is FLOAT32)
 
 
 def _traced(value: Value, policy: Policy) -> np.dtype | None:

@@ -50,9 +50,9 @@ REPEATING = names("broadcast_in_dim gather tile pvary")
 
 # These magnify the rounding error of their input, so nothing is rounded on the way to them.
 EXPONENTIALS = names("exp exp2 cumlogsumexp")
-LOGARITHMS = names("log log2 log1p log2p1 atanh acosh erf_inv")
+LOGARITHMS = names("log log2 log1p log2p1 atanh acosh erf_inv asin acos")
 ANGLES = names("sin cos tan")
-CHOICES = names("argmax argmin top_k approx_top_k sort eq lt le gt ge floor ceil round")
+CHOICES = names("argmax argmin top_k approx_top_k sort eq ne lt le gt ge floor ceil round")
 
 # These read raw bits or call foreign code, so they need the dtypes that they were written for.
 KERNELS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
@@ -72,7 +72,7 @@ REASONS = {
     "amplified": "feeds exp, log or a choice",
     "returned": "is returned",
     "unrounded": "white list, float32 result",
-    "angle": "a short sum that is an angle",
+    "angle": "a small matmul gives an angle",
     "asked": "asks for float32",
     "written": "custom code: as written",
     "product": "a product that is summed",
@@ -91,6 +91,7 @@ REASONS = {
     "float8_batched": "no float8: has a batch axis",
     "float8_softmax": "no float8: feeds a softmax",
     "float8_other": "no float8: not a plain matmul",
+    "float8_reduced": "no float8: (un)reduced sharding",
     "float8_rule": "no float8: custom derivative rule",
     "full_precision": "full_precision()",
     "disabled": "enable=False",
@@ -107,7 +108,7 @@ class Policy(NamedTuple):
     min_float8_dim: int | None  # None unless the dtype is float8.
     in_rule: bool = False  # The ops belong to a function with a custom derivative rule.
     # These two describe the trace, and `source` sets them.
-    for_half: bool = False  # All floating arguments are half, so any float32 was asked for.
+    for_half: bool = False  # It was written for half precision, and asked for any float32.
     narrowed: bool = False  # A float32 function was traced in half precision, to suit a kernel.
 
 

@@ -32,9 +32,6 @@ class Kind(NamedTuple):
     # Where it comes from: "argument", "vector" (an argument with at most one axis longer than 1,
     # such as a bias), "matmul" (one in half precision), or None for any other computation.
     origin: str | None = None
-    # In a function of half-precision arguments, it is float32 because of an array that did not come
-    # from them, such as data that the function closes over.
-    foreign: bool = False
 
 
 class Need(enum.Flag):
@@ -42,9 +39,9 @@ class Need(enum.Flag):
 
     NOTHING = 0
     AMPLIFIED = enum.auto()  # To an op that magnifies rounding errors.
-    SOFTMAX = enum.auto()  # To an exponential, which is one of those.
-    ANGLE = enum.auto()  # To a sine or a cosine, which are others.
-    RETURNED = enum.auto()  # To an output, with no other large array mixed in, as logits do.
+    SOFTMAX = enum.auto()  # To an exponential whose results are summed.
+    ANGLE = enum.auto()  # To a sine, a cosine or a complex exponential.
+    RETURNED = enum.auto()  # To an output, as logits do, but not along a residual stream.
     KEPT = enum.auto()  # To an output through elementwise ops, as a running statistic does.
 
 

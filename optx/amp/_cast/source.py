@@ -19,7 +19,7 @@ import numpy as np
 from optx._base.jaxprs import AnyJaxpr
 from optx.amp._cast.policy import FLOAT32, HALVES, Policy
 from optx.amp._cast.tracing import Call, Traced, is_float, trace
-from optx.amp._cast.written import has_kernel, same_ops
+from optx.amp._cast.written import has_kernel, is_for_half, same_ops
 
 # A function that does not take some dtype says so with one of these.
 _REFUSALS = TypeError, ValueError, AssertionError, NotImplementedError
@@ -40,13 +40,13 @@ class Source(NamedTuple):
 def source(call: Call, policy: Policy) -> Source:
     dtypes = {jax.typeof(x).dtype for x in jax.tree.leaves(call) if is_float(x)}
     has_half = not dtypes.isdisjoint(HALVES)
-    for_half = has_half and FLOAT32 not in dtypes
-    as_given = lambda own: Source(own, own.jaxpr, policy._replace(for_half=for_half))
+    all_half = has_half and FLOAT32 not in dtypes
+    knowing = lambda own: policy._replace(for_half=all_half and is_for_half(own.jaxpr))
     try:
         wide = _in_float32(call, policy.low)
     except _REFUSALS as error:
         if has_half and (own := _attempt(call)):
-            return as_given(own)
+            return Source(own, own.jaxpr, knowing(own))
         if FLOAT32 in dtypes and (narrow := _attempt(call, policy.low)):
             return Source(narrow, None, policy._replace(narrowed=True))
         if any(word in str(error) for word in ("fp16", "float16")):
@@ -55,13 +55,13 @@ def source(call: Call, policy: Policy) -> Source:
                 "own, and pass it its arrays as arguments."
             )
         raise
-    if for_half or (has_half and any(map(has_kernel, wide.jaxpr.eqns))):
-        if (own := _attempt(call)) is None:
-            return Source(wide, None, policy)
-        if not same_ops(wide.jaxpr, own.jaxpr):  # The function looks at its dtypes.
-            return as_given(own)
-        return Source(wide, own.jaxpr, policy._replace(for_half=for_half))
-    return Source(wide, None, policy)
+    needs_own_dtypes = has_half and any(map(has_kernel, wide.jaxpr.eqns))
+    if not (all_half or needs_own_dtypes) or (own := _attempt(call)) is None:
+        return Source(wide, None, policy)
+    policy = knowing(own)
+    if not (policy.for_half or needs_own_dtypes):
+        return Source(wide, None, policy)
+    return Source(wide if same_ops(wide.jaxpr, own.jaxpr) else own, own.jaxpr, policy)
 
 
 def _in_float32(call: Call, low: np.dtype) -> Traced:

@@ -8,19 +8,63 @@ casts, the two nearly always have the same ops in the same order.
 
 from typing import Any
 
+import numpy as np
+from jax.core import Tracer
 from jax.extend.core import JaxprEqn
 
-from optx._base.jaxprs import AnyJaxpr
+from optx._base.jaxprs import AnyJaxpr, opened
 from optx.amp._cast.bodies import ENTERED, all_equations, bodies_of
-from optx.amp._cast.policy import FLOAT32, KERNELS, names
-from optx.amp._cast.program import Op, Program, castable, flatten
+from optx.amp._cast.policy import FLOAT32, HALVES, KERNELS, WHITE, names
+from optx.amp._cast.program import Op, Program, Value, castable, flatten
 
 _CASTS = names("convert_element_type copy stage")
 
 
-def same_ops(first: AnyJaxpr, second: AnyJaxpr) -> bool:
-    """Whether two traces differ only in float dtypes, casts and the insides of kernels."""
-    return _outline(first) == _outline(second)
+def same_ops(wide: AnyJaxpr, written: AnyJaxpr) -> bool:
+    """Whether two traces differ only in float dtypes, casts, rounding and the insides of kernels.
+
+    They do not if the function looks at its dtypes, if only for a constant such as `finfo().min`.
+    """
+    first, second = flatten(wide), flatten(written)
+    ops, twins = _without_casts(first), _without_casts(second)
+    if list(map(_outline, ops)) != list(map(_outline, twins)):
+        return False
+    numbers = _numbers(first) | _numbers(second)
+    for op, twin in zip(ops, twins, strict=True):
+        for a, b in zip(op.inputs, twin.inputs, strict=True):
+            if (
+                a in numbers
+                and b in numbers
+                and not _rounds_to(numbers[a], numbers[b], b.aval.dtype)
+            ):
+                return False
+        bodies = zip(bodies_of(op.eqn), bodies_of(twin.eqn), strict=True)
+        if op.name in ENTERED and not all(same_ops(*both) for both in bodies):
+            return False
+    return True
+
+
+def is_for_half(written: AnyJaxpr) -> bool:
+    """Whether a function that was given only half precision was also written for it.
+
+    A float32 model with half-precision parameters was not. All its matmuls read float32, and its
+    values are widened only by type promotion, in JAX's arithmetic or in Flax's layers.
+    """
+    equations = [inner for eqn in opened(written).eqns for inner in all_equations(eqn)]
+    matmuls = [eqn for eqn in equations if eqn.primitive.name in WHITE]
+    reads_float32 = lambda eqn: any(castable(atom.aval) is FLOAT32 for atom in eqn.invars)
+    return not matmuls or not all(map(reads_float32, matmuls)) or any(map(_widens, equations))
+
+
+def _widens(eqn: JaxprEqn) -> bool:
+    """Whether an equation is a cast from half precision to float32 that its author spelled out."""
+    if eqn.primitive.name != "convert_element_type" or castable(eqn.invars[0].aval) not in HALVES:
+        return False
+    # Only the traceback tells the two apart. A cast inside one of JAX's jitted operators has that
+    # of the operator's call, which does not reach `convert_element_type`.
+    calls = [frame.function_name for frame in getattr(eqn.source_info.traceback, "frames", ())]
+    is_direct = any(call.endswith("convert_element_type") for call in calls)
+    return has_float32(eqn) and is_direct and not any(c.startswith("promote_") for c in calls)
 
 
 def pair(program: Program, written: AnyJaxpr) -> None:
@@ -52,15 +96,26 @@ def _without_casts(program: Program) -> list[Op]:
     return [op for op in program.ops if op.name not in _CASTS]
 
 
-def _outline(jaxpr: AnyJaxpr) -> list[Any]:
-    return [
-        (
-            op.name,
-            [_type(value.aval) for value in op.inputs + op.outputs],
-            [_outline(body) for body in bodies_of(op.eqn) if op.name in ENTERED],
-        )
-        for op in _without_casts(flatten(jaxpr))
-    ]
+def _outline(op: Op) -> tuple[Any, ...]:
+    return op.name, len(bodies_of(op.eqn)), [_type(value.aval) for value in op.inputs + op.outputs]
+
+
+def _numbers(program: Program) -> dict[Value, float]:
+    """The floating scalars whose values are known."""
+    is_number = lambda v, x: castable(v.aval) is not None and not isinstance(x, Tracer)
+    found = {
+        v: float(x) for v, x in program.constants.items() if is_number(v, x) and not v.aval.ndim
+    }
+    for op in program.ops:
+        if op.name in _CASTS and op.inputs[0] in found and castable(op.outputs[0].aval) is not None:
+            found[op.outputs[0]] = found[op.inputs[0]]
+    return found
+
+
+def _rounds_to(wide: float, written: float, dtype: Any) -> bool:
+    with np.errstate(all="ignore"):
+        a, b = np.array([wide, written]).astype(dtype).astype(float)
+        return bool(np.isclose(a, b, rtol=2**-5, atol=0, equal_nan=True))
 
 
 def _type(aval: Any) -> tuple[Any, str]:
