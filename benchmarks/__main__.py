@@ -10,6 +10,7 @@ NAMES = [
     "dgc",
     "compact",
     "any_optimizer",
+    "spread",
     "spikes",
     "gpu",
     "import_time",

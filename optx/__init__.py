@@ -12,6 +12,7 @@ from optx._exchange.workers import per_worker
 from optx._training.convert.convert import convert_state
 from optx._training.data_parallel import data_parallel
 from optx._training.metrics import metrics
+from optx._training.state_shardings import state_shardings
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
 from optx.transforms._chain import chain
@@ -72,6 +73,7 @@ __all__ = [
     "sgd",
     "skip_if",
     "skip_spikes",
+    "state_shardings",
     "top_k_magnitude",
     "trace",
     "warmup_cosine",

@@ -186,15 +186,15 @@ def stepped(loss_fn=linear_loss, tx=SCALED, batch=None, state=None, **options):
         (lambda: stepped(state=SCALED.init(zeros())), "Use the init that data_parallel returned"),
         (
             lambda: stepped(tx=optx.dgc(axis_name="data")),
-            "'data', but the mesh's axis is 'workers'",
+            "'data', but the workers' axis is 'workers'",
         ),
-        (lambda: stepped(tx=optx.chain(optx.dgc())), "axis_name=None, but the mesh's axis"),
+        (lambda: stepped(tx=optx.chain(optx.dgc())), "axis_name=None, but the workers' axis"),
         (lambda: stepped(tx=optx.adam), "If it is a factory"),
         (lambda: stepped(has_aux=True), "with has_aux=True"),
         (lambda: stepped(lambda params, batch: params["b"]), "must return a floating scalar"),
         (lambda: stepped(SCALED, linear_loss), "The order is"),
         (lambda: optx.data_parallel(sum, SCALED, jax.make_mesh((2, 2), ("a", "b"))), "one axis"),
-        (lambda: optx.data_parallel(sum, SCALED, jax.devices()), "Mesh of one axis"),
+        (lambda: optx.data_parallel(sum, SCALED, jax.devices()), "must be a Mesh"),
     ],
 )
 def test_bad_input(call, message):

@@ -51,9 +51,16 @@ def why_unavailable():
     return None
 
 
+def cards(count):
+    """The devices of a host with this many H100s, to build a mesh from."""
+    topology = f"1x1x{count}"
+    return topologies.get_topology_desc(
+        "h100", "cuda", target_config=H100, topology=topology
+    ).devices
+
+
 def compile_for_h100(fn, *args, **jit_options):
-    card = topologies.get_topology_desc("h100", "cuda", target_config=H100, topology="1x1x1")
-    on_card = jax.NamedSharding(jax.sharding.Mesh(np.array(card.devices), ("card",)), jax.P())
+    on_card = jax.NamedSharding(jax.sharding.Mesh(np.array(cards(1)), ("card",)), jax.P())
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=on_card), args)
     return jax.jit(fn, **jit_options).lower(*shapes).compile()
 

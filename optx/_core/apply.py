@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._base import xla
+from optx._base.meshes import split_like
 from optx._base.numerics import wide_dtype
 from optx._base.trees import Tree, check_pairs, is_none, is_trainable
 
@@ -48,4 +49,7 @@ def _add_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, 
 
 @jax.jit
 def _add_leaf(param: jax.Array, update: jax.Array) -> jax.Array:
-    return _add(param, update)
+    if (split := split_like(param, update)) is param:
+        return _add(param, update)
+    # The update comes from a spread state. The sum is gathered, since it may be the narrower.
+    return jax.sharding.reshard(_add(split, update), jax.typeof(param).sharding)

@@ -4,10 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx._base import xla
+from optx._base.meshes import explicit_axes, split_like
 from optx._base.numerics import narrow_leaves
 from optx._base.trees import Path, Tree, drop, is_none, leaf_name, overlay, paths, trainable
 from optx._core import placement
@@ -25,6 +27,7 @@ from optx._core.protocol import Context, Flow, GradientTransformation, Stage, Tr
 from optx._core.record import GuardState
 from optx._core.state_check import state_error
 from optx._exchange.shards import Shards
+from optx._storage.slots import by_key, slots
 
 
 def transformation(stage: Stage) -> GradientTransformation:
@@ -100,6 +103,7 @@ class _Entry:
             grads, given, constants = self._trained(grads, state, trainable(params))
             params = overlay(given, xla.pinned(narrow_leaves(given)))
 
+        grads, params = _split_like_state(state, given, (grads, params))
         shards = Shards.along(placement.shard_axes_in(self.stage))
         ctx = Context(params, given, extra, self.stage.frozen(given) | constants, shards=shards)
         note_call(self.stage, ctx)
@@ -130,6 +134,23 @@ class _Entry:
                 )
         filled = lambda g, p: jnp.zeros_like(p) if g is None and p is not None else g
         return jax.tree.map(filled, grads, params, is_leaf=is_none), params, frozenset(idle)
+
+
+def _split_like_state(state: Any, given: Tree, trees: tuple[Tree, Tree]) -> tuple[Tree, Tree]:
+    """The trees, with each leaf split as finely as its state is on an explicit mesh.
+
+    Each device then steps only the slice that it has the state for. On an automatic mesh, XLA
+    works that out by itself.
+    """
+    if not any(map(explicit_axes, jax.tree.leaves(state))):
+        return trees
+    arrays = by_key(given)
+    for slot in slots(state, given):
+        if (own := arrays.get(slot.param)) is not None and np.shape(own) == np.shape(slot.array):
+            arrays[slot.param] = max(own, slot.array, key=lambda x: len(explicit_axes(x)))
+    finest = jax.tree.structure(given).unflatten(arrays.values())
+    grads, params = (None if t is None else jax.tree.map(split_like, t, finest) for t in trees)
+    return grads, params
 
 
 def _on_mesh_of(params: Tree, state: Any) -> Any:

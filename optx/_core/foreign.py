@@ -59,6 +59,9 @@ class Foreign(Stage):
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
         self.takes = {p.name for p in rest}
 
+    def named_extras(self) -> set[str]:
+        return self.takes
+
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return remembering(self, self._init, jax.tree.map(widen, params))
 

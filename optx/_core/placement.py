@@ -179,8 +179,8 @@ def check_axis(call: str, stage: Stage, axis_name: str) -> None:
     for held in stage.walk():
         if held.placement.exchanges and held.placement.axis_name != axis_name:
             raise ValueError(
-                f"{call}: {held.name} has axis_name={held.placement.axis_name!r}, but the mesh's "
-                f"axis is {axis_name!r}. Use {held.name}(axis_name={axis_name!r})."
+                f"{call}: {held.name} has axis_name={held.placement.axis_name!r}, but the "
+                f"workers' axis is {axis_name!r}. Use {held.name}(axis_name={axis_name!r})."
             )
     if axes := shard_axes_in(stage):
         raise ValueError(

@@ -170,6 +170,11 @@ class Stage:
     children: tuple["Stage", ...] = ()
     placement: Placement = Placement()
     reads: tuple[str, ...] = ()  # The names of the extra arguments that it reads.
+    takes_any: bool = False  # Whether it may read others too.
+
+    def named_extras(self) -> Iterable[str]:
+        """The extra arguments that it asks for by name, and that `data_parallel` may supply."""
+        return self.reads
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         """The first state. `frozen` has the leaves that any stage of the transform freezes."""

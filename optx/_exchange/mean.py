@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx._base.numerics import take, wide_dtype
+from optx._base.numerics import take, varying_along, varying_axes, wide_dtype
 from optx._base.trees import Path
 from optx._exchange.sparse import MAX_SIZE, SparseGrad
 from optx._exchange.wire import Wire
@@ -128,7 +128,8 @@ def sparse_mean(bucket: Bucket, own: SparseGrad, wire: Wire, workers: Workers) -
         row, column, value = entries
         return rows.at[row, column].add(value / workers.size, unique_indices=True), None
 
-    rows, _ = lax.scan(add, jnp.zeros((length, ROW), bucket.dtype), (touched, columns, values))
+    zeros = varying_along(jnp.zeros((length, ROW), bucket.dtype), varying_axes(values))
+    rows, _ = lax.scan(add, zeros, (touched, columns, values))
     return Table(slots, rows)
 
 

@@ -72,6 +72,11 @@ class Workers(NamedTuple):
             ) from None
         return cls(axis, size, axis in varying_axes(lax.axis_index(axis)))
 
+    @property
+    def alone(self) -> bool:
+        """Whether no collective is needed, not even to change a type."""
+        return self.size == 1 and not self.typed
+
     def shares(self, x: jax.Array) -> bool:
         """Whether the type of `x` says that all workers hold the same value."""
         return self.typed and self.axis not in varying_axes(x)
@@ -83,13 +88,13 @@ class Workers(NamedTuple):
 
     def mean(self, x: jax.Array) -> jax.Array:
         """The workers' mean. It divides before it sums, so that finite values cannot overflow."""
-        return x if self.axis is None else lax.psum(self.own(x / self.size), self.axis)
+        return x if self.alone else lax.psum(self.own(x / self.size), self.axis)
 
     def any(self, flags: jax.Array) -> jax.Array:
-        return flags if self.axis is None else self.mean(flags.astype("float32")) > 0
+        return flags if self.alone else self.mean(flags.astype("float32")) > 0
 
     def gather(self, x: jax.Array) -> jax.Array:
         """Every worker's `x`, stacked on a new first axis and typed as the same on all workers."""
-        if self.axis is None:
+        if self.alone:
             return x[None]
         return lax.all_gather(self.own(x), self.axis, to="invarying" if self.typed else "varying")

@@ -114,7 +114,8 @@ def _rounded_at_random(master: jax.Array, half: Any, draws: jax.Array) -> jax.Ar
     unit = _unit(near, offset, half, jnp.int8)
     units = jnp.abs(offset) / unit
     low = jnp.minimum(jnp.floor(units), 127)
-    gap = jnp.where(low == 127, 2.0, 1.0).astype(jnp.float32)
+    # On an explicit mesh, a `where` between two scalars would be replicated, and so gathered.
+    gap = 1 + (low == 127).astype(jnp.float32)
     units = jnp.where(gap * draws < units - low, low + gap, low)
     has_units = (unit > 0) & jnp.isfinite(near)
     return jnp.where(has_units, near + units * jnp.copysign(unit, offset), master)

@@ -1,50 +1,71 @@
 """A training step over a mesh of workers."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-import numpy as np
-from jax.core import Tracer
-from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
+from jax.sharding import Mesh
 
 from optx._base.checks import Check
-from optx._base.numerics import cast, widen
-from optx._base.trees import Tree, find, is_trainable, leaf_name, overlay, trainable
+from optx._base.numerics import widen
+from optx._base.trees import Tree, find, paths
 from optx._core import placement
 from optx._core.apply import apply_updates
 from optx._core.entry import as_stage
-from optx._core.gate import Gate
-from optx._core.protocol import Transform
+from optx._core.protocol import Stage, Transform
 from optx._core.record import GuardState
+from optx._core.rollback import rollback
+from optx._exchange.by_shard import known_layouts
 from optx._exchange.workers import Workers, per_worker, workers_differ
+from optx._training.gradients import Objective
+from optx._training.team import Layouts, Team, with_worker_axis, without_worker_axis
+
+_CALL = "data_parallel"
 
 
 def data_parallel(
-    loss_fn: Callable[[Tree, Tree], Any], tx: Transform, mesh: Mesh, *, has_aux: bool = False
-) -> tuple[Callable[[Tree], Any], Callable[[Tree, Any, Tree], tuple[Tree, Any, Any]]]:
-    """Train with one worker on each device of `mesh`, in one process or in several.
+    loss_fn: Callable[..., Any],
+    tx: Transform,
+    mesh: Mesh,
+    *,
+    has_aux: bool = False,
+    axis_name: str | None = None,
+    has_state: bool = False,
+    micro_batches: int = 1,
+    batch_weight: Callable[[Tree], Any] | None = None,
+) -> tuple[Callable[[Tree], Any], Callable[..., tuple[Any, ...]]]:
+    """Train on the workers along one axis of `mesh`, in one process or in several.
 
     Each worker differentiates `loss_fn` on its part of the batch, under the loss scale if `tx` has
-    one. A `dgc` in `tx` exchanges the gradients. Without one they are averaged densely. If a
-    gate in `tx` names `loss`, then `update` gets the workers' mean loss under that name.
+    one. The gradients are exchanged once a step, by a `dgc` in `tx` or else densely. If a stage of
+    `tx` names `loss`, as a gate may, then `update` gets the mean loss under that name.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss, or `(loss, aux)` with `has_aux`.
         tx: Any transform.
-        mesh: A mesh of one axis, the one that `dgc` names.
-        has_aux: Whether `loss_fn` returns a pair.
+        mesh: A mesh of any number of axes.
+        has_aux: Whether `loss_fn` also returns auxiliary output.
+        axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
+            and the parameters keep their sharding over the other axes.
+        has_state: Whether the model has state, such as BatchNorm statistics. Then
+            `loss_fn(params, model_state, batch)` returns `(loss, model_state)`, or
+            `(loss, (model_state, aux))`. It is averaged over the workers and the micro-batches,
+            and rolled back on a skipped step.
+        micro_batches: Into how many parts each worker splits its rows, to run one at a time.
+        batch_weight: A function from a micro-batch to the number that its loss is a mean over, such
+            as its tokens. The step then equals one on the whole batch. By default all weigh alike.
 
     Returns:
         `init(params) -> state`, where the leaves that `per_worker` marks have a leading worker
-        axis, and `step(params, state, batch) -> (params, state, loss)`. Every leaf of the batch,
-        PRNG keys included, is split on its first axis. The loss is the workers' mean; with
-        `has_aux` it is `(loss, aux)`, and `aux` is stacked by worker. `step` is compiled, and
-        donates nothing unless you wrap it in `jax.jit(step, donate_argnums=(0, 1))`.
+        axis, and `step(params, state, batch, **extra) -> (params, state, loss)`. With `has_state`,
+        `step` takes and returns `model_state` after `params`. Every leaf of the batch, PRNG keys
+        included, is split on its first axis, and `extra` goes to `update`. With `has_aux` the loss
+        is `(loss, aux)`, and `aux` has a row for each micro-batch of each worker. `step` is
+        compiled, and donates nothing unless you wrap it in `jax.jit(step, donate_argnums=(0, 1))`.
 
     Examples:
-        >>> mesh = jax.make_mesh((2,), ("workers",))
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("workers",))
         >>> tx = optx.chain(optx.dgc(axis_name="workers"), optx.sgd(0.5))
         >>> init, step = optx.data_parallel(lambda w, x: jnp.mean(w * x), tx, mesh)
         >>> w = jnp.ones(())
@@ -52,138 +73,125 @@ def data_parallel(
         >>> float(w), float(loss)
         (0.0, 2.0)
     """
+    check = Check(_CALL)
     if not callable(loss_fn):
         raise TypeError(
             f"data_parallel: loss_fn must be a function, got a {type(loss_fn).__name__}. "
             "The order is data_parallel(loss_fn, tx, mesh)."
         )
-    if not isinstance(mesh, Mesh) or len(mesh.axis_names) != 1:
-        raise ValueError(
-            f"data_parallel: mesh must be a Mesh of one axis, got {mesh!r}. Try "
-            "jax.make_mesh((jax.device_count(),), ('workers',)), or write your own shard_map."
-        )
-    (axis,) = mesh.axis_names
-    stage = as_stage("data_parallel", "tx", tx)
-    placement.check_axis("data_parallel", stage, axis)
-    reads_loss = any(isinstance(held, Gate) and "loss" in held.reads for held in stage.walk())
-    has_aux = Check("data_parallel").flag("has_aux", has_aux)
-    trainer = _Trainer(loss_fn, tx, mesh, has_aux, reads_loss)
-    return trainer.init, trainer.step
+    if not (batch_weight is None or callable(batch_weight)):
+        example = "lambda batch: batch['mask'].sum()"
+        raise TypeError(check.fault("batch_weight", "a function or None", batch_weight, example))
+    team, stage = Team(_CALL, mesh, axis_name), as_stage(_CALL, "tx", tx)
+    placement.check_axis(_CALL, stage, team.axis)
+    flags = check.flag("has_aux", has_aux), check.flag("has_state", has_state)
+    parts = check.integer("micro_batches", micro_batches, 1, 4)
+    trainer = _Trainer(Objective(_CALL, loss_fn, *flags, parts, batch_weight), tx, stage, team)
+    return trainer.init, trainer.step_with_state if has_state else trainer.step
 
 
 class _Trainer:
-    def __init__(
-        self,
-        loss_fn: Callable[..., Any],
-        tx: Transform,
-        mesh: Mesh,
-        has_aux: bool,
-        reads_loss: bool,
-    ) -> None:
-        self.loss_fn, self.tx, self.mesh = loss_fn, tx, mesh
-        self.has_aux, self.reads_loss = has_aux, reads_loss
-        (self.axis,) = mesh.axis_names
-        self.shared, self.split = PartitionSpec(), PartitionSpec(self.axis)
-        self.compiled_step = jax.jit(self._step)
+    def __init__(self, objective: Objective, tx: Transform, stage: Stage, team: Team) -> None:
+        self.objective, self.tx, self.team = objective, tx, team
+        self.named = {name for held in stage.walk() for name in held.named_extras()}
+        self.takes_any = any(held.takes_any for held in stage.walk())
+        self.compiled_init = jax.jit(self._init, static_argnums=0)
+        self.compiled_step = jax.jit(self._step, static_argnums=(0, 1))
 
     def init(self, params: Tree) -> Any:
-        marks = per_worker(jax.eval_shape(self.tx.init, params))
-        local = lambda params: _with_worker_axis(marks, self.tx.init(params))
-        return jax.jit(self._mapped(local, (self.shared,), self._specs(marks)))(
-            self._placed(params)
+        team, layouts = self.team, self.team.layouts(params)
+        return self.compiled_init(
+            layouts, team.placed(params, lambda: team.param_shardings(params, layouts))
         )
 
-    def step(self, params: Tree, state: Any, batch: Tree) -> tuple[Tree, Any, Any]:
-        self._check_batch(batch)
-        marks = per_worker(state)
-        self._check_state(marks, state)
-        # Place the arguments as the step will return them, so that it is compiled only once.
-        return self.compiled_step(self._placed(params), self._placed(state, marks), batch)
+    def step(self, params: Tree, state: Any, batch: Tree, **extra: Any) -> tuple[Tree, Any, Any]:
+        params, _, state, loss = self.step_with_state(params, None, state, batch, **extra)
+        return params, state, loss
 
-    def _step(self, params: Tree, state: Any, batch: Tree) -> tuple[Tree, Any, Any]:
-        specs = self._specs(per_worker(state))
-        outs = self.shared, specs, (self.shared, self.split) if self.has_aux else self.shared
-        return self._mapped(self._local, (self.shared, specs, self.split), outs)(
-            params, state, batch
+    def step_with_state(
+        self, params: Tree, model_state: Tree, state: Any, batch: Tree, **extra: Any
+    ) -> tuple[Tree, Tree, Any, Any]:
+        team, layouts = self.team, self.team.layouts(params)
+        team.check_batch(batch, self.objective.micro_batches)
+        team.check_state(state)
+        if layouts is None and workers_differ(state):
+            raise ValueError(
+                "data_parallel: dgc selects in each shard, but under jit an automatic mesh does "
+                "not show how the parameters are sharded. First call init(params) or "
+                "optx.state_shardings(init, params) outside jit."
+            )
+        if not self.takes_any and (unread := sorted(extra.keys() - self.named)):
+            raise TypeError(
+                f"data_parallel: step got {unread[0]}, which no stage of tx reads. Extra arguments "
+                "go to update. What loss_fn needs belongs in the batch."
+            )
+        params = team.placed(params, lambda: team.param_shardings(params, layouts))
+        model_state = team.placed(model_state, lambda: team.param_shardings(model_state, None))
+        state = team.placed(state, lambda: team.state_shardings(state, params, layouts))
+        # A string or a function among the extra arguments cannot be traced.
+        leaves, structure = jax.tree.flatten(extra)
+        is_array = lambda x: hasattr(x, "dtype") or isinstance(x, int | float | complex)
+        static = structure, tuple(None if is_array(x) else x for x in leaves)
+        arrays = [x if is_array(x) else None for x in leaves]
+        return self.compiled_step(layouts, static, params, model_state, state, batch, arrays)
+
+    def _init(self, layouts: Layouts | None, params: Tree) -> Any:
+        team, marks = self.team, per_worker(jax.eval_shape(self.tx.init, params))
+        local = lambda params: with_worker_axis(marks, self.tx.init(params))
+        params = team.typed(params, team.param_shardings(params, layouts))
+        state = team.mapped(local, (False,), marks)(params)
+        if layouts is None:
+            return state
+        return team.constrained(state, team.state_shardings(state, params, layouts))
+
+    def _step(
+        self,
+        layouts: Layouts | None,
+        static: Any,
+        params: Tree,
+        model_state: Tree,
+        state: Any,
+        batch: Tree,
+        arrays: list[Any],
+    ) -> tuple[Tree, Tree, Any, Any]:
+        team, marks = self.team, per_worker(state)
+        homes = team.param_shardings(params, layouts), team.state_shardings(state, params, layouts)
+        params, state = team.typed((params, state), homes)
+        model_state, arrays = team.typed(
+            shared := (model_state, arrays), team.own_shardings(shared)
         )
+        batch = team.typed(batch, team.own_shardings(batch, split=True))
+        ins, outs = (False, False, marks, True, False), (False, False, marks, False, True)
+        step = team.mapped(functools.partial(self._local, static), ins, outs)
+        with known_layouts(dict(zip(paths(params), layouts or (), strict=False))):
+            params, model_state, state, loss, aux = step(params, model_state, state, batch, arrays)
+        if layouts is not None:
+            params, state = team.constrained((params, state), homes)
+        return params, model_state, state, (loss, aux) if self.objective.has_aux else loss
 
-    def _local(self, params: Tree, state: Any, batch: Tree) -> tuple[Tree, Any, Any]:
-        workers, marks = Workers.along("data_parallel", self.axis), per_worker(state)
-        state = jax.tree.map(lambda own, x: x[0] if own else x, marks, state)
-        # Mark the parameters as varying across workers. Otherwise jax.grad all-reduces the
-        # gradients before we can compress them.
-        floats = workers.own(trainable(params))
-        grads, (loss, aux) = jax.grad(self._scaled_loss, has_aux=True)(floats, params, state, batch)
+    def _local(
+        self,
+        static: Any,
+        params: Tree,
+        model_state: Tree,
+        state: Any,
+        batch: Tree,
+        arrays: list[Any],
+    ) -> tuple[Any, ...]:
+        workers, marks = Workers.along(_CALL, self.team.axis), per_worker(state)
+        state = without_worker_axis(marks, state)
+        grads, aux, loss, new, weight = self.objective.evaluate(
+            workers, params, model_state, state, batch
+        )
         if not workers_differ(state):
             grads = jax.tree.map(lambda g: workers.mean(widen(g)), grads)
-        loss, aux = workers.mean(loss), jax.tree.map(lambda x: jnp.asarray(x)[None], aux)
-        extra = {"loss": loss} if self.reads_loss else {}
+        structure, fixed = static
+        offered = {"loss": loss, "batch_weight": weight}
+        extra = {name: x for name, x in offered.items() if name in self.named and x is not None}
+        extra |= structure.unflatten(
+            b if a is None else a for a, b in zip(arrays, fixed, strict=True)
+        )
         updates, state = self.tx.update(grads, state, params, **extra)
-        out = (loss, aux) if self.has_aux else loss
-        return apply_updates(params, updates), _with_worker_axis(marks, state), out
-
-    def _scaled_loss(self, floats: Tree, params: Tree, state: Any, batch: Tree) -> tuple[Any, Any]:
-        out = self.loss_fn(overlay(params, floats), batch)
-        pair = isinstance(out, tuple | list) and len(out) == 2
-        loss, aux = out if pair else (out, None)
-        if pair != self.has_aux or not is_trainable(loss) or np.ndim(loss):
-            raise TypeError(
-                f"data_parallel: with has_aux={self.has_aux}, loss_fn returned "
-                f"{jax.tree.map(np.shape, out)} as shapes. It must return a floating scalar, or a "
-                "pair (loss, aux) with has_aux=True."
-            )
-        scaled = loss = widen(loss)
-        for guard in find(state, GuardState):
-            if guard.loss_scale is not None:
-                scaled *= cast(guard.loss_scale.scale, loss.dtype)
-        return scaled, (loss, aux)
-
-    def _specs(self, marks: Tree) -> Tree:
-        return jax.tree.map(lambda own: self.split if own else self.shared, marks)
-
-    def _mapped(
-        self, fn: Callable[..., Any], ins: tuple[Any, ...], outs: Any
-    ) -> Callable[..., Any]:
-        mapped = jax.shard_map(fn, mesh=self.mesh, in_specs=ins, out_specs=outs)
-        if self.mesh.axis_types != (AxisType.Explicit,):
-            return mapped
-        move = lambda spec, x: jax.sharding.reshard(x, NamedSharding(self.mesh, spec))
-        return lambda *args: mapped(*jax.tree.map(move, ins, args))
-
-    def _placed(self, tree: Tree, marks: Tree = False) -> Tree:
-        def place(own: bool, x: Any) -> Any:
-            if isinstance(x, Tracer):
-                return x
-            sharding = NamedSharding(self.mesh, self.split if own else self.shared)
-            return x if getattr(x, "sharding", None) == sharding else jax.device_put(x, sharding)
-
-        return jax.tree.map(place, jax.tree.broadcast(marks, tree), tree)
-
-    def _check_batch(self, batch: Tree) -> None:
-        size = self.mesh.size
-        for path, x in jax.tree.leaves_with_path(batch):
-            shape = np.shape(x)
-            if not shape or not shape[0] or shape[0] % size:
-                is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
-                remedy = (
-                    f"jax.random.split(key, {size})" if is_key else f"a multiple of {size} rows"
-                )
-                raise ValueError(
-                    f"data_parallel: {leaf_name(path)} of the batch has shape {shape}, whose first "
-                    f"axis does not divide among {size} workers. Pass {remedy}."
-                )
-
-    def _check_state(self, marks: Tree, state: Any) -> None:
-        leaves = jax.tree.leaves_with_path(state)
-        for own, (path, x) in zip(jax.tree.leaves(marks), leaves, strict=True):
-            if own and np.shape(x)[:1] != (self.mesh.size,):
-                raise ValueError(
-                    f"data_parallel: {leaf_name(path)} of the state has shape {np.shape(x)}, but "
-                    f"its first axis must count the mesh's {self.mesh.size} workers. Use the init "
-                    "that data_parallel returned. To go on from a state with another number of "
-                    "workers, call optx.convert_state(state, init, params) with that init."
-                )
-
-
-def _with_worker_axis(marks: Tree, state: Any) -> Any:
-    return jax.tree.map(lambda own, x: x[None] if own else x, marks, state)
+        if self.objective.has_state and find(state, GuardState):
+            new = rollback(state, new, model_state)
+        return apply_updates(params, updates), new, with_worker_axis(marks, state), loss, aux

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from optx._base import xla
 from optx._base.boxes import leaf_key
 from optx._base.checks import Check
+from optx._base.meshes import split_like
 from optx._base.numerics import all_of, increment, keep, narrow_leaves, widen, zero_count
 from optx._base.trees import (
     Path,
@@ -93,7 +94,7 @@ def master_params(state: Any, params: Tree) -> Tree:
             is_array = is_trainable(param) and hasattr(param, "dtype")
             return jnp.copy(widen(param)) if is_array else param
         check_alike(f"master_params at {leaf_name(path)}", ("params", "state"), param, master)
-        return current(param, master)
+        return current(split_like(param, master), master)
 
     result = jax.tree.map_with_path(full, xla.pinned(params))
     for path, _ in masters.values():

@@ -3,9 +3,10 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from jax.sharding import AxisType
 
 import optx
-from benchmarks import any_optimizer, steps, trees
+from benchmarks import any_optimizer, spread, steps, trees
 from optx import amp
 from tests.helpers import mostly_full, step_fn
 from tools.h100 import plan
@@ -75,3 +76,12 @@ def test_compact_state_is_never_whole_in_float32(name):
         plan(contender.tx.init, arguments[0]),
     ):
         assert found.temp_bytes < 2 * 16 * 512**2
+
+
+@pytest.mark.parametrize(
+    "kind", mostly_full([AxisType.Auto, AxisType.Explicit], [AxisType.Explicit])
+)
+def test_a_spread_state_costs_no_more_traffic_than_an_all_reduce(kind):
+    found = spread.costs([(4096, 11008), (11008, 4096), (4096,)], kind, "data")
+    assert 4.3 < found.held < 4.5
+    assert 0.99 < found.traffic < 1.01

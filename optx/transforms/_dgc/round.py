@@ -41,7 +41,7 @@ from jax.core import Tracer
 
 from optx._base import xla
 from optx._base.checks import Scalar
-from optx._base.numerics import wide_dtype
+from optx._base.numerics import varying_along, wide_dtype
 from optx._core.protocol import Flow
 from optx._exchange.mean import (
     Bucket,
@@ -68,6 +68,7 @@ class Outcome(NamedTuple):
 class Round(NamedTuple):
     buckets: list[Bucket]
     workers: Workers
+    split: frozenset[str]  # The axes of a `shard_map` that split all these leaves.
     wire: Wire
     momentum: Scalar
     nesterov: bool
@@ -89,11 +90,15 @@ class Round(NamedTuple):
             Table.zeros(b, max(self._rows(b, sparsity) for sparsity in due)) for b in self.buckets
         ]
         outcome = Outcome(tables, list(map(zero_mean, grads.tree[1])), self.workers.own(held))
+        outcome = self._per_shard(outcome)
         branches = [(now, functools.partial(self._exchange, s, grads)) for s, now in due.items()]
         if any(isinstance(now, Tracer) for now in due.values()):
             return xla.at_most_one_of(branches, outcome)
         # Outside jit a conditional would be compiled anew on each call, so Python picks the branch.
         return next((branch(outcome) for now, branch in branches if now is None or now), outcome)
+
+    def _per_shard(self, outcome: Outcome) -> Outcome:
+        return jax.tree.map(lambda x: varying_along(x, self.split), outcome)
 
     def _rows(self, bucket: Bucket, sparsity: float) -> int:
         return rows_needed(bucket, bucket_entries(bucket, sparsity), self.wire, self.workers.size)
@@ -103,11 +108,12 @@ class Round(NamedTuple):
         large, small = grads.values()
         send = functools.partial(self._sparse, sparsity) if sparsity else self._dense
         sent = [send(*args) for args in zip(self.buckets, large, idle.held, strict=True)]
-        return Outcome(
+        outcome = Outcome(
             [table.within(room) for (table, _), room in zip(sent, idle.tables, strict=True)],
             packed_mean(small, self.workers),
             [self.workers.own(buffers) for _, buffers in sent],
         )
+        return self._per_shard(outcome)
 
     def _sparse(
         self, sparsity: float, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]

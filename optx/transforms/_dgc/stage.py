@@ -1,5 +1,6 @@
 """Deep Gradient Compression."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -8,11 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import Check, Scalar, is_plain_zero
-from optx._base.numerics import all_of, increment, keep, wide_zeros, zero_count
+from optx._base.numerics import all_of, increment, keep, varying_axes, wide_zeros, zero_count
 from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree, drop, leaf_name, paths
+from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._exchange.by_shard import on_each_shard
 from optx._exchange.mean import buckets
 from optx._exchange.sparse import check_unsharded
 from optx._exchange.workers import Workers, own_leaves
@@ -26,7 +28,7 @@ from optx.transforms._sgd import momentum_step
 @state_class(u="momentum", v="min_size")
 class DGCState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    u: Tree | None  # Momentum, for every leaf. None without momentum.
+    u: Tree | None  # Momentum, for every leaf that is not frozen. None without momentum.
     v: Tree  # The residual, unscaled. None for leaves that are not compressed.
 
 
@@ -64,9 +66,10 @@ def dgc(
     before Adam.
 
     A chain that contains it skips a step on all workers together. With an `axis_name` it may appear
-    only once, and not inside `partition`. Only the loss scale and stateless stages may then come
-    before it, because they see each worker's own gradient. Inside `accumulate`, it exchanges once
-    per update rather than once per micro-batch.
+    only once, and not inside `partition`. The stages before it see each worker's own gradient, so
+    they may keep no state but a step count. Inside `accumulate`, it exchanges once per update
+    rather than once per micro-batch. Where a worker's parameters are sharded, each shard selects
+    its own share of the entries. Frozen leaves get no state.
 
     Args:
         momentum: In [0, 1). A plain 0 keeps no buffer.
@@ -125,6 +128,7 @@ class _DGC(Stage):
         return drop(tree, set(paths(tree)) - set(self.compression.compressed(tree)))
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> DGCState:
+        params = drop(params, frozen)
         v = wide_zeros(self._compressed(params))
         u = None if is_plain_zero(self.momentum) else wide_zeros(params)
         return self.state_type(zero_count(), u, v)
@@ -136,33 +140,47 @@ class _DGC(Stage):
     def _step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.placement.axis_name)
         active = drop(flow.tree, ctx.frozen)
-        grads, u, v = _by_path(active), _by_path(state.u), _by_path(state.v)
-        _check_own(grads, workers)
-        compressed = self.compression.compressed(active)
-        for path in compressed:
-            check_unsharded(self.name, leaf_name(path), grads[path])
-        layout = buckets(compressed)
-        small = [path for path in grads if path not in compressed]
-        leaves = [[grads[path] for path in b.paths] for b in layout], [grads[p] for p in small]
-        result = Round(layout, workers, self.compression.wire, self.momentum, self.nesterov).run(
-            Flow(leaves, flow.factor),
-            [[(u.get(path), v[path]) for path in b.paths] for b in layout],
-            {s: all_of(ctx.ok, self._applies(s, state.count)) for s in self.sparsities},
+        _check_own(_by_path(active), workers)
+        # The size of the whole leaf decides whether it is compressed.
+        exchanged = functools.partial(
+            self._exchanged, workers, set(self.compression.compressed(active))
         )
-
-        updates = {p: zero_mean(g) for p, g in _by_path(flow.tree).items() if p not in grads}
-        for bucket, table, buffers in zip(layout, result.tables, result.held, strict=True):
-            for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
-                updates[path] = table.leaf(start, np.shape(grads[path]))
-                u[path], v[path] = pair
-        for path, mean in zip(small, result.small, strict=True):
-            updates[path] = mean
-            if path in u:
-                stepped = momentum_step(mean, u[path], self.momentum, ctx.ok, self.nesterov)
-                updates[path], u[path] = stepped
+        due = {s: all_of(ctx.ok, self._applies(s, state.count)) for s in self.sparsities}
+        scalars = flow.factor, self.momentum, ctx.ok, due
+        means, u, v = on_each_shard(exchanged, scalars, active, state.u, state.v)
+        idle = jax.tree.map(zero_mean, drop(flow.tree, set(paths(active))))
         count = keep(ctx.ok, increment(state.count), state.count)
-        new = type(state)(count, _replaced(state.u, u), _replaced(state.v, v))
-        return Flow(_replaced(flow.tree, updates)), new
+        return Flow(overlay(idle, means)), type(state)(count, u, v)
+
+    def _exchanged(
+        self,
+        workers: Workers,
+        large: set[Path],
+        scalars: Any,
+        grads: Tree,
+        old_u: Tree,
+        old_v: Tree,
+    ) -> tuple[Tree, Tree, Tree]:
+        """The workers' mean and the new u and v, for what one device holds of the leaves."""
+        (factor, momentum, ok, due), means, u, v = scalars, {}, _by_path(old_u), _by_path(old_v)
+        for split, group in _by_splitting(_by_path(grads), workers).items():
+            compressed = {path: grad for path, grad in group.items() if path in large}
+            for path, grad in compressed.items():
+                check_unsharded(self.name, leaf_name(path), grad)
+            layout, small = buckets(compressed), [path for path in group if path not in large]
+            leaves = [[group[p] for p in b.paths] for b in layout], [group[p] for p in small]
+            held = [[(u.get(path), v[path]) for path in b.paths] for b in layout]
+            rule = self.compression.wire, momentum, self.nesterov
+            result = Round(layout, workers, split, *rule).run(Flow(leaves, factor), held, due)
+            for bucket, table, buffers in zip(layout, result.tables, result.held, strict=True):
+                for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
+                    means[path] = table.leaf(start, np.shape(group[path]))
+                    u[path], v[path] = pair
+            for path, mean in zip(small, result.small, strict=True):
+                means[path] = mean
+                if path in u:
+                    means[path], u[path] = momentum_step(mean, u[path], momentum, ok, self.nesterov)
+        return _replaced(grads, means), _replaced(old_u, u), _replaced(old_v, v)
 
     def _applies(self, sparsity: float, count: jax.Array) -> jax.Array | None:
         """Whether update number `count` has this sparsity. None if all updates have it."""
@@ -181,6 +199,19 @@ def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
             f"nothing to save. Differentiate by jax.lax.pcast(params, {workers.axis!r}, "
             "to='varying') instead, or use optx.data_parallel."
         )
+
+
+def _by_splitting(
+    grads: dict[Path, jax.Array], workers: Workers
+) -> dict[frozenset[str], dict[Path, jax.Array]]:
+    """Group the leaves by the axes of a `shard_map` that split them.
+
+    If they shared a message, the type of a replicated leaf's mean would say that it is split too.
+    """
+    groups = {}
+    for path, grad in grads.items():
+        groups.setdefault(varying_axes(grad) - {workers.axis}, {})[path] = grad
+    return groups
 
 
 def _by_path(tree: Tree) -> dict[Path, Any]:

@@ -1,0 +1,60 @@
+"""Where an array lies on a mesh, as one tuple of mesh axes for each of its own axes."""
+
+import math
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import Tracer
+from jax.sharding import NamedSharding, PartitionSpec
+
+# `P("a", None)` is `(("a",), ())`. Unlike a `PartitionSpec`, it has only one form.
+Layout = tuple[tuple[str, ...], ...]
+
+
+def named_sharding(x: Any) -> NamedSharding | None:
+    """The sharding of an array or a shape, if it is on a mesh. Tracers show only explicit axes."""
+    sharding = jax.typeof(x).sharding if isinstance(x, Tracer) else getattr(x, "sharding", None)
+    return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
+
+
+def layout_of(x: Any) -> Layout:
+    sharding = named_sharding(x)
+    return layout_from(sharding.spec if sharding else PartitionSpec(), np.ndim(x))
+
+
+def layout_from(spec: PartitionSpec, rank: int) -> Layout:
+    axes = lambda entry: (entry,) if isinstance(entry, str) else tuple(entry or ())
+    return (*map(axes, spec), *[()] * (rank - len(spec)))
+
+
+def within(layout: Layout, axes: Collection[str]) -> Layout:
+    """`layout`, replicated over all mesh axes but `axes`."""
+    return tuple(tuple(axis for axis in own if axis in axes) for own in layout)
+
+
+def spec_of(layout: Layout) -> PartitionSpec:
+    entries = [own[0] if len(own) == 1 else own or None for own in layout]
+    while entries and entries[-1] is None:
+        entries.pop()
+    return PartitionSpec(*entries)
+
+
+def shard_count(mesh: Any, axes: Collection[str]) -> int:
+    return math.prod(mesh.shape[axis] for axis in axes)
+
+
+def explicit_axes(x: Any) -> set[str]:
+    """The explicit mesh axes that split `x`."""
+    sharding = named_sharding(x)
+    if not (sharding and sharding.mesh.explicit_axes):
+        return set()
+    return {axis for own in layout_of(x) for axis in own} & {*sharding.mesh.explicit_axes}
+
+
+def split_like(x: jax.Array, other: Any) -> jax.Array:
+    """`x`, sharded like `other` if that is split over more explicit axes. No data moves."""
+    if explicit_axes(x) < explicit_axes(other):
+        return jax.sharding.reshard(x, named_sharding(other))
+    return x

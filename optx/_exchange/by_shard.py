@@ -1,0 +1,38 @@
+"""Run an exchange on each shard of a worker's arrays, so that no array is gathered."""
+
+import contextlib
+from collections.abc import Callable, Generator, Mapping
+from contextvars import ContextVar
+from typing import Any
+
+import jax
+
+from optx._base.meshes import Layout, layout_of, spec_of
+from optx._base.trees import Path, Tree
+
+_LAYOUTS: ContextVar[Mapping[Path, Layout] | None] = ContextVar("optx_layouts", default=None)
+
+
+@contextlib.contextmanager
+def known_layouts(layouts: Mapping[Path, Layout]) -> Generator[None]:
+    """Say how each parameter is sharded, which on an automatic mesh its type does not."""
+    token = _LAYOUTS.set(layouts)
+    try:
+        yield
+    finally:
+        _LAYOUTS.reset(token)
+
+
+def on_each_shard(fn: Callable[..., Any], scalars: Tree, *trees: Tree) -> Any:
+    """`fn(scalars, *trees)` on each shard. The trees, and the results, mirror the parameters."""
+    known, mesh = _LAYOUTS.get() or {}, jax.sharding.get_abstract_mesh()
+    layout = lambda path, x: known.get(path) or layout_of(x)
+    # Only inside a `shard_map` over the workers are there other axes to enter.
+    if not mesh.manual_axes or not any(
+        any(layout(*x)) for x in jax.tree.leaves_with_path(trees[0])
+    ):
+        return fn(scalars, *trees)
+    specs = tuple(jax.tree.map_with_path(lambda *leaf: spec_of(layout(*leaf)), t) for t in trees)
+    free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
+    mapped = jax.shard_map(fn, in_specs=(jax.P(), *specs), out_specs=specs, axis_names=free)
+    return mapped(scalars, *trees)

@@ -1,0 +1,180 @@
+"""One worker's part of a step: its gradient, loss and model state, over its micro-batches.
+
+Everything is weighted so that the plain mean over the workers gives the result for the whole batch.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._base.checks import is_real_scalar
+from optx._base.meshes import layout_of, named_sharding, spec_of
+from optx._base.numerics import cast, wide_zeros, widen
+from optx._base.trees import Tree, check_alike, find, is_trainable, overlay, trainable
+from optx._core.record import GuardState
+from optx._exchange.workers import Workers
+from optx.amp._scaling import scale_loss
+
+Changes = list[jax.Array | None]  # The new leaves of the model state, or None where unchanged.
+
+
+class Outcome(NamedTuple):
+    grads: Tree  # This worker's own, under the loss scale.
+    aux: Tree  # This worker's own, stacked by micro-batch.
+    loss: jax.Array  # This field and the next ones are the same on all workers.
+    model_state: Tree
+    weight: jax.Array | None  # A worker's mean weight, if there is a `batch_weight`.
+
+
+class Objective(NamedTuple):
+    """The user's loss function, with the arguments that say how to call it."""
+
+    call: str
+    loss_fn: Callable[..., Any]
+    has_aux: bool
+    has_state: bool
+    micro_batches: int
+    batch_weight: Callable[[Tree], Any] | None
+
+    def evaluate(
+        self, workers: Workers, params: Tree, model_state: Tree, state: Any, batch: Tree
+    ) -> Outcome:
+        # Mark the parameters as varying across workers. Otherwise jax.grad all-reduces the
+        # gradients of every micro-batch, and before `dgc` can compress them.
+        floats = workers.own(trainable(params))
+        old, structure = jax.tree.flatten(model_state)
+
+        def differentiated(leaves: list[jax.Array], batch: Tree) -> tuple[Tree, Any]:
+            def scaled(floats: Tree) -> tuple[jax.Array, Any]:
+                # The trees are built here, since NNX changes its variables in place.
+                args = overlay(params, floats), structure.unflatten(leaves), batch
+                loss, new, aux = self._called(*args)
+                check_alike(
+                    self.call,
+                    ("one that it returned", "model state that loss_fn got"),
+                    new,
+                    model_state,
+                )
+                changes = [
+                    None if a is b else jnp.asarray(a, b.dtype)
+                    for a, b in zip(jax.tree.leaves(new), leaves, strict=True)
+                ]
+                result = loss
+                for guard in find(state, GuardState):
+                    result = scale_loss(result, guard)
+                return result, (loss, changes, jax.tree.map(jnp.asarray, aux))
+
+            return jax.grad(scaled, has_aux=True)(floats)
+
+        batches = jax.tree.map(self._split, batch)
+        shares, weight = self._shares(workers, batches)
+        if self.micro_batches == 1:
+            grads, rest = differentiated(old, batch)
+            rest = jax.tree.map(lambda x: x[None], rest)
+            if weight is not None:
+                grads = jax.tree.map(lambda g: _weighted(g, shares[0]), grads)
+        else:
+            grads, rest = _looped(differentiated, workers, floats, old, batches, shares)
+        losses, changes, aux = rest
+        new = [_merged(workers, shares, *pair) for pair in zip(old, changes, strict=True)]
+        loss = workers.mean(_weighted(losses, shares).sum(0))
+        return Outcome(grads, aux, loss, structure.unflatten(new), weight)
+
+    def _called(self, params: Tree, model_state: Tree, batch: Tree) -> tuple[jax.Array, Tree, Tree]:
+        """The loss, the new model state and the auxiliary output. The last two may be None."""
+        out = (
+            self.loss_fn(params, model_state, batch)
+            if self.has_state
+            else self.loss_fn(params, batch)
+        )
+        is_pair = lambda x: isinstance(x, tuple | list) and len(x) == 2
+        loss, rest = out if is_pair(out) else (out, None)
+        both = self.has_state and self.has_aux
+        fits = is_pair(out) == (self.has_state or self.has_aux) and (is_pair(rest) or not both)
+        if not fits or not is_trainable(loss) or np.ndim(loss):
+            raise TypeError(
+                f"{self.call}: with has_aux={self.has_aux} and has_state={self.has_state}, loss_fn "
+                f"returned {jax.tree.map(np.shape, out)} as shapes. It must return a floating "
+                "scalar, or a pair: (loss, aux) with has_aux, (loss, model_state) with has_state, "
+                "and (loss, (model_state, aux)) with both."
+            )
+        new, aux = rest if both else (rest, None) if self.has_state else (None, rest)
+        return widen(loss), new, aux
+
+    def _split(self, x: jax.Array) -> jax.Array:
+        """A leaf of the batch with a first axis for the micro-batches, which is not sharded."""
+        shape, sharding = (self.micro_batches, len(x) // self.micro_batches, *x.shape[1:]), None
+        if any(layout := layout_of(x)) and (own := named_sharding(x)):
+            sharding = own.update(spec=spec_of(((), *layout)))
+        return lax.reshape(x, shape, out_sharding=sharding)
+
+    def _shares(self, workers: Workers, batches: Tree) -> tuple[jax.Array, jax.Array | None]:
+        """What each micro-batch counts for, and a worker's mean weight."""
+        equal = jnp.full(self.micro_batches, 1 / self.micro_batches, float)
+        if (weigh := self.batch_weight) is None:
+            return equal, None
+
+        def weight_of(batch: Tree) -> jax.Array:
+            if not is_real_scalar(weight := weigh(batch)):
+                raise TypeError(
+                    f"{self.call}: batch_weight must return one real number, got "
+                    f"{jax.tree.map(np.shape, weight)} as shapes. Try lambda batch: mask.sum()."
+                )
+            return cast(weight, equal.dtype)
+
+        weights = jax.vmap(weight_of)(batches)
+        # A negative weight becomes NaN, and so do the gradients, which skips the step.
+        mean = workers.mean(jnp.where(weights >= 0, weights, jnp.nan).sum())
+        return jnp.where(mean == 0, equal, weights / mean), mean
+
+
+def _looped(
+    differentiated: Callable[..., Any],
+    workers: Workers,
+    floats: Tree,
+    old: list[jax.Array],
+    batches: Tree,
+    shares: jax.Array,
+) -> tuple[Tree, Any]:
+    """The weighted sum of the micro-batches' gradients, and their other results, stacked.
+
+    Each starts from the old statistics, so that those move as far as for one batch. Counters and
+    keys pass from one to the next, so that each draws its own dropout.
+    """
+
+    def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
+        (total, counters), (batch, share) = carry, inputs
+        grads, rest = differentiated(overlay(old, counters), batch)
+        total = jax.tree.map(lambda t, g: t + _weighted(g, share), total, grads)
+        return (total, workers.own(_counters(overlay(overlay(old, counters), rest[1])))), rest
+
+    start = workers.own((wide_zeros(floats), _counters(old)))
+    (total, _), rest = lax.scan(step, start, (batches, shares))
+    return total, rest
+
+
+def _counters(leaves: list[jax.Array]) -> Changes:
+    return [None if is_trainable(x) else x for x in leaves]
+
+
+def _weighted(x: jax.Array, shares: jax.Array) -> jax.Array:
+    """`x` times the shares along its leading axes. An empty micro-batch's 0 / 0 counts as zero."""
+    x = widen(x)
+    shares = shares.reshape(shares.shape + (1,) * (x.ndim - shares.ndim))
+    return jnp.where(shares == 0, 0, x * shares.astype(x.dtype))
+
+
+def _merged(workers: Workers, shares: jax.Array, old: jax.Array, new: jax.Array | None) -> Any:
+    """One leaf of the model state, from its value after each micro-batch on each worker."""
+    if new is None:
+        return old
+    if not is_trainable(old):  # A count or a key has no mean, so the first worker's is kept.
+        return new[-1] if workers.shares(new) else workers.gather(new[-1])[0]
+    # Average the change and not the value, so that what did not change keeps its bits.
+    start = widen(old)[None]
+    change = jnp.where(widen(new) == start, 0, widen(new) - start)
+    return (start[0] + workers.mean(_weighted(change, shares).sum(0))).astype(old.dtype)
