@@ -19,6 +19,7 @@ ROOT = Path(__file__).resolve().parent
 TASKS = {
     "demo": ("examples", True, ["-m", "examples.digits"]),
     "finetune": ("finetune", True, ["-m", "examples.finetune"]),
+    "pretrain": ("pretrain", True, ["-m", "examples.pretrain"]),
     "test": ("test", False, ["-m", "pytest", "-n", "auto", "--maxprocesses", "4"]),
     "bench": ("bench", True, ["-m", "benchmarks"]),
     "docs": ("docs", False, ["-m", "mkdocs", "build", "--strict"]),

@@ -48,7 +48,7 @@ def loss_fn(params, batch):
 
 def train(steps):
     rank, workers = jax.process_index(), jax.device_count()
-    mesh = jax.make_mesh((workers,), ("workers",))
+    mesh = jax.sharding.Mesh(jax.devices(), ("workers",))  # jax.make_mesh refuses several hosts.
     tx = optx.chain(
         optx.clip_by_global_norm(workers**0.5),
         optx.dgc(sparsity=RAMP, rampup_step=max(steps // 10, 1), axis_name="workers"),

@@ -5,34 +5,23 @@ Run the same command again to resume from the last checkpoint, or with more --st
 
 import argparse
 import functools
-import hashlib
-import json
 import sys
 from pathlib import Path
 
 import jax
 import numpy as np
-import orbax.checkpoint as ocp
 from tqdm import trange
 
 import optx
-from examples import gpt2
+from examples import gpt2, runs
 from examples.text_file import read_text
 
 
 def parse(argv):
-    def positive(kind):
-        def number(text):
-            if not 0 < kind(text) < float("inf"):
-                raise argparse.ArgumentTypeError(f"must be above 0, got {text}")
-            return kind(text)
-
-        return number
-
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
-    add, count = parser.add_argument, positive(int)
+    add, count = parser.add_argument, runs.positive(int)
     add("text", type=Path, help="a text file, in UTF-8 or UTF-16")
     add("--out", type=Path, default=Path("out/finetune"), help="for checkpoints and the result")
     add("--model", default="distilbert/distilgpt2", help="a GPT-2 model's hub name or folder")
@@ -40,7 +29,7 @@ def parse(argv):
     add("--accumulate", type=count, default=4, help="micro-batches in an update")
     add("--batch", type=count, default=1, help="passages in a micro-batch")
     add("--length", type=count, default=128, help="tokens in a passage")
-    add("--rate", type=positive(float), default=5e-5, help="the learning rate")
+    add("--rate", type=runs.positive(float), default=5e-5, help="the learning rate")
     add("--save-every", type=count, default=20, help="steps between checkpoints")
     return parser.parse_args(argv)
 
@@ -54,31 +43,10 @@ def prepare(args):
         raise ValueError(f"Cannot load the model {args.model}: {error}") from None
     if args.length > config["n_positions"]:
         raise ValueError(f"--length must be {config['n_positions']} at most for this model.")
-    tokens, row = np.array(tokenizer.encode(text).ids, np.int32), args.length + 1
-    if len(tokens) < 2 * row:
-        raise ValueError(
-            f"{args.text} is too short: it has {len(tokens)} tokens, and --length {args.length} "
-            f"needs {2 * row}, half of them to hold out. Add text, or lower --length."
-        )
-    held = row * int(np.clip(len(tokens) // (10 * row), 1, 8))
-    claim_folder(args, tokens)
-    return params, config, tokens[:-held], tokens[-held:].reshape(-1, row)
-
-
-def claim_folder(args, tokens):
-    """Refuse to resume from checkpoints of another text or other settings."""
-    run = {name: getattr(args, name) for name in ("model", "accumulate", "batch", "length", "rate")}
-    run["text"] = hashlib.sha256(tokens.tobytes()).hexdigest()
-    record = args.out / "run.json"
-    if not record.exists():
-        args.out.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(run))
-    if changed := [
-        name for name, old in json.loads(record.read_text()).items() if old != run[name]
-    ]:
-        raise ValueError(
-            f"{args.out} holds a run with another {' and '.join(changed)}. Name another --out."
-        )
+    tokens = np.array(tokenizer.encode(text).ids, np.int32)
+    split = runs.split(args, tokens, most=8)
+    runs.claim_folder(args, ("model", "accumulate", "batch", "length", "rate"), tokens)
+    return params, config, *split
 
 
 def transform(args):
@@ -106,13 +74,7 @@ def main(argv=None):
         updates, state = tx.update(grads, state, params)
         return optx.apply_updates(params, updates), state, loss
 
-    options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
-    with ocp.CheckpointManager((args.out / "checkpoints").resolve(), options=options) as saver:
-        if done := saver.latest_step() or 0:
-            if done > args.steps:
-                sys.exit(f"{args.out} is at step {done} already. Raise --steps, or change --out.")
-            params, state = saver.restore(done, args=ocp.args.StandardRestore((params, state)))
-            print(f"Resuming from step {done}.")
+    with runs.checkpoints(args, (params, state)) as (done, (params, state), save):
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
 
         progress = trange(done, args.steps, initial=done, total=args.steps, unit="step")
@@ -125,8 +87,7 @@ def main(argv=None):
                 params, state, loss = micro_step(params, state, batch)
                 losses.append(loss)
             progress.set_postfix_str(f"loss {np.mean(losses):.3f}")
-            if (step + 1) % args.save_every == 0 or step + 1 == args.steps:
-                saver.save(step + 1, args=ocp.args.StandardSave((params, state)))
+            save(step + 1, (params, state))
 
     print(f"Held-out loss at step {args.steps}: {evaluate(params, held_out):.4f}")
     print(optx.explain(state, params))

@@ -21,6 +21,9 @@ RATE = optx.piecewise_constant([3], [0.02, 0.01])
 DGC = {"sparsity": (0.75,), "min_size": 8}
 GROUPS = {"w": optx.sgd(RATE, momentum=0.9), "b": optx.freeze()}
 GATES = optx.skip_if(lambda norm, limit=1.0: norm > limit), optx.skip_spikes(window=4, threshold=20)
+BEFORE_FREEZE = optx.chain(
+    optx.dgc(sparsity=(0.75,), min_size=2), optx.partition(GROUPS, {"w": "w", "b": "b"})
+)
 # The transform, and the dtype and width of the parameter "w".
 FORMATS = {
     "adam": (optx.adam(RATE, amsgrad=True), jnp.float32, 4),
@@ -60,6 +63,9 @@ FORMATS = {
         4,
     ),
     "dgc": (optx.chain(optx.dgc(**DGC, wire="compact"), optx.sgd(RATE)), jnp.float32, 4),
+    # Version 1 saved the first, in which dgc has buffers for the frozen leaf too.
+    "dgc_with_frozen": (BEFORE_FREEZE, jnp.float32, 4),
+    "dgc_without_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
 }
 

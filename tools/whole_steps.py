@@ -174,9 +174,10 @@ def _faults(actual, expected, start, overflows):
     for side, outcome in (("GPU", actual), ("CPU", expected)):
         if (skipped := [i for i, ok in enumerate(outcome.taken) if not ok]) != list(overflows):
             yield f"The {side} skipped the steps {skipped}"
-    if not all(
-        np.isfinite(wide(x)).all() for x in jax.tree.leaves((actual.params, actual.state.inner))
-    ):
+    # At the head of a chain, `record_norms` notes the norms of a skipped step too.
+    is_norms = lambda node: isinstance(node, optx.states.NormsState)
+    held = jax.tree.leaves((actual.params, actual.state.inner), is_norms)
+    if not all(is_norms(x) or np.isfinite(wide(x)).all() for x in held):
         yield "The parameters or the state are not finite"
     if not any((wide(expected.masters[key]) != wide(x)).any() for key, x in start.items()):
         yield "No parameter moved"

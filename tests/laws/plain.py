@@ -122,6 +122,8 @@ def chain(*stages, check_updates=False):
     heads = sum(1 for _ in itertools.takewhile(lambda stage: stage.only_gates, stages))
     if any("gate" in later.holds for later in stages[heads + 1 :]):
         causes.add("comes after .* but it is a gate")
+    if sum("gate" in stage.holds for stage in stages) > 1:
+        causes.add("the very same .* is given twice")
     init = lambda params: tuple(stage.init(params) for stage in stages)
     return _holder(init, update, stages, causes=causes)
 

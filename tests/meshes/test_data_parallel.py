@@ -1,4 +1,4 @@
-"""`data_parallel` with groups of devices, micro-batches, weights, model state and extra arguments."""
+"""`data_parallel` with groups of devices, micro-batches, weights, model state and extras."""
 
 import jax
 import jax.numpy as jnp

@@ -32,7 +32,9 @@ def trained(tx, params, history, then=lambda state: ()):
     return params, optx.report(state), then(state)
 
 
-def by_hand(tx, params, history, specs=SPECS, then=lambda state: (), then_specs=P(), **options):
+def by_hand(
+    tx, params, history, specs=SPECS, then=lambda state: (), then_specs=SPECS["b"], **options
+):
     run = lambda params, history: trained(tx, params, history, then)
     ins, outs = (specs, [specs] * len(history)), (specs, P(), then_specs)
     mapped = jax.shard_map(run, mesh=grid(2, 4), in_specs=ins, out_specs=outs, **options)
