@@ -11,6 +11,7 @@ nav:
   - Gates: gates.md
   - auto_cast: auto-cast.md
   - Compact state: compact-state.md
+  - Several devices: devices.md
   - Gradient compression: dgc.md
   - Changing the transform: convert.md
   - Other libraries: interop.md

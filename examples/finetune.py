@@ -79,11 +79,8 @@ def main(argv=None):
 
         progress = trange(done, args.steps, initial=done, total=args.steps, unit="step")
         for step in progress:
-            # Seeded by the step, so that a resumed run reads what the first would have.
-            size = args.accumulate, args.batch, 1
-            starts = np.random.default_rng(step).integers(len(tokens) - args.length, size=size)
             losses = []
-            for batch in tokens[starts + np.arange(args.length + 1)]:
+            for batch in runs.passages(tokens, args, step, (args.accumulate, args.batch)):
                 params, state, loss = micro_step(params, state, batch)
                 losses.append(loss)
             progress.set_postfix_str(f"loss {np.mean(losses):.3f}")

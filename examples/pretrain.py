@@ -29,7 +29,7 @@ def parse(argv):
     add, count = parser.add_argument, runs.positive(int)
     add("text", type=Path, nargs="?", help="a text file; without one, Python's language reference")
     add("--out", type=Path, default=Path("out/pretrain"), help="for checkpoints and the plot")
-    add("--steps", type=count, default=300, help="steps in all")
+    add("--steps", type=count, default=800, help="steps in all")
     add("--batch", type=count, default=32, help="passages in a step, over all workers")
     add("--length", type=count, default=64, help="bytes in a passage")
     add("--layers", type=count, default=2, help="layers of the model")
@@ -72,6 +72,14 @@ def transform(args):
     )
 
 
+def plot(folder):
+    # A resumed run has logged some steps twice, and the later line counts.
+    losses, figure = dict(np.loadtxt(folder / "losses.txt", ndmin=2)), Figure()
+    figure.add_subplot(xlabel="step", ylabel="loss").plot(list(losses), list(losses.values()))
+    figure.savefig(folder / "loss.png")
+    print(f"Saved the plot to {folder / 'loss.png'}")
+
+
 def main(argv=None):
     args = parse(argv)
     try:
@@ -97,14 +105,9 @@ def main(argv=None):
         (args.out / "losses.txt").open("a", buffering=1) as log,
     ):
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
-        for i in (
-            progress := trange(done, args.steps, initial=done, total=args.steps, unit="step")
-        ):
-            # Seeded by the step, so that a resumed run reads what the first would have.
-            starts = np.random.default_rng(i).integers(
-                len(tokens) - args.length, size=(args.batch, 1)
-            )
-            params, state, loss = step(params, state, tokens[starts + np.arange(args.length + 1)])
+        progress = trange(done, args.steps, initial=done, total=args.steps, unit="step")
+        for i in progress:
+            params, state, loss = step(params, state, runs.passages(tokens, args, i, (args.batch,)))
             found = jax.device_get(optx.metrics(tx, state))
             progress.set_postfix_str(
                 f"loss {loss:.3f}, norm {found['grad_norm']:.2f}, "
@@ -115,14 +118,7 @@ def main(argv=None):
 
     print(f"Held-out loss at step {args.steps}: {evaluate(params, held_out):.4f}")
     print(optx.explain(state, params))
-    # A resumed run has logged some steps twice, and the later line counts.
-    losses = dict(np.loadtxt(args.out / "losses.txt", ndmin=2))
-    figure = Figure()
-    figure.subplots(subplot_kw={"xlabel": "step", "ylabel": "loss"}).plot(
-        *zip(*losses.items(), strict=True)
-    )
-    figure.savefig(args.out / "loss.png")
-    print(f"Saved the plot to {args.out / 'loss.png'}")
+    plot(args.out)
 
 
 if __name__ == "__main__":

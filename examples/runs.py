@@ -33,6 +33,12 @@ def split(args, tokens, most):
     return tokens[:-held], tokens[-held:].reshape(-1, row)
 
 
+def passages(tokens, args, step, shape):
+    """Random passages, seeded by the step, so that a resumed run reads the same ones."""
+    starts = np.random.default_rng(step).integers(len(tokens) - args.length, size=(*shape, 1))
+    return tokens[starts + np.arange(args.length + 1)]
+
+
 def claim_folder(args, names, tokens):
     """Refuse to resume from checkpoints of another text, or of other values of these arguments."""
     run = {name: getattr(args, name) for name in names}

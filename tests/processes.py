@@ -14,6 +14,8 @@ LIMIT = 600
 # For workers that talk over loopback, with one CPU device each.
 WORKER_ENV = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
 WORKER_ENV |= {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"}
+# A program with several collectives can hang across processes if it is loaded from the cache.
+WORKER_ENV |= {"JAX_ENABLE_COMPILATION_CACHE": "false"}
 
 
 def python(*arguments, executable=sys.executable, folder=ROOT, **options):

@@ -10,7 +10,16 @@ import pytest
 import optx
 from tests import killed_workers
 from tests.helpers import assert_close, assert_same_bits, bits
-from tests.processes import WORKER_ENV, checkpoints, kill_once, python, run_two_workers, two_workers
+from tests.meshes import two_hosts
+from tests.processes import (
+    ROOT,
+    WORKER_ENV,
+    checkpoints,
+    kill_once,
+    python,
+    run_two_workers,
+    two_workers,
+)
 from tests.two_processes import BAD_STEP, SETTINGS, STEPS
 from tests.workers import gradients, simulate
 
@@ -60,3 +69,25 @@ def test_the_example_ends_with_the_same_parameters_in_each_process():
     first, second = re.findall(r"([\d.]+)% of test digits right, parameters (\w{12})", printed)
     assert first == second
     assert float(first[0]) > 85
+
+
+@pytest.mark.full
+def test_two_processes_of_two_devices_step_as_one_process_does(tmp_path):
+    first, second = run_two_workers(two_hosts.__name__, tmp_path)
+    assert_same_bits(first, second)
+    for name, tx in two_hosts.TRANSFORMS.items():
+        assert_close(first[name], two_hosts.train(tx), atol=1e-6)
+        assert first[name][1] == 1
+
+
+def test_no_mesh_that_a_user_would_copy_is_built_by_make_mesh():
+    """It refuses devices that differ in `slice_index`, as the GPUs of different hosts do."""
+    files = [ROOT / "README.md"]
+    for folder, suffix in {
+        "docs": "md",
+        "examples": "py",
+        "notebooks": "ipynb",
+        "optx": "py",
+    }.items():
+        files += (ROOT / folder).rglob(f"*.{suffix}")
+    assert [path.name for path in files if "make_mesh(" in path.read_text("utf-8")] == []

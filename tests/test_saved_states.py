@@ -46,7 +46,7 @@ def test_a_saved_state(name, restore_version_1):
         jax.tree.leaves(serialization.msgpack_restore(data))
     )
     layout = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
-    assert layout(restored) == layout(fresh)
+    assert (layout(restored) == layout(fresh)) == (name != "dgc_with_frozen")
 
     params, _ = step(*restored, 5)
     assert bits(params) != bits(restored[0])
@@ -87,6 +87,22 @@ def test_orbax_opens_int8_moments_that_version_1_kept_in_one_box(
         restored = restore_version_1(restore, tx.init(params))
     assert jax.tree.structure(restored) == jax.tree.structure(tx.init(params))
     assert_same_bits(jax.tree.leaves(restored), jax.tree.leaves(saved))
+
+
+@pytest.mark.lenient
+def test_the_buffers_that_version_1_kept_for_frozen_leaves_can_be_dropped(tmp_path):
+    name = "dgc_with_frozen"
+    (fresh, step), (saved, then) = trainer(name), opened(name)
+    unused = [buffer["b"] for buffer in saved[1].inner[0][1:]]
+    assert_same_bits(unused, [np.zeros(3, "f")] * 2)  # So nothing is lost with them.
+    with ocp.StandardCheckpointer() as files:
+        files.save(tmp_path / "run", saved)
+        files.wait_until_finished()
+        restored = files.restore(tmp_path / "run", fresh)
+    converted = saved[0], optx.convert_state(saved[1], FORMATS[name][0], saved[0])
+    for carry in restored, converted:
+        assert jax.tree.structure(carry) == jax.tree.structure(fresh)
+        assert_close(step(*carry, 5)[0], then, rtol=0, atol=1e-6)
 
 
 def test_a_saved_loss_scale_dict():

@@ -1,0 +1,58 @@
+"""The pre-training example, at a small size."""
+
+import os
+import re
+
+import pytest
+
+from examples import pretrain
+from tests.processes import checkpoints, kill_once, python
+
+pytestmark = pytest.mark.lenient
+SMALL = ["--layers", "2", "--heads", "2", "--length", "16", "--batch", "16"]
+
+
+def on(devices):
+    return os.environ | {"JAX_NUM_CPU_DEVICES": str(devices), "JAX_PLATFORMS": "cpu"}
+
+
+def held_out(printed):
+    return [float(x) for x in re.findall(r"Held-out .*: (.*)", printed)]
+
+
+@pytest.mark.full
+def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(tmp_path):
+    whole, cut = tmp_path / "whole", tmp_path / "cut"
+    command = ["-m", "examples.pretrain", *SMALL, "--steps", 200, "--save-every", 20, "--out"]
+    printed = python(*command, whole, env=on(4))
+    before, after = held_out(printed)
+    assert "2 workers of 2 devices each" in printed
+    assert after < before / 2
+
+    kill_once(lambda: checkpoints(cut / "checkpoints"), [*command, cut], env=on(4))
+    printed = python(*command, cut, env=on(1))
+    (resumed,) = re.findall(r"Resuming from step (\d+)", printed)
+    assert 0 < int(resumed) < 200
+    assert held_out(printed)[1] == pytest.approx(after, rel=0.02)
+    logged = {int(line.split()[0]) for line in (cut / "losses.txt").read_text().splitlines()}
+    assert logged == set(range(1, 201))
+    assert (cut / "loss.png").read_bytes().startswith(b"\x89PNG")
+    with pytest.raises(SystemExit, match="another steps"):
+        pretrain.main([*SMALL, "--out", str(cut)])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--shards", "3"], "--shards must divide the 8 devices and the 2 heads"),
+        (["--batch", "12"], "--batch must be a multiple of 8"),
+        (["missing.txt"], "Cannot read missing.txt"),
+        (["short.txt"], "short.txt is too short: it has 5 tokens"),
+    ],
+)
+def test_bad_input_leaves_no_folder(arguments, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "short.txt").write_text("café", "utf-8")
+    with pytest.raises(SystemExit, match=message):
+        pretrain.main([*SMALL, *arguments])
+    assert not (tmp_path / "out").exists()
