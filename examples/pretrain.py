@@ -1,7 +1,7 @@
 """Pre-train a small Llama on the bytes of a text, on a mesh of workers and shards.
 
-Run the same command again to resume, on any number of devices. On a CPU it simulates 4 devices,
-or as many as JAX_NUM_CPU_DEVICES says.
+Run the same command again to resume, even on another number of devices. On a CPU it simulates 4
+devices, or as many as JAX_NUM_CPU_DEVICES says.
 """
 
 import argparse
@@ -29,8 +29,8 @@ def parse(argv):
     add, count = parser.add_argument, runs.positive(int)
     add("text", type=Path, nargs="?", help="a text file; without one, Python's language reference")
     add("--out", type=Path, default=Path("out/pretrain"), help="for checkpoints and the plot")
-    add("--steps", type=count, default=800, help="steps in all")
-    add("--batch", type=count, default=32, help="passages in a step, over all workers")
+    add("--steps", type=count, default=600, help="steps in all")
+    add("--batch", type=count, default=48, help="passages in a step, over all workers")
     add("--length", type=count, default=64, help="bytes in a passage")
     add("--layers", type=count, default=2, help="layers of the model")
     add("--heads", type=count, default=4, help=f"attention heads, each {llama.HEAD} wide")

@@ -146,8 +146,9 @@ def _split_like_state(state: Any, given: Tree, trees: tuple[Tree, Tree]) -> tupl
         return trees
     arrays = by_key(given)
     for slot in slots(state, given):
-        if (own := arrays.get(slot.param)) is not None and np.shape(own) == np.shape(slot.array):
-            arrays[slot.param] = max(own, slot.array, key=lambda x: len(explicit_axes(x)))
+        key = slot.param
+        if key is not None and key in arrays and np.shape(arrays[key]) == np.shape(slot.array):
+            arrays[key] = max(arrays[key], slot.array, key=lambda x: len(explicit_axes(x)))
     finest = jax.tree.structure(given).unflatten(arrays.values())
     grads, params = (None if t is None else jax.tree.map(split_like, t, finest) for t in trees)
     return grads, params

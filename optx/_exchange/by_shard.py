@@ -23,7 +23,7 @@ def known_layouts(layouts: Mapping[Path, Layout]) -> Generator[None]:
         _LAYOUTS.reset(token)
 
 
-def on_each_shard(fn: Callable[..., Any], scalars: Tree, *trees: Tree) -> Any:
+def on_each_shard(fn: Callable[..., Any], typed: bool, scalars: Tree, *trees: Tree) -> Any:
     """`fn(scalars, *trees)` on each shard. The trees, and the results, mirror the parameters."""
     known, mesh = _LAYOUTS.get() or {}, jax.sharding.get_abstract_mesh()
     layout = lambda path, x: known.get(path) or layout_of(x)
@@ -34,5 +34,7 @@ def on_each_shard(fn: Callable[..., Any], scalars: Tree, *trees: Tree) -> Any:
         return fn(scalars, *trees)
     specs = tuple(jax.tree.map_with_path(lambda *leaf: spec_of(layout(*leaf)), t) for t in trees)
     free = frozenset(mesh.axis_names) - frozenset(mesh.manual_axes)
-    mapped = jax.shard_map(fn, in_specs=(jax.P(), *specs), out_specs=specs, axis_names=free)
-    return mapped(scalars, *trees)
+    options: dict[str, Any] = {"axis_names": free, "check_vma": typed}
+    return jax.shard_map(fn, in_specs=(jax.P(), *specs), out_specs=specs, **options)(
+        scalars, *trees
+    )

@@ -68,7 +68,7 @@ class Shards(NamedTuple):
     def any(self, flags: jax.Array) -> jax.Array:
         return self._sum(flags.astype(jnp.float32)) > 0 if self.axes else flags
 
-    def index(self, leaf: Any) -> jax.Array | None:
+    def number(self, leaf: Any) -> jax.Array | None:
         """The number of this shard of `leaf`, which its replicas share. None if it is not split."""
         return lax.axis_index(axes) if (axes := self.splitting(leaf)) else None
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.core import Tracer
 from jax.sharding import Mesh
 
 from optx._base.checks import Check
 from optx._base.numerics import widen
-from optx._base.trees import Tree, find, paths
+from optx._base.trees import Tree, find, overlay, paths
 from optx._core import placement
 from optx._core.apply import apply_updates
 from optx._core.entry import as_stage
@@ -128,6 +129,10 @@ class _Trainer:
         params = team.placed(params, lambda: team.param_shardings(params, layouts))
         model_state = team.placed(model_state, lambda: team.param_shardings(model_state, None))
         state = team.placed(state, lambda: team.state_shardings(state, params, layouts))
+        # jit moves the rest of the batch by itself, but refuses what is committed to other devices.
+        is_committed = lambda x: not isinstance(x, Tracer) and getattr(x, "committed", False)
+        stuck = jax.tree.map(lambda x: x if is_committed(x) else None, batch)
+        batch = overlay(batch, team.placed(stuck, lambda: team.batch_shardings(stuck, 1)))
         # A string or a function among the extra arguments cannot be traced.
         leaves, structure = jax.tree.flatten(extra)
         is_array = lambda x: hasattr(x, "dtype") or isinstance(x, int | float | complex)
@@ -140,7 +145,7 @@ class _Trainer:
         local = lambda params: with_worker_axis(marks, self.tx.init(params))
         params = team.typed(params, team.param_shardings(params, layouts))
         state = team.mapped(local, (False,), marks)(params)
-        if layouts is None:
+        if not layouts:
             return state
         return team.constrained(state, team.state_shardings(state, params, layouts))
 
@@ -160,12 +165,22 @@ class _Trainer:
         model_state, arrays = team.typed(
             shared := (model_state, arrays), team.own_shardings(shared)
         )
-        batch = team.typed(batch, team.own_shardings(batch, split=True))
+        batch = team.typed(batch, team.batch_shardings(batch, self.objective.micro_batches))
         ins, outs = (False, False, marks, True, False), (False, False, marks, False, True)
-        step = team.mapped(functools.partial(self._local, static), ins, outs)
+        local, args = (
+            functools.partial(self._local, static),
+            (params, model_state, state, batch, arrays),
+        )
         with known_layouts(dict(zip(paths(params), layouts or (), strict=False))):
-            params, model_state, state, loss, aux = step(params, model_state, state, batch, arrays)
-        if layouts is not None:
+            try:
+                params, model_state, state, loss, aux = team.mapped(local, ins, outs)(*args)
+            except TypeError as error:
+                # JAX's check of which values differ between workers refuses a loop that starts
+                # from constants, as every RNN does. Such a loss is right without the check.
+                if "jax.lax.pcast" not in str(error):
+                    raise
+                params, model_state, state, loss, aux = team.mapped(local, ins, outs, False)(*args)
+        if layouts:
             params, state = team.constrained((params, state), homes)
         return params, model_state, state, (loss, aux) if self.objective.has_aux else loss
 

@@ -92,7 +92,7 @@ class Objective(NamedTuple):
             else self.loss_fn(params, batch)
         )
         is_pair = lambda x: isinstance(x, tuple | list) and len(x) == 2
-        loss, rest = out if is_pair(out) else (out, None)
+        loss, rest = out if is_pair(out) else (out, (None, None))
         both = self.has_state and self.has_aux
         fits = is_pair(out) == (self.has_state or self.has_aux) and (is_pair(rest) or not both)
         if not fits or not is_trainable(loss) or np.ndim(loss):
@@ -103,7 +103,7 @@ class Objective(NamedTuple):
                 "and (loss, (model_state, aux)) with both."
             )
         new, aux = rest if both else (rest, None) if self.has_state else (None, rest)
-        return widen(loss), new, aux
+        return widen(loss), new, aux if self.has_aux else None
 
     def _split(self, x: jax.Array) -> jax.Array:
         """A leaf of the batch with a first axis for the micro-batches, which is not sharded."""
@@ -174,7 +174,7 @@ def _merged(workers: Workers, shares: jax.Array, old: jax.Array, new: jax.Array 
         return old
     if not is_trainable(old):  # A count or a key has no mean, so the first worker's is kept.
         return new[-1] if workers.shares(new) else workers.gather(new[-1])[0]
-    # Average the change and not the value, so that what did not change keeps its bits.
-    start = widen(old)[None]
-    change = jnp.where(widen(new) == start, 0, widen(new) - start)
-    return (start[0] + workers.mean(_weighted(change, shares).sum(0))).astype(old.dtype)
+    # A mean of equal values may round, so what changed nowhere keeps its bits.
+    value = _weighted(new, shares).sum(0)
+    mean, changed = workers.mean(jnp.stack([value, (new != old[None]).any(0).astype(value.dtype)]))
+    return jnp.where(changed == 0, old, mean.astype(old.dtype))

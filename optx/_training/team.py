@@ -13,7 +13,15 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from optx._base.meshes import Layout, layout_from, layout_of, shard_count, spec_of, within
+from optx._base.meshes import (
+    Layout,
+    layout_from,
+    layout_of,
+    named_sharding,
+    shard_count,
+    spec_of,
+    within,
+)
 from optx._base.trees import Tree, leaf_name
 from optx._exchange.workers import per_worker
 from optx._storage.slots import by_key
@@ -44,7 +52,7 @@ class Team:
         """How a worker holds the parameters, or None if that cannot be known.
 
         An automatic axis does not show under `jit`. So for traced parameters, this is how the last
-        real ones of the same shapes lay.
+        real ones of the same shapes lay on the mesh. It is empty if those were never on it.
         """
         leaves, structure = jax.tree.flatten_with_path(params)
         key = structure, tuple(np.shape(x) for _, x in leaves)
@@ -53,6 +61,12 @@ class Team:
             return self._seen.get(key)
         found = tuple(within(layout_of(x), self.others) for _, x in leaves)
         for (path, x), layout in zip(leaves, found, strict=True):
+            if not hasattr(x, "dtype") and not isinstance(x, int | float | complex):
+                raise TypeError(
+                    f"{self.call}: {leaf_name(path)} of the parameters is a {type(x).__name__}. "
+                    "Pass only arrays. Split a model first, as with eqx.partition(model, "
+                    "eqx.is_array), and put it together again in loss_fn."
+                )
             if any(
                 n % shard_count(self.mesh, own) for n, own in zip(np.shape(x), layout, strict=True)
             ):
@@ -61,11 +75,12 @@ class Team:
                     f"which {spec_of(layout)} does not divide on the mesh {dict(self.mesh.shape)}. "
                     "Put it on this mesh with another spec."
                 )
-        self._seen[key] = found
+        on_mesh = any(named_sharding(x) for _, x in leaves)
+        self._seen[key] = found if on_mesh else self._seen.get(key, ())
         return found
 
     def param_shardings(self, params: Tree, layouts: Layouts | None) -> Tree:
-        layouts = layouts or [()] * len(jax.tree.leaves(params))
+        layouts = layouts or ((),) * len(jax.tree.leaves(params))
         return jax.tree.structure(params).unflatten(map(self._sharding, layouts))
 
     def state_shardings(self, state: Any, params: Tree, layouts: Layouts | None) -> Any:
@@ -79,14 +94,19 @@ class Team:
         found = [((self.axis,), *layout[1:]) if own else layout for own, layout in pairs]
         return structure.unflatten(map(self._sharding, found))
 
-    def own_shardings(self, tree: Tree, split: bool = False) -> Tree:
-        """As each leaf lies within a worker. If `split`, its first axis is dealt out among them."""
+    def own_shardings(self, tree: Tree) -> Tree:
+        """As each leaf lies within a worker, and the same on all workers."""
+        return jax.tree.map(lambda x: self._sharding(within(layout_of(x), self.others)), tree)
+
+    def batch_shardings(self, batch: Tree, parts: int) -> Tree:
+        """With the rows dealt out among the workers, each of which cuts its own into `parts`."""
 
         def sharding(x: Any) -> NamedSharding:
-            layout = within(layout_of(x), self.others)
-            return self._sharding(((self.axis, *layout[0]), *layout[1:]) if split else layout)
+            rows, *rest = within(layout_of(x), self.others)
+            fits = np.shape(x)[0] % (parts * shard_count(self.mesh, (self.axis, *rows))) == 0
+            return self._sharding(((self.axis, *rows * fits), *rest))
 
-        return jax.tree.map(sharding, tree)
+        return jax.tree.map(sharding, batch)
 
     def placed(self, tree: Tree, shardings: Callable[[], Tree]) -> Tree:
         """`tree` on the mesh, as a step would return it, so that the step is compiled only once."""
@@ -116,12 +136,14 @@ class Team:
         )
         return jax.tree.map(hold, tree, shardings)
 
-    def mapped(self, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
+    def mapped(
+        self, fn: Callable[..., Any], ins: Any, outs: Any, typed: bool = True
+    ) -> Callable[..., Any]:
         """`fn` on each worker. In `ins` and `outs`, True marks what has a part for each worker."""
         specs = lambda marks: jax.tree.map(lambda own: PartitionSpec(*[self.axis] * own), marks)
         # XLA cannot compile a collective over a single worker of several devices. Without types,
         # there is no need for one.
-        typed = self.size > 1 or self.mesh.size == 1
+        typed &= self.size > 1 or self.mesh.size == 1
         options: dict[str, Any] = {"mesh": self.mesh, "axis_names": {self.axis}, "check_vma": typed}
         return jax.shard_map(fn, in_specs=specs(ins), out_specs=specs(outs), **options)
 

@@ -135,7 +135,7 @@ class Master(Stage):
 
         updates, ok = flow.values(), all_of(ctx.ok, flow.live)
         own = drop(updates, set(paths(updates)) - set(paths(half)))
-        noise = seeds(half, state.moves, stream=1, shard_of=ctx.shards.index)
+        noise = seeds(half, state.moves, stream=1, shard_of=ctx.shards.number)
         moved = jax.tree.map(lambda *xs: move(*xs, ok), half, state.master, own, noise)
         steps, masters = unzip(half, moved, 2)
         moves = keep(ok, increment(state.moves), state.moves)

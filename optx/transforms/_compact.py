@@ -126,7 +126,7 @@ class _Compact(Stage):
 
         nodes = [slot.node for slot in slots(new, ctx.given)]
         values = [jax.tree.leaves(nodes[i])[0] for i in chosen]
-        drawn = seeds(values, state.roundings, stream=2, shard_of=ctx.shards.index)
+        drawn = seeds(values, state.roundings, stream=2, shard_of=ctx.shards.number)
         for i, value, seed in zip(chosen, values, drawn, strict=True):
             nodes[i] = boxed_like(found[i].node, _stored(value, found[i].stored, seed, ctx.ok))
         roundings = keep(ctx.ok, increment(state.roundings), state.roundings)

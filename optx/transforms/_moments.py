@@ -85,7 +85,9 @@ class Moments:
         nones = [None] * len(raw)
         columns = [nones if tree is None else stored_leaves(tree) for tree in moments]
         compact = self.format != "float32"
-        columns.append(seeds(raw, count, stream=0, shard_of=ctx.shards.index) if compact else nones)
+        columns.append(
+            seeds(raw, count, stream=0, shard_of=ctx.shards.number) if compact else nones
+        )
         rows = [
             _step(*row, flow.factor, coefficients, ctx.ok)
             for row in zip(raw, *columns, strict=True)

@@ -222,6 +222,53 @@ def test_rollback_keeps_a_bad_batch_out_of_flaxs_float8_history():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(clean))
 
 
+def test_model_state_may_start_from_inf_and_what_is_unchanged_keeps_its_bits():
+    loss_fn = lambda w, lowest, x: (jnp.mean(w * x), jnp.minimum(lowest, x.min()))
+    init, step = optx.data_parallel(
+        loss_fn, optx.sgd(1.0), mesh_of(3), has_state=True, micro_batches=7
+    )
+    lowest = step(0.0, np.float32([np.inf, 1e9, 0.1]), init(0.0), np.full(21, 3, "f"))[1]
+    assert_close(lowest[:2], np.float32([3, 3]))
+    assert lowest[2] == np.float32(0.1)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    "stages",
+    mostly_full([[], [optx.dgc(momentum=0, sparsity=(0.0,), axis_name="data")]], [[]]),
+    ids=len,
+)
+def test_a_recurrent_model_whose_state_starts_from_zeros(stages):
+    model, x, mesh = linen.RNN(linen.GRUCell(8)), draw(0, 8, 3, 4), grid()
+    params, loss_fn = (
+        model.init(jax.random.key(0), x),
+        lambda p, x: jnp.mean(model.apply(p, x) ** 2),
+    )
+    expected = jax.tree.map(jnp.subtract, params, jax.grad(loss_fn)(params, x))
+    params = jax.device_put(params, jax.NamedSharding(mesh, P("model")))
+    init, step = optx.data_parallel(
+        loss_fn, optx.chain(*stages, optx.sgd(1.0)), mesh, axis_name="data"
+    )
+    assert_close(step(params, init(params), x)[0], expected, atol=1e-6)
+
+
+def test_parameters_that_were_sharded_after_init_stay_sharded_under_jit():
+    init, step = optx.data_parallel(token_loss, optx.sgd(0.1), grid(), axis_name="data")
+    params, batch = placed(weights(), grid()), rows(0, 8) | {"mask": np.ones((8, 4), "f")}
+    after = jax.jit(step)(params, init(weights()), batch)[0]
+    assert lies_as(after, jax.tree.map(lambda x: x.sharding, params))
+
+
+@pytest.mark.parametrize("where", ["one device", "all devices"])
+def test_a_batch_may_lie_anywhere(where):
+    mesh, options = grid(kind="explicit"), {"axis_name": "data", "micro_batches": 8}
+    init, step = optx.data_parallel(lambda w, x: jnp.mean(w * x), optx.sgd(1.0), mesh, **options)
+    to = (
+        jax.devices()[7] if where == "one device" else jax.NamedSharding(mesh, P(("data", "model")))
+    )
+    assert step(0.0, init(0.0), jax.device_put(np.arange(16.0), to))[0] == -7.5
+
+
 def stepped(loss_fn=token_loss, tx=TX, params=None, batch=None, **options):
     init, step = optx.data_parallel(loss_fn, tx, grid(), **{"axis_name": "data"} | options)
     params = params or weights()
@@ -238,6 +285,7 @@ def stepped(loss_fn=token_loss, tx=TX, params=None, batch=None, **options):
             {"micro_batches": 3},
             r"\['mask'\] of the batch .* of 3 micro-batches .* multiple of 6 rows",
         ),
+        ({"params": {"f": jnp.tanh}}, r"\['f'\] of the parameters is a .*eqx.partition"),
         ({"micro_batches": 0}, "micro_batches"),
         ({"batch_weight": 3}, "batch_weight .* a function"),
         ({"batch_weight": lambda batch: batch["mask"]}, "must return one real number"),

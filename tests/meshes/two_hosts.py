@@ -20,11 +20,13 @@ def train(tx):
     mesh, options = grid(), {"micro_batches": 2, "batch_weight": tokens}
     init, step = optx.data_parallel(token_loss, tx, mesh, axis_name="data", **options)
     params = placed(weights(), mesh)
-    state = init(params)
+    state, split = init(params), jax.NamedSharding(mesh, jax.P("data"))
     for seed in range(3):
         batch = rows(seed)
         batch["x"][-1] *= float("nan") if seed == 1 else 1  # Only the second worker sees it.
-        batch = jax.device_put(batch, jax.NamedSharding(mesh, jax.P("data")))
+        batch = jax.tree.map(
+            lambda x: jax.make_array_from_callback(x.shape, split, x.__getitem__), batch
+        )
         params, state, _ = jax.block_until_ready(step(params, state, batch))
     return process_allgather((params, optx.report(state).skipped), tiled=True)
 

@@ -147,7 +147,7 @@ class _DGC(Stage):
         )
         due = {s: all_of(ctx.ok, self._applies(s, state.count)) for s in self.sparsities}
         scalars = flow.factor, self.momentum, ctx.ok, due
-        means, u, v = on_each_shard(exchanged, scalars, active, state.u, state.v)
+        means, u, v = on_each_shard(exchanged, workers.typed, scalars, active, state.u, state.v)
         idle = jax.tree.map(zero_mean, drop(flow.tree, set(paths(active))))
         count = keep(ctx.ok, increment(state.count), state.count)
         return Flow(overlay(idle, means)), type(state)(count, u, v)
