@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 
+from optx._base.meshes import layout_from, shard_count
+
 MIN_SIZE = 4096  # Smaller leaves stay in float32, since blocks would save little.
 _SHORTEST, _LONGEST = 64, 128
 
@@ -43,7 +45,7 @@ class Blocks(NamedTuple):
         """
         length, sharding = self.shape[self.axis], jax.typeof(x).sharding
         if sharding.mesh.explicit_axes:
-            counts = [length // sharding.shard_shape(self.shape)[self.axis]]
+            counts = [self._shards(x)]
         else:
             counts = [n for n in range(2, jax.device_count() + 1) if length % n == 0]
         return all(self.parts * self.cuts % n == 0 for n in counts)
@@ -75,6 +77,12 @@ class Blocks(NamedTuple):
         """The leaf's shape, with `sizes` in place of the block axis."""
         return (*self.shape[: self.axis], *sizes, *self.shape[self.axis + 1 :])
 
+    def _shards(self, x: jax.Array) -> int:
+        """The number of shards along the block axis of `x`, which is on an explicit mesh."""
+        # Under jax 0.10, `shard_shape` raises inside a `shard_map` that leaves some axes explicit.
+        sharding = jax.typeof(x).sharding
+        return shard_count(sharding.mesh, layout_from(sharding.spec, x.ndim)[self.axis])
+
     def _sharded_like(self, x: jax.Array, fn: Any, size: int) -> Any:
         """Wrap `fn` so that, on an explicit mesh, its result is sharded like `x`.
 
@@ -85,7 +93,7 @@ class Blocks(NamedTuple):
         if not sharding.mesh.explicit_axes:
             return fn
         spec = list(sharding.spec)
-        if size % (self.shape[self.axis] // sharding.shard_shape(self.shape)[self.axis]):
+        if size % self._shards(x):
             spec[self.axis] = None
         out = sharding.update(spec=PartitionSpec(*spec))
         return jax.sharding.auto_axes(fn, axes=sharding.mesh.explicit_axes, out_sharding=out)
