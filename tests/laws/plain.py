@@ -25,6 +25,7 @@ class Plain(NamedTuple):
     holds: frozenset = frozenset()  # Which of "scale", "gate", "accumulate" and "master" it has.
     hides: frozenset = frozenset()  # The same, for what is in a wrapper of optax's.
     causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
+    gates: frozenset = frozenset()  # An object for each gate that it has.
     only_gates: bool = False
     observes: bool = False
     alone: Any = None  # The transform that this one runs as it is, if any.
@@ -46,7 +47,7 @@ def _holder(init, update, parts, frozen=None, holds=(), causes=()):
     merged = lambda field: frozenset().union(*(getattr(part, field) for part in parts))
     frozen = frozen or (lambda params: set().union(*(part.frozen(params) for part in parts)))
     holds, causes = merged("holds") | set(holds), merged("causes") | set(causes)
-    return Plain(init, update, frozen, holds, merged("hides"), causes)
+    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"))
 
 
 def _wide(tree):
@@ -122,7 +123,7 @@ def chain(*stages, check_updates=False):
     heads = sum(1 for _ in itertools.takewhile(lambda stage: stage.only_gates, stages))
     if any("gate" in later.holds for later in stages[heads + 1 :]):
         causes.add("comes after .* but it is a gate")
-    if sum("gate" in stage.holds for stage in stages) > 1:
+    if any(a.gates & b.gates for a, b in itertools.combinations(stages, 2)):
         causes.add("the very same .* is given twice")
     init = lambda params: tuple(stage.init(params) for stage in stages)
     return _holder(init, update, stages, causes=causes)
@@ -184,7 +185,8 @@ def _loss_scale(*args, **settings):
 
 
 def skip_spikes(*args, **settings):
-    return scale(1)._replace(holds=frozenset(["gate"]), only_gates=True)
+    itself = frozenset([object()])
+    return scale(1)._replace(holds=frozenset(["gate"]), gates=itself, only_gates=True)
 
 
 skip_if = skip_spikes
