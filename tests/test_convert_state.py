@@ -90,7 +90,11 @@ def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(na
     assert not any(x.is_deleted() for x in jax.tree.leaves(state))
 
 
-@pytest.mark.parametrize("name", mostly_full(saved_states.FORMATS, ["int8_in_one_box"]))
+# The one left out has buffers for a frozen leaf, which are dropped: see test_saved_states.py.
+SAME_LEAVES = [name for name in saved_states.FORMATS if name != "dgc_with_frozen"]
+
+
+@pytest.mark.parametrize("name", mostly_full(SAME_LEAVES, ["int8_in_one_box"]))
 def test_a_saved_state_converts_whole(name):
     (params, state), _ = opened(name)
     converted = optx.convert_state(state, saved_states.FORMATS[name][0], params)
