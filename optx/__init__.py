@@ -11,6 +11,7 @@ from optx._exchange.sparse import SparseGrad, top_k_magnitude
 from optx._exchange.workers import per_worker
 from optx._training.convert.convert import convert_state
 from optx._training.data_parallel import data_parallel
+from optx._training.local_steps import local_steps
 from optx._training.metrics import metrics
 from optx._training.state_shardings import state_shardings
 from optx.transforms._accumulate import accumulate
@@ -57,6 +58,7 @@ __all__ = [
     "dgc_traffic",
     "explain",
     "freeze",
+    "local_steps",
     "metrics",
     "nadam",
     "nadamw",

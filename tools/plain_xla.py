@@ -35,6 +35,7 @@ PLAIN = {
     "materialized_on_cpu": _same,
     "materialized_indices": _same,
     "unmerged": _same,
+    "unhoisted": lambda x, changing: x,
     "fused_reduction": _reduction,
     "weighted_square": lambda weight, x: weight * abs_square(x),
     "weighted_sum": lambda weight, state, x: weight * (state + x),

@@ -30,6 +30,7 @@ FINITE = Range("finite", math.isfinite)
 NON_NEGATIVE = Range("finite and >= 0", lambda x: 0 <= x < math.inf)
 POSITIVE = Range("> 0", lambda x: x > 0)
 FRACTION = Range("in [0, 1)", lambda x: 0 <= x < 1)
+UNIT = Range("in [0, 1]", lambda x: 0 <= x <= 1)
 
 
 class Check(NamedTuple):

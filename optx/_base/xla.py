@@ -101,6 +101,14 @@ def unmerged(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_large(x) else x, tree)
 
 
+def unhoisted(x: jax.Array, changing: jax.Array) -> jax.Array:
+    """`x`, such that arithmetic on it stays in the loop in which `changing` changes.
+
+    XLA would do that arithmetic once, before the loop, and keep a result as large as `x` in memory.
+    """
+    return lax.optimization_barrier((x, changing))[0]
+
+
 def fused_reduction(combine: Callable[..., jax.Array], x: jax.Array, axis: int) -> jax.Array:
     """The sum or the maximum of `abs(x)` along a short axis, for `jnp.add` or `jnp.maximum`.
 

@@ -182,6 +182,20 @@ def check_axis(call: str, stage: Stage, axis_name: str) -> None:
                 f"{call}: {held.name} has axis_name={held.placement.axis_name!r}, but the "
                 f"workers' axis is {axis_name!r}. Use {held.name}(axis_name={axis_name!r})."
             )
+    _check_no_shard_axes(call, stage)
+
+
+def check_alone(call: str, stage: Stage) -> None:
+    """Refuse an exchange in the transform that each worker steps by itself."""
+    if exchange := exchange_in(stage):
+        raise ValueError(
+            f"{call}: inner has a {exchange.name} with an axis_name, but the workers exchange "
+            "nothing within a round. Put it in outer."
+        )
+    _check_no_shard_axes(call, stage)
+
+
+def _check_no_shard_axes(call: str, stage: Stage) -> None:
     if axes := shard_axes_in(stage):
         raise ValueError(
             f"{call}: the chain has shard_axes={axes}, which is for a shard_map of your own. Leave "

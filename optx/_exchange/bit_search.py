@@ -9,7 +9,7 @@ time from the top. It sets each bit in turn, and keeps it if at least k keys rea
     0b101 = 5   5, 7, 5, 5       kept    0b101 = 5
 
 Then `_chosen` marks every key above 5, and fills the places that are left with the first ties. One
-key is above, so two of the three ties are taken. Last, `_set_bits` lists the marked indices:
+key is above, so two of the three ties are taken. Last, `set_bits` lists the marked indices:
 
     index    0  1  2  3  4  5
     key      5  2  7  5  1  5
@@ -26,7 +26,7 @@ Examples:
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -35,34 +35,39 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.numerics import take
+from optx._exchange.bits import WORD, counts_before, nth_set_bit, packed, popcount, set_bits
+from optx._exchange.runs import in_runs, repeated
 
-_WORD = 32
-_TILE = _WORD * _WORD  # Neither axis of a tile is longer than `xla.LONGEST_FUSED_AXIS`.
+_TILE = WORD * WORD  # Neither axis of a tile is longer than `xla.LONGEST_FUSED_AXIS`.
 
 
 def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     """For each matrix of keys >= 0, the ascending indices of the k largest in each of its rows."""
     padded = [jnp.pad(x, ((0, 0), (0, -x.shape[1] % _TILE)), constant_values=-1) for x in groups]
-    tiles = jnp.concatenate([x.reshape(-1, _WORD, _WORD) for x in padded])
+    tiles = jnp.concatenate([x.reshape(-1, WORD, WORD) for x in padded])
     heights = [len(x) for x in groups]
     k = np.repeat(ks, heights).astype(np.int32)
     widths = np.repeat([x.shape[1] // _TILE for x in padded], heights)
     row_of = np.repeat(np.arange(len(k), dtype=np.int32), widths)  # The row that each tile is in.
 
-    find = functools.partial(_kth, row_of=row_of, k=k)
+    def reaching(threshold: jax.Array) -> jax.Array:
+        counts = (tiles >= take(threshold, row_of)[:, None, None]).sum((1, 2), dtype=jnp.int32)
+        return jax.ops.segment_sum(counts, row_of, len(k), indices_are_sorted=True)
+
+    find = functools.partial(_kth, reaching, k)
     kth = lax.platform_dependent(
-        tiles,
+        jnp.zeros_like(tiles[: len(k), 0, 0]),
         cpu=functools.partial(find, bits=1),
         # On a GPU, another kernel launch costs more than trying 15 values in one pass.
         default=functools.partial(find, bits=4),
     )
-    first = _exclusive_cumsum(widths) * _WORD  # The first word of each row.
+    first = _exclusive_cumsum(widths) * WORD  # The first word of each row.
     words, starts = _chosen(tiles, kth, row_of, first, k)
-    word, bit = _set_bits(words, starts, int(k.sum()))
+    word, bit = set_bits(words, starts, int(k.sum()))
     # Words are numbered across all rows, so subtract the row's first word to get an index in it.
     indices = (
-        word - take(jnp.asarray(first[row_of]), lax.div(word, np.int32(_WORD)))
-    ) * _WORD + bit
+        word - take(jnp.asarray(first[row_of]), lax.div(word, np.int32(WORD)))
+    ) * WORD + bit
     parts = lax.split(
         xla.materialized_indices(indices),
         [height * k for height, k in zip(heights, ks, strict=True)],
@@ -70,21 +75,55 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     return [part.reshape(height, -1) for part, height in zip(parts, heights, strict=True)]
 
 
-def _kth(tiles: jax.Array, row_of: np.ndarray, k: np.ndarray, bits: int) -> jax.Array:
-    """The k-th largest key of each row. Each pass finds its next `bits` bits, from the top."""
-    digits = np.arange(1, 2**bits, dtype=tiles.dtype)
+def search_in_place(x: jax.Array, widths: Sequence[int], ks: Sequence[int]) -> jax.Array:
+    """Mark the k largest magnitudes in each part of `x`, whose rows are one word of floats long.
 
-    def enough(threshold: jax.Array) -> jax.Array:
-        counts = (tiles >= take(threshold, row_of)[:, None, None]).sum((1, 2), dtype=jnp.int32)
-        return jax.ops.segment_sum(counts, row_of, len(k), indices_are_sorted=True) >= k
+    The parts have `widths` rows. It is slower than `search`, but copies nothing, and returns only
+    the packed mask.
+    """
+    k, spread = np.int32(ks), functools.partial(repeated, counts=tuple(widths))
+
+    def counted(words: jax.Array) -> jax.Array:
+        runs = in_runs(popcount(words), widths)
+        return jnp.concatenate([own.sum(1, dtype=jnp.int32) for own in runs])
+
+    def reaching(threshold: jax.Array) -> jax.Array:
+        return counted(packed(keys(xla.unhoisted(x, threshold)) >= spread(threshold)[:, None]))
+
+    # With several trials in a pass, a GPU would hold a mask for each.
+    bound = spread(_kth(reaching, k, jnp.zeros_like(keys(x[: len(k), 0])), bits=1))[:, None]
+    above, ties = packed(keys(x) > bound), packed(keys(x) == bound)
+    passed = counts_before(ties)
+    wanted = spread(k - counted(above) + passed[_exclusive_cumsum(np.int32(widths))]) - passed
+    return above | _lowest(ties, wanted)
+
+
+def keys(x: jax.Array) -> jax.Array:
+    """The bits of `x` without the sign, as integers, which sort as the magnitudes do.
+
+    Integers also tell subnormals apart, which a comparison of floats may treat as zero.
+    """
+    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
+    return bits & np.iinfo(bits.dtype).max
+
+
+def _kth(
+    reaching: Callable[[jax.Array], jax.Array], k: np.ndarray, zeros: jax.Array, bits: int
+) -> jax.Array:
+    """The k-th largest key of each row. Each pass finds its next `bits` bits, from the top.
+
+    `reaching` counts the keys of each row that are at least that row's threshold.
+    """
+    digits = np.arange(1, 2**bits, dtype=zeros.dtype)
 
     def refine(known: jax.Array, shift: jax.Array) -> tuple[jax.Array, None]:
         trials = known[None] | (digits << shift)[:, None]
-        return jnp.where(jax.vmap(enough)(trials), trials, known[None]).max(axis=0), None
+        enough = jax.vmap(lambda threshold: reaching(threshold) >= k)(trials)
+        return jnp.where(enough, trials, known[None]).max(axis=0), None
 
     # The sign bit is skipped. The last pass may try known bits again, which does no harm.
-    shifts = jnp.array([*range(8 * tiles.dtype.itemsize - 1 - bits, 0, -bits), 0], tiles.dtype)
-    return lax.scan(refine, jnp.zeros_like(tiles[: len(k), 0, 0]), shifts)[0]
+    shifts = jnp.array([*range(8 * zeros.dtype.itemsize - 1 - bits, 0, -bits), 0], zeros.dtype)
+    return lax.scan(refine, zeros, shifts)[0]
 
 
 def _chosen(
@@ -92,12 +131,12 @@ def _chosen(
 ) -> tuple[jax.Array, jax.Array]:
     """The mask of chosen entries, packed into words, and the number chosen before each word.
 
-    `tile_row` is the row of each tile, and `first` is the first word of each row.
+    `row_of` is the row of each tile, and `first` is the first word of each row.
     """
-    spread = lambda per_row: jnp.repeat(take(per_row, row_of), _WORD)
+    spread = lambda per_row: jnp.repeat(take(per_row, row_of), WORD)
     bound = take(kth, row_of)[:, None, None]
-    masks = jnp.stack([_packed(tiles > bound), _packed(tiles == bound)])
-    (above, ties), counts = masks, _popcount(masks)
+    masks = jnp.stack([packed(tiles > bound), packed(tiles == bound)])
+    (above, ties), counts = masks, popcount(masks)
     # These counts run on across rows. Index 0 counts the keys above the k-th, and 1 the ties.
     # `base` is both counts at the start of each row, and `top` is the first count at its end.
     ends = jnp.cumsum(counts, axis=1, dtype=jnp.int32)
@@ -107,41 +146,15 @@ def _chosen(
     # The number of ties that the row still needs when it gets to each word. A word gives all its
     # ties, or only the lowest `wanted`. Once that is negative, it counts the ties passed over.
     wanted = spread(k - (top - base[0]) + base[1]) - starts[1]
-    lowest = (np.uint32(1) << _nth_set_bit(ties, wanted).astype(jnp.uint32)) - 1
-    words = above | jnp.where(wanted >= counts[1], ties, ties & lowest)
+    words = above | _lowest(ties, wanted)
     offset = spread(_exclusive_cumsum(k) - base[0] - base[1])
     return words, offset + starts[0] + starts[1] + jnp.minimum(wanted, 0)
 
 
-def _packed(mask: jax.Array) -> jax.Array:
-    """Pack the last axis of the boolean tiles into uint32 words, with the first entry in bit 0."""
-    bits = np.uint32(1) << np.arange(_WORD, dtype=np.uint32)
-    return jnp.where(mask, bits[None, None], 0).sum(axis=2, dtype=jnp.uint32).ravel()
-
-
-def _set_bits(words: jax.Array, starts: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The word and the position in it of each of the `count` set bits of a packed mask.
-
-    `starts` is the number of set bits before each word.
-    """
-    # Mark where each word starts in the output. A running sum then gives the word numbers.
-    word_starts = jnp.zeros(count, jnp.int32).at[starts[1:]].add(1, mode="drop")
-    word = jnp.cumsum(word_starts, dtype=jnp.int32)
-    rank = jnp.arange(count, dtype=jnp.int32) - take(starts, word)
-    return word, _nth_set_bit(take(words, word), rank)
-
-
-def _nth_set_bit(words: jax.Array, rank: jax.Array) -> jax.Array:
-    """The position of set bit number `rank`, counted from 0 at the lowest, by binary search."""
-    place = jnp.zeros_like(words)
-    for width in (16, 8, 4, 2, 1):
-        below = (np.uint32(1) << (place + width)) - 1
-        place = jnp.where(_popcount(words & below) <= rank, place + width, place)
-    return place.astype(jnp.int32)
-
-
-def _popcount(words: jax.Array) -> jax.Array:
-    return lax.population_count(words).astype(jnp.int32)
+def _lowest(words: jax.Array, count: jax.Array) -> jax.Array:
+    """Each word with only its lowest `count` set bits."""
+    below = (np.uint32(1) << nth_set_bit(words, count).astype(jnp.uint32)) - 1
+    return jnp.where(count >= popcount(words), words, words & below)
 
 
 def _exclusive_cumsum(counts: np.ndarray) -> np.ndarray:

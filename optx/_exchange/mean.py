@@ -34,16 +34,14 @@ class Bucket(NamedTuple):
     def size(self) -> int:
         return sum(map(_padded, self.sizes))
 
-    def message_bytes(self, k: int, wire: Wire) -> int:
-        return 4 * wire.words(k, self.size, self.dtype)
+    @property
+    def rows(self) -> int:
+        return self.size // ROW
 
-    def gathers(self, k: int, wire: Wire, workers: int) -> bool:
-        """Whether gathering `k` entries per worker moves fewer bytes than a dense all-reduce.
-
-        On a ring of N workers, each receives N - 1 messages in the first case, and 2 (N - 1) / N
-        times the vector in the second.
-        """
-        return workers * self.message_bytes(k, wire) < 2 * self.size * self.dtype.itemsize
+    @property
+    def widths(self) -> list[int]:
+        """The number of rows of each leaf."""
+        return [_padded(size) // ROW for size in self.sizes]
 
 
 def buckets(leaves: Mapping[Path, Any]) -> list[Bucket]:
@@ -72,19 +70,22 @@ class Table(NamedTuple):
     rows: jax.Array
 
     @classmethod
-    def of(cls, rows: jax.Array) -> "Table":
-        return cls(jnp.arange(len(rows), dtype=jnp.int32), rows)
-
-    @classmethod
     def zeros(cls, bucket: Bucket, rows: int) -> "Table":
-        return cls(jnp.zeros(bucket.size // ROW, jnp.int32), jnp.zeros((rows, ROW), bucket.dtype))
+        """A vector of zeros, with room for so many rows. A GPU writes only the first of them."""
+        room = lax.empty((rows, ROW), bucket.dtype).at[0].set(0)
+        return cls(jnp.zeros(bucket.rows, jnp.int32), room)
 
-    def within(self, room: "Table") -> "Table":
-        """The same vector, with `rows` padded to the length that they have in `room`.
+    def filled(self, leaves: Sequence[jax.Array]) -> "Table":
+        """The vector of a bucket's `leaves`, written over this one, which has room for all rows."""
+        rows, start = varying_along(self.rows, varying_axes(leaves[0])), 0
+        for x in leaves:
+            own = jnp.pad(x.ravel(), (0, -x.size % ROW)).reshape(-1, ROW)
+            rows, start = lax.dynamic_update_slice(rows, own, (start, 0)), start + len(own)
+        return Table(jnp.arange(len(rows), dtype=jnp.int32), rows)
 
-        Each sparsity is a branch of a conditional, and all branches must return the same shapes.
-        """
-        return self._replace(rows=lax.dynamic_update_slice(room.rows, self.rows, (0, 0)))
+    def mean(self, workers: Workers) -> "Table":
+        """The workers' mean, with every entry sent. All must have the same `slots`."""
+        return self._replace(rows=workers.mean(self.rows))
 
     def leaf(self, start: int, shape: tuple[int, ...]) -> jax.Array:
         """The leaf of this shape that begins at position `start` of the vector."""
@@ -97,46 +98,40 @@ def _looked_up(rows: jax.Array, slots: jax.Array, shape: tuple[int, ...]) -> jax
     return take(rows, slots).ravel()[: math.prod(shape)].reshape(shape)
 
 
-def rows_needed(bucket: Bucket, k: int | None, wire: Wire, workers: int) -> int:
-    """How many rows a `Table` needs for the mean of `k` entries per worker. None means dense."""
-    whole = bucket.size // ROW
-    return min(k * workers + 1, whole) if k and bucket.gathers(k, wire, workers) else whole
+def rows_needed(bucket: Bucket, entries: int) -> int:
+    """How many rows a `Table` needs for the sum of so many entries."""
+    return min(entries + 1, bucket.rows)
 
 
-@jax.jit(static_argnums=(0, 2, 3))
-def sparse_mean(bucket: Bucket, own: SparseGrad, wire: Wire, workers: Workers) -> Table:
-    """The mean of the workers' entries, by the exchange that moves fewer bytes."""
-    k = own.indices.size
-    if not bucket.gathers(k, wire, workers.size):
-        return Table.of(workers.mean(own.to_dense((bucket.size // ROW, ROW))))
-    messages = workers.gather(wire.encode(own, bucket.size))
-    indices, values = jax.vmap(lambda message: wire.decode(message, k, bucket.dtype))(messages)
-
-    whole, length = bucket.size // ROW, rows_needed(bucket, k, wire, workers.size)
-    touched, columns = lax.div(indices, np.int32(ROW)), indices & (ROW - 1)
-    slots = jnp.arange(whole, dtype=jnp.int32)
+@jax.jit(static_argnums=(0, 2, 4, 5))
+def sparse_mean(
+    bucket: Bucket, own: SparseGrad, ks: tuple[int, ...], room: Table, wire: Wire, workers: Workers
+) -> Table:
+    """The mean of the workers' entries, which are gathered as messages. It is written in `room`."""
+    length = rows_needed(bucket, sum(ks) * workers.size)
+    messages = workers.gather(wire.encode(own, ks, bucket.size))
+    decode = lambda message: wire.decode(message, ks, bucket.size, bucket.dtype)
+    row_of = lambda indices: lax.div(indices, np.int32(ROW))
+    slots = jnp.arange(bucket.rows, dtype=jnp.int32)
     # Number the entries from 1, and store each row at the number of the last entry that falls in
     # it. Rows with no entry keep slot 0, which stays zero.
-    if length < whole:
+    if is_short := length < bucket.rows:
+        messages = jax.vmap(decode)(messages)
         numbers = jnp.arange(1, length, dtype=jnp.int32)
-        slots = jnp.zeros_like(slots).at[touched.ravel()].max(numbers)
-        touched = take(slots, touched)
+        slots = jnp.zeros_like(slots).at[row_of(messages.indices).ravel()].max(numbers)
 
     # Add one worker's entries at a time. A GPU adds to a repeated index in any order, so one
     # scatter could round differently on each worker, and their parameters would drift apart.
-    def add(rows: jax.Array, entries: tuple[jax.Array, ...]) -> tuple[jax.Array, None]:
-        row, column, value = entries
-        return rows.at[row, column].add(value / workers.size, unique_indices=True), None
+    def add(rows: jax.Array, message: Any) -> tuple[jax.Array, None]:
+        indices, values = message if is_short else decode(message)
+        row = take(slots, row_of(indices)) if is_short else row_of(indices)
+        places = rows.at[row, indices & (ROW - 1)]
+        return places.add(values / workers.size, unique_indices=True), None
 
-    zeros = varying_along(jnp.zeros((length, ROW), bucket.dtype), varying_axes(values))
-    rows, _ = lax.scan(add, zeros, (touched, columns, values))
+    zeros = lax.dynamic_update_slice(room.rows, jnp.zeros_like(room.rows[:length]), (0, 0))
+    axes = varying_axes(jax.tree.leaves(messages)[0])
+    rows, _ = lax.scan(add, varying_along(zeros, axes), messages)
     return Table(slots, rows)
-
-
-def dense_mean(leaves: Sequence[jax.Array], workers: Workers) -> Table:
-    """The workers' mean of a bucket's leaves, with every entry sent."""
-    padded = [jnp.pad(x.ravel(), (0, -x.size % ROW)).reshape(-1, ROW) for x in leaves]
-    return Table.of(workers.mean(jnp.concatenate(padded)))
 
 
 def packed_mean(leaves: Sequence[jax.Array], workers: Workers) -> list[jax.Array]:

@@ -34,7 +34,7 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.numerics import take
-from optx._exchange.bit_search import search
+from optx._exchange.bit_search import keys, search
 
 _MIN_BLOCK = 4
 _SHORT = 4096  # Blocks save nothing on a row up to this length.
@@ -55,7 +55,7 @@ def largest(groups: Sequence[Rows], ks: tuple[int, ...]) -> list[jax.Array]:
     blocks = {i: _block(n, k) for i, (n, k) in enumerate(zip(lengths, ks, strict=True))}
     blocks = {i: block for i, block in blocks.items() if block}
     if sum(len(groups[i]) * lengths[i] for i in blocks) <= _LITTLE:
-        return search([_each(_keys, group) for group in groups], ks)
+        return search([_each(keys, group) for group in groups], ks)
 
     maxima = [_each(functools.partial(_maxima, block=b), groups[i]) for i, b in blocks.items()]
     best = dict(zip(blocks, largest(maxima, tuple(ks[i] for i in blocks)), strict=True))
@@ -86,18 +86,9 @@ def _block(n: int, k: int) -> int | None:
     return block if block >= _MIN_BLOCK and n > _SHORT else None
 
 
-def _keys(x: jax.Array) -> jax.Array:
-    """The bits of `x` without the sign, as integers, which sort as the magnitudes do.
-
-    Integers also tell subnormals apart, which a comparison of floats may treat as zero.
-    """
-    bits = lax.bitcast_convert_type(x, f"int{8 * x.dtype.itemsize}")
-    return bits & np.iinfo(bits.dtype).max
-
-
 @jax.jit(static_argnames="block")
 def _maxima(x: jax.Array, block: int) -> jax.Array:
-    return _keys(x)[: x.size // block * block].reshape(-1, block).max(axis=1)
+    return keys(x)[: x.size // block * block].reshape(-1, block).max(axis=1)
 
 
 @jax.jit(static_argnames="block")
@@ -105,7 +96,7 @@ def _entries(x: jax.Array, best: jax.Array, block: int) -> jax.Array:
     """The candidates: the keys of the `best` blocks, then any keys after the last whole block."""
     one = lambda start: lax.dynamic_slice(x, (start,), (block,), allow_negative_indices=False)
     tail = x[x.size // block * block :]
-    return _keys(jnp.concatenate([jax.vmap(one)(best * block).ravel(), tail]))
+    return keys(jnp.concatenate([jax.vmap(one)(best * block).ravel(), tail]))
 
 
 def _original_indices(chosen: jax.Array, best: jax.Array, block: int, length: int) -> jax.Array:

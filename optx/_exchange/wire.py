@@ -8,6 +8,7 @@ import numpy as np
 from jax import lax
 
 from optx._base import xla
+from optx._exchange.packed_wire import Packed
 from optx._exchange.sparse import SparseGrad
 
 _PAGE_BITS = 16
@@ -16,35 +17,45 @@ _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 
 
 class Wire(Protocol):
-    """A format for `k` entries of a vector of `size`, whose indices ascend."""
+    """A format for entries of a vector of `size`, whose indices ascend.
 
-    def rounded(self, values: jax.Array) -> jax.Array:
-        """The nearest values that this format represents exactly."""
+    The vector is several leaves laid end to end, and `ks` has the number of entries from each.
+    """
+
+    def levels(self, values: jax.Array) -> jax.Array | None:
+        """What `rounded` needs to know of one leaf's entries, if anything."""
+        return None
+
+    def rounded(self, values: jax.Array, levels: jax.Array | None) -> jax.Array:
+        """The nearest values that this format represents exactly. Only those may be encoded."""
         ...
 
-    def words(self, k: int, size: int, dtype: np.dtype) -> int: ...
-    def encode(self, sparse: SparseGrad, size: int) -> jax.Array: ...
-    def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad: ...
+    def words(self, ks: tuple[int, ...], size: int, dtype: np.dtype) -> int: ...
+    def encode(self, sparse: SparseGrad, ks: tuple[int, ...], size: int) -> jax.Array: ...
+    def decode(
+        self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype
+    ) -> SparseGrad: ...
 
 
-class _Exact:
+class _Exact(Wire):
     """The indices, and then the bits of the values. For float32 this is `SparseGrad.encode`."""
 
-    def rounded(self, values: jax.Array) -> jax.Array:
+    def rounded(self, values: jax.Array, levels: jax.Array | None) -> jax.Array:
         return values
 
-    def words(self, k: int, size: int, dtype: np.dtype) -> int:
-        return k * (1 + dtype.itemsize // 4)
+    def words(self, ks: tuple[int, ...], size: int, dtype: np.dtype) -> int:
+        return sum(ks) * (1 + dtype.itemsize // 4)
 
-    def encode(self, sparse: SparseGrad, size: int) -> jax.Array:
+    def encode(self, sparse: SparseGrad, ks: tuple[int, ...], size: int) -> jax.Array:
         return jnp.concatenate([lax.bitcast_convert_type(x, jnp.uint32).ravel() for x in sparse])
 
-    def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad:
+    def decode(self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype) -> SparseGrad:
+        k = sum(ks)
         bits = message[k:] if dtype.itemsize == 4 else message[k:].reshape(k, 2)
         return SparseGrad(message[:k].astype(jnp.int32), lax.bitcast_convert_type(bits, dtype))
 
 
-class _Compact:
+class _Compact(Wire):
     """One word for each entry, then a count of the entries in each page of 65536 positions.
 
     A word has a bfloat16 value in its upper half and the position within the page in its lower
@@ -52,19 +63,20 @@ class _Compact:
     float32, so the values need no scale.
     """
 
-    def rounded(self, values: jax.Array) -> jax.Array:
+    def rounded(self, values: jax.Array, levels: jax.Array | None) -> jax.Array:
         return xla.rounded(jnp.clip(values, -_BFLOAT16_MAX, _BFLOAT16_MAX), jnp.bfloat16)
 
-    def words(self, k: int, size: int, dtype: np.dtype) -> int:
-        return k + _pages(size)
+    def words(self, ks: tuple[int, ...], size: int, dtype: np.dtype) -> int:
+        return sum(ks) + _pages(size)
 
-    def encode(self, sparse: SparseGrad, size: int) -> jax.Array:
+    def encode(self, sparse: SparseGrad, ks: tuple[int, ...], size: int) -> jax.Array:
         bits = lax.bitcast_convert_type(sparse.values.astype(jnp.float32), jnp.uint32)
         entries = (bits & ~_LOW) | (sparse.indices.astype(jnp.uint32) & _LOW)
         counts = jnp.zeros(_pages(size), jnp.uint32).at[sparse.indices >> _PAGE_BITS].add(1)
         return jnp.concatenate([entries, counts])
 
-    def decode(self, message: jax.Array, k: int, dtype: np.dtype) -> SparseGrad:
+    def decode(self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype) -> SparseGrad:
+        k = sum(ks)
         entries, counts = message[:k], message[k:].astype(jnp.int32)
         # Mark the entry at which each page starts. A running sum then gives the page numbers.
         page_starts = (
@@ -80,4 +92,4 @@ def _pages(size: int) -> int:
     return -(-size // 2**_PAGE_BITS)
 
 
-WIRES: dict[str, Wire] = {"exact": _Exact(), "compact": _Compact()}
+WIRES: dict[str, Wire] = {"exact": _Exact(), "compact": _Compact(), "packed": Packed()}

@@ -13,7 +13,7 @@ from optx._base.trees import Tree, leaf_name, trainable
 from optx._core.entry import as_stage
 from optx._storage.slots import by_key
 from optx._training.layouts import spread, state_layouts
-from optx._training.team import Team
+from optx._training.trainer import trainer_of
 
 
 def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) -> Any:
@@ -24,7 +24,7 @@ def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) ->
     it to Orbax to restore a checkpoint onto this mesh.
 
     Args:
-        tx: Any transform, or the `init` that `data_parallel` returned.
+        tx: Any transform, or the `init` that `data_parallel` or `local_steps` returned.
         params: Arrays on a mesh, or `jax.ShapeDtypeStruct`s that have a sharding.
         spread_over: A mesh axis over which to split the state too, though the parameters are
             replicated over it. Each of its N replicas then holds 1/N of the state (ZeRO-1). A
@@ -40,13 +40,14 @@ def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) ->
     check = Check("state_shardings")
     if not (spread_over is None or isinstance(spread_over, str)):
         raise TypeError(check.fault("spread_over", "a mesh axis or None", spread_over, "'data'"))
-    if isinstance(team := getattr(getattr(tx, "__self__", None), "team", None), Team):
+    if trainer := trainer_of(tx):
+        team = trainer.team
         if spread_over is not None:
             raise ValueError(
-                "state_shardings: under data_parallel each worker updates the whole state, so it "
+                f"state_shardings: under {team.call} each worker updates the whole state, so it "
                 "cannot be spread. Leave spread_over out, or write the step with jax.jit alone."
             )
-        return team.state_shardings(_shapes(tx, params), params, team.layouts(params))
+        return team.state_shardings(_shapes(trainer.init, params), params, team.layouts(params))
 
     as_stage(check.call, "tx", tx)
     mesh, state = _mesh_of(params), _shapes(tx.init, params)

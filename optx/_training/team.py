@@ -98,13 +98,13 @@ class Team:
         """As each leaf lies within a worker, and the same on all workers."""
         return jax.tree.map(lambda x: self._sharding(within(layout_of(x), self.others)), tree)
 
-    def batch_shardings(self, batch: Tree, parts: int) -> Tree:
-        """With the rows dealt out among the workers, each of which cuts its own into `parts`."""
+    def batch_shardings(self, batch: Tree, parts: int, axis: int) -> Tree:
+        """With the rows on `axis` dealt out among the workers, who cut their own into `parts`."""
 
         def sharding(x: Any) -> NamedSharding:
-            rows, *rest = within(layout_of(x), self.others)
-            fits = np.shape(x)[0] % (parts * shard_count(self.mesh, (self.axis, *rows))) == 0
-            return self._sharding(((self.axis, *rows * fits), *rest))
+            rows, *rest = within(layout_of(x), self.others)[axis:]
+            fits = np.shape(x)[axis] % (parts * shard_count(self.mesh, (self.axis, *rows))) == 0
+            return self._sharding((*[()] * axis, (self.axis, *rows * fits), *rest))
 
         return jax.tree.map(sharding, batch)
 
@@ -139,28 +139,28 @@ class Team:
     def mapped(
         self, fn: Callable[..., Any], ins: Any, outs: Any, typed: bool = True
     ) -> Callable[..., Any]:
-        """`fn` on each worker. In `ins` and `outs`, True marks what has a part for each worker."""
-        specs = lambda marks: jax.tree.map(lambda own: PartitionSpec(*[self.axis] * own), marks)
+        """`fn` on each worker. `ins` and `outs` hold specs, or True for a row for each worker."""
+        spec = lambda own: PartitionSpec(*[self.axis] * own) if isinstance(own, bool) else own
+        specs = lambda marks: jax.tree.map(spec, marks)
         # XLA cannot compile a collective over a single worker of several devices. Without types,
         # there is no need for one.
         typed &= self.size > 1 or self.mesh.size == 1
         options: dict[str, Any] = {"mesh": self.mesh, "axis_names": {self.axis}, "check_vma": typed}
         return jax.shard_map(fn, in_specs=specs(ins), out_specs=specs(outs), **options)
 
-    def check_batch(self, batch: Tree, parts: int) -> None:
+    def check_batch(self, batch: Tree, parts: int, axis: int) -> None:
         """Refuse a batch that does not give each worker `parts` equal parts."""
         size = self.size * parts
         among = f"{self.size} workers" + f" of {parts} micro-batches each" * (parts > 1)
         for path, x in jax.tree.leaves_with_path(batch):
             shape = np.shape(x)
-            if not shape or not shape[0] or shape[0] % size:
+            if not shape or not shape[axis] or shape[axis] % size:
                 is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
-                remedy = (
-                    f"jax.random.split(key, {size})" if is_key else f"a multiple of {size} rows"
-                )
+                keys = f"jax.random.split(key, {(shape[0], size) if axis else size})"
                 raise ValueError(
-                    f"{self.call}: {leaf_name(path)} of the batch has shape {shape}, whose first "
-                    f"axis does not divide among {among}. Pass {remedy}."
+                    f"{self.call}: {leaf_name(path)} of the batch has shape {shape}, whose "
+                    f"{('first', 'second')[axis]} axis does not divide among {among}. Pass "
+                    f"{keys if is_key else f'a multiple of {size} rows'}."
                 )
 
     def check_state(self, state: Any) -> None:

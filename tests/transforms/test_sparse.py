@@ -66,7 +66,8 @@ def test_selection_in_other_dtypes_and_shapes(dtype, x64):
 def test_the_search_of_an_accelerator_finds_the_same_value():
     keys = np.random.default_rng(0).integers(0, 2**31, (3, 32, 32), np.int32)
     k = np.int32([1, 77, 1024])
-    found = jax.jit(lambda keys: _kth(keys, np.arange(3), k, bits=4))(keys)
+    reaching = lambda threshold: (keys >= threshold[:, None, None]).sum((1, 2))
+    found = jax.jit(lambda zeros: _kth(reaching, k, zeros, bits=4))(np.zeros(3, np.int32))
     assert found.tolist() == np.sort(keys.reshape(3, -1))[range(3), -k].tolist()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from optx._base.checks import FRACTION, Check
 from optx._base.numerics import INT32_MAX
 from optx._base.trees import Path, Tree, leaf_name
-from optx._exchange.mean import Bucket
+from optx._exchange.largest_entries import LargestEntries
 from optx._exchange.sparse import check_size
 from optx._exchange.wire import WIRES, Wire
 
@@ -33,7 +33,7 @@ class Compression(NamedTuple):
                 check.fault("sparsity", "a ramp that is not empty", sparsity, (0.999,))
             )
         if not isinstance(wire, str) or wire not in WIRES:
-            raise ValueError(check.fault("wire", "'exact' or 'compact'", wire, "'exact'"))
+            raise ValueError(check.fault("wire", "'exact', 'compact' or 'packed'", wire, "'exact'"))
         ramp = tuple(check.plain("sparsity", s, FRACTION, 0.999) for s in ramp)
         return cls(call, ramp, check.integer("min_size", min_size, 0, 16384), WIRES[wire])
 
@@ -52,21 +52,15 @@ class Compression(NamedTuple):
             leaves[path] = jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x))
         return leaves
 
-    def phases(self, begin: int, steps: int) -> dict[int, float]:
-        """Map the count at which each phase begins to its sparsity. Before `begin`, that is 0.
+    def compressor(self, sparsity: float) -> LargestEntries | None:
+        """None at a sparsity of 0, where the exchange is dense."""
+        return LargestEntries(sparsity, self.wire, sparsity != self.ramp[-1]) if sparsity else None
+
+    def phases(self, begin: int, steps: int) -> dict[int, LargestEntries | None]:
+        """Map the count at which each phase begins to its compressor. Before `begin` there is none.
 
         The phases of the ramp share `steps` updates evenly. If two begin at one count, the later
         wins.
         """
         first = lambda i: min(begin - (-i * steps // len(self.ramp)), INT32_MAX)
-        return {0: 0.0} | {first(i): sparsity for i, sparsity in enumerate(self.ramp)}
-
-
-def entries(size: int, sparsity: float) -> int:
-    """The number k of entries that are sent from a leaf of `size`."""
-    return max(1, round(size * (1 - sparsity)))
-
-
-def bucket_entries(bucket: Bucket, sparsity: float) -> int | None:
-    """How many entries of a bucket are sent. None at sparsity 0, where it is sent densely."""
-    return sum(entries(size, sparsity) for size in bucket.sizes) if sparsity else None
+        return {0: None} | {first(i): self.compressor(s) for i, s in enumerate(self.ramp)}

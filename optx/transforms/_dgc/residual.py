@@ -1,14 +1,15 @@
-"""What one worker does to one leaf under Deep Gradient Compression."""
+"""The momentum rule of Deep Gradient Compression, for one leaf on one worker."""
 
 import jax
 import jax.numpy as jnp
 
 from optx._base import xla
 from optx._base.checks import FRACTION, Check, Scalar, is_plain_zero
-from optx._base.numerics import cast, scalar_dtype, take
+from optx._base.numerics import cast, keep, scalar_dtype
+from optx._exchange.largest_entries import taken_out
 from optx._exchange.sparse import SparseGrad, check_k, check_real
 from optx._exchange.top_k import largest
-from optx._exchange.wire import WIRES, Wire
+from optx._exchange.wire import WIRES
 
 Buffers = tuple[jax.Array | None, jax.Array]  # The momentum u (None if it is off) and residual v.
 
@@ -63,10 +64,10 @@ def _step(
     u: jax.Array, v: jax.Array, grad: jax.Array, momentum: Scalar, k: int, nesterov: bool
 ) -> tuple[jax.Array, jax.Array, SparseGrad]:
     dtype = scalar_dtype([u, v, grad])
-    buffers = built_up((cast(u, dtype), cast(v, dtype)), grad, momentum, nesterov)
-    indices = largest([[buffers[1].ravel()]], (k,))[0][0]
-    (u, v), values = taken_out(buffers, indices, WIRES["exact"])
-    return u, v, SparseGrad(indices, values)
+    u, v = built_up((cast(u, dtype), cast(v, dtype)), grad, momentum, nesterov)
+    indices = largest([[v.ravel()]], (k,))[0][0]
+    v, values = taken_out(v, indices, None, WIRES["exact"])
+    return xla.set_in_place(u, indices, 0.0), v, SparseGrad(indices, values)
 
 
 def checked_momentum(call: str, momentum: Scalar, nesterov: bool) -> tuple[Scalar, bool]:
@@ -77,31 +78,27 @@ def checked_momentum(call: str, momentum: Scalar, nesterov: bool) -> tuple[Scala
     return momentum, bool(nesterov)
 
 
+def decayed(v: jax.Array, decay: Scalar | None) -> jax.Array:
+    """The residual times `decay`. None stands for 1."""
+    return v if decay is None else cast(decay, v.dtype) * v
+
+
 @jax.jit(static_argnums=3)
-def built_up(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
-    """Add `grad` to the momentum u, and u to the residual v, by the equations of `dgc_step`."""
+def built_up(
+    buffers: Buffers,
+    grad: jax.Array,
+    momentum: Scalar,
+    nesterov: bool,
+    decay: Scalar | None = None,
+    ok: jax.Array | None = None,
+) -> Buffers:
+    """If `ok`, add `grad` to the momentum u, and u to the residual v, as `dgc_step` says."""
     u, v = buffers
-    grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
+    grad, m, rest = cast(grad, v.dtype), cast(momentum, v.dtype), decayed(v, decay)
     if u is None:
-        return None, v + grad
-    u = xla.weighted_sum(m, u, grad) if nesterov else m * u + grad
-    return u, v + u + grad if nesterov else v + u
-
-
-@jax.jit(static_argnums=2)
-def taken_out(buffers: Buffers, indices: jax.Array, wire: Wire) -> tuple[Buffers, jax.Array]:
-    """Remove the entries at `indices` from u and v. Returns the buffers and the values to send.
-
-    What the wire format rounds off stays in v, to be sent later.
-    """
-    u, v = buffers
-    values = take(v.ravel(), indices)
-    sent = wire.rounded(values)
-    # Compute `rest` from `values` even for the exact format, where it is zero. The write to v then
-    # depends on the read, so XLA need not copy v.
-    rest = jnp.where(jnp.isfinite(values), values - sent, 0)
-    u = None if u is None else xla.set_in_place(u, indices, 0.0)
-    return (u, xla.set_in_place(v, indices, rest)), sent
+        return None, keep(ok, rest + grad, v)
+    u = keep(ok, xla.weighted_sum(m, u, grad) if nesterov else m * u + grad, u)
+    return u, keep(ok, rest + u + grad if nesterov else rest + u, v)
 
 
 @jax.jit(static_argnums=3)

@@ -30,7 +30,6 @@ Examples:
 """
 
 import functools
-import itertools
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -43,100 +42,92 @@ from optx._base import xla
 from optx._base.checks import Scalar
 from optx._base.numerics import varying_along, wide_dtype
 from optx._core.protocol import Flow
-from optx._exchange.mean import (
-    Bucket,
-    Table,
-    dense_mean,
-    packed_mean,
-    rows_needed,
-    sparse_mean,
-)
-from optx._exchange.sparse import SparseGrad
-from optx._exchange.top_k import largest
-from optx._exchange.wire import Wire
+from optx._exchange.compressor import Compressor
+from optx._exchange.mean import Bucket, Table, packed_mean
 from optx._exchange.workers import Workers
-from optx.transforms._dgc.compression import bucket_entries, entries
-from optx.transforms._dgc.residual import Buffers, after_dense, built_up, dense_share, taken_out
+from optx.transforms._dgc.residual import Buffers, after_dense, built_up, decayed, dense_share
+
+Held = list[list[Buffers]]  # For each bucket, the (u, v) of each of its leaves.
 
 
 class Outcome(NamedTuple):
     tables: list[Table]  # The mean of each bucket.
     small: list[jax.Array]  # The mean of each small leaf.
-    held: list[list[Buffers]]  # For each bucket, the (u, v) of each of its leaves.
+    held: Held
 
 
 class Round(NamedTuple):
+    """Joins the momentum rule to any compressor. None in place of one stands for a dense phase."""
+
     buckets: list[Bucket]
     workers: Workers
     split: frozenset[str]  # The axes of a `shard_map` that split all these leaves.
-    wire: Wire
     momentum: Scalar
     nesterov: bool
+    residual_decay: Scalar | None
 
     def run(
-        self, grads: Flow, held: list[list[Buffers]], due: Mapping[float, jax.Array | None]
+        self, grads: Flow, held: Held, due: Mapping[Compressor | None, jax.Array | None]
     ) -> Outcome:
-        """Run the round at the sparsity that is due. If the step is skipped, send nothing.
+        """Run the round with the compressor that is due. If the step is skipped, send nothing.
 
         Args:
             grads: Its tree is a pair: the leaves of each bucket, and the small leaves, which are
                 not compressed.
-            held: For each bucket, the (u, v) of each of its leaves.
-            due: For each sparsity, whether this step uses it. At most one flag is true, and None
+            held: The buffers before the round.
+            due: For each compressor, whether this step uses it. At most one flag is true, and None
                 counts as true.
         """
-        # Start from the outcome of a skipped step, with tables large enough for any sparsity.
-        tables = [
-            Table.zeros(b, max(self._rows(b, sparsity) for sparsity in due)) for b in self.buckets
-        ]
-        outcome = Outcome(tables, list(map(zero_mean, grads.tree[1])), self.workers.own(held))
-        outcome = self._per_shard(outcome)
-        branches = [(now, functools.partial(self._exchange, s, grads)) for s, now in due.items()]
+        rows = lambda bucket, c: bucket.rows if c is None else c.rows(bucket, self.workers.size)
+        # Start from the outcome of a skipped step, with tables large enough for any phase.
+        tables = [Table.zeros(b, max(rows(b, c) for c in due)) for b in self.buckets]
+        if flags := [now for compressor, now in due.items() if compressor is not None]:
+            # This comes before the branches, since XLA would not do it in place in all of them.
+            now = functools.reduce(lambda a, b: a | b, flags)
+            pairs = zip(held, grads.values()[0], strict=True)
+            held = [[self._built_up(*x, now) for x in zip(*pair, strict=True)] for pair in pairs]
+        outcome = self._typed(Outcome(tables, list(map(zero_mean, grads.tree[1])), held))
+        branches = [(now, functools.partial(self._exchange, c, grads)) for c, now in due.items()]
         if any(isinstance(now, Tracer) for now in due.values()):
             return xla.at_most_one_of(branches, outcome)
         # Outside jit a conditional would be compiled anew on each call, so Python picks the branch.
         return next((branch(outcome) for now, branch in branches if now is None or now), outcome)
 
-    def _per_shard(self, outcome: Outcome) -> Outcome:
+    def _built_up(self, buffers: Buffers, grad: jax.Array, now: jax.Array | None) -> Buffers:
+        return built_up(buffers, grad, self.momentum, self.nesterov, self.residual_decay, now)
+
+    def _typed(self, outcome: Outcome) -> Outcome:
+        """`outcome` with the types that every branch returns."""
+        outcome = outcome._replace(held=self.workers.own(outcome.held))
         return jax.tree.map(lambda x: varying_along(x, self.split), outcome)
 
-    def _rows(self, bucket: Bucket, sparsity: float) -> int:
-        return rows_needed(bucket, bucket_entries(bucket, sparsity), self.wire, self.workers.size)
-
-    def _exchange(self, sparsity: float, grads: Flow, idle: Outcome) -> Outcome:
-        """The branch for one sparsity. `idle` has the old buffers, and the shapes to return."""
+    def _exchange(self, compressor: Compressor | None, grads: Flow, idle: Outcome) -> Outcome:
+        """The branch for one compressor. `idle` has the buffers, and the room for the means."""
         large, small = grads.values()
-        send = functools.partial(self._sparse, sparsity) if sparsity else self._dense
-        sent = [send(*args) for args in zip(self.buckets, large, idle.held, strict=True)]
-        outcome = Outcome(
-            [table.within(room) for (table, _), room in zip(sent, idle.tables, strict=True)],
-            packed_mean(small, self.workers),
-            [self.workers.own(buffers) for _, buffers in sent],
-        )
-        return self._per_shard(outcome)
+        if compressor is None:
+            sent = list(map(self._dense, self.buckets, large, idle.held, idle.tables))
+        else:
+            send = functools.partial(self._compressed, compressor)
+            sent = list(map(send, self.buckets, idle.held, idle.tables))
+        tables, held = [table for table, _ in sent], [buffers for _, buffers in sent]
+        return self._typed(Outcome(tables, packed_mean(small, self.workers), held))
 
-    def _sparse(
-        self, sparsity: float, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]
+    def _compressed(
+        self, compressor: Compressor, bucket: Bucket, held: list[Buffers], room: Table
     ) -> tuple[Table, list[Buffers]]:
-        rule = self.momentum, self.nesterov
-        held = [built_up(b, g, *rule) for b, g in zip(held, grads, strict=True)]
-        # Leaves of one size have the same k, so they are selected from as one group.
-        groups = [list(g) for _, g in itertools.groupby((v.ravel() for _, v in held), jnp.size)]
-        ks = tuple(entries(group[0].size, sparsity) for group in groups)
-        chosen = [indices for rows in largest(groups, ks) for indices in jnp.unstack(rows)]
-        taken = [taken_out(b, i, self.wire) for b, i in zip(held, chosen, strict=True)]
-        own = SparseGrad(
-            jnp.concatenate([i + start for i, start in zip(chosen, bucket.starts, strict=True)]),
-            jnp.concatenate([values for _, values in taken]),
-        )
-        return sparse_mean(bucket, own, self.wire, self.workers), [b for b, _ in taken]
+        table, kept = compressor.exchange(bucket, [v for _, v in held], room, self.workers)
+        return table, [
+            (None if u is None else own.cleared(u), own.residual)
+            for (u, _), own in zip(held, kept, strict=True)
+        ]
 
     def _dense(
-        self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers]
+        self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers], room: Table
     ) -> tuple[Table, list[Buffers]]:
         rule = self.momentum, self.nesterov
+        held = [(u, decayed(v, self.residual_decay)) for u, v in held]
         shares = [dense_share(b, g, *rule) for b, g in zip(held, grads, strict=True)]
-        table = dense_mean(shares, self.workers)
+        table = room.filled(shares).mean(self.workers)
         means = [table.leaf(start, g.shape) for start, g in zip(bucket.starts, grads, strict=True)]
         return table, [after_dense(b, mean, *rule) for b, mean in zip(held, means, strict=True)]
 

@@ -1,20 +1,21 @@
 """Deep Gradient Compression."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.checks import Check, Scalar, is_plain_zero
+from optx._base.checks import UNIT, Check, Scalar, is_plain_zero
 from optx._base.numerics import all_of, increment, keep, varying_axes, wide_zeros, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
 from optx._exchange.by_shard import on_each_shard
+from optx._exchange.compressor import Compressor
 from optx._exchange.mean import buckets
 from optx._exchange.sparse import check_unsharded
 from optx._exchange.workers import Workers, own_leaves
@@ -56,7 +57,8 @@ def dgc(
     rampup_step: int = 1,
     min_size: int = 16384,
     axis_name: str | None = None,
-    wire: Literal["exact", "compact"] = "exact",
+    wire: Literal["exact", "compact", "packed"] = "exact",
+    residual_decay: Scalar = 1.0,
 ) -> GradientTransformation:
     r"""Send only the largest entries of each worker's gradient, and keep the rest for later.
 
@@ -82,7 +84,9 @@ def dgc(
         min_size: Leaves with fewer entries are never compressed, and always get dense updates.
         axis_name: The workers' axis in `data_parallel`, `shard_map` or `vmap`. None for one worker.
         wire: "exact" sends 8 bytes an entry. "compact" sends about 4, with bfloat16 values, and
-            keeps what rounding loses in the residual.
+            "packed" 1 to 2, with 2-bit values. What rounding loses stays in the residual.
+        residual_decay: In [0, 1]. The residual is multiplied by it before each update, so that
+            what has waited long is forgotten.
 
     Examples:
         >>> tx = optx.chain(optx.dgc(momentum=0, sparsity=(0.75,), min_size=4), optx.sgd(1.0))
@@ -105,23 +109,27 @@ def dgc(
     if not (axis_name is None or isinstance(axis_name, str)):
         raise TypeError(check.fault("axis_name", "a string or None", axis_name, "'workers'"))
     momentum, nesterov = checked_momentum("dgc", momentum, nesterov)
-    return transformation(_DGC(momentum, nesterov, compression, phases, axis_name))
+    decay = check.precise("residual_decay", residual_decay, UNIT, 0.95)
+    is_one = isinstance(decay, float) and decay == 1
+    rule = momentum, nesterov, None if is_one else decay
+    return transformation(DGC(*rule, compression, phases, axis_name))
 
 
-class _DGC(Stage):
+class DGC(Stage):
     name = "dgc"
 
     def __init__(
         self,
         momentum: Scalar,
         nesterov: bool,
+        residual_decay: Scalar | None,
         compression: Compression,
-        phases: dict[int, float],
+        phases: Mapping[int, Compressor | None],
         axis_name: str | None,
     ) -> None:
         self.momentum, self.nesterov, self.compression = momentum, nesterov, compression
         self.phases, self.placement = phases, Placement(exchanges=True, axis_name=axis_name)
-        self.sparsities = list(dict.fromkeys(phases.values()))
+        self.residual_decay, self.compressors = residual_decay, list(dict.fromkeys(phases.values()))
         self.state_type = DGCState if axis_name is None else DGCWorkerState
 
     def _compressed(self, tree: Tree) -> Tree:
@@ -145,8 +153,8 @@ class _DGC(Stage):
         exchanged = functools.partial(
             self._exchanged, workers, set(self.compression.compressed(active))
         )
-        due = {s: all_of(ctx.ok, self._applies(s, state.count)) for s in self.sparsities}
-        scalars = flow.factor, self.momentum, ctx.ok, due
+        due = [all_of(ctx.ok, self._applies(c, state.count)) for c in self.compressors]
+        scalars = flow.factor, self.momentum, self.residual_decay, ctx.ok, due
         means, u, v = on_each_shard(exchanged, workers.typed, scalars, active, state.u, state.v)
         idle = jax.tree.map(zero_mean, drop(flow.tree, set(paths(active))))
         count = keep(ctx.ok, increment(state.count), state.count)
@@ -162,7 +170,9 @@ class _DGC(Stage):
         old_v: Tree,
     ) -> tuple[Tree, Tree, Tree]:
         """The workers' mean and the new u and v, for what one device holds of the leaves."""
-        (factor, momentum, ok, due), means, u, v = scalars, {}, _by_path(old_u), _by_path(old_v)
+        factor, momentum, decay, ok, flags = scalars
+        due = dict(zip(self.compressors, flags, strict=True))
+        means, u, v = {}, _by_path(old_u), _by_path(old_v)
         for split, group in _by_splitting(_by_path(grads), workers).items():
             compressed = {path: grad for path, grad in group.items() if path in large}
             for path, grad in compressed.items():
@@ -170,7 +180,7 @@ class _DGC(Stage):
             layout, small = buckets(compressed), [path for path in group if path not in large]
             leaves = [[group[p] for p in b.paths] for b in layout], [group[p] for p in small]
             held = [[(u.get(path), v[path]) for path in b.paths] for b in layout]
-            rule = self.compression.wire, momentum, self.nesterov
+            rule = momentum, self.nesterov, decay
             result = Round(layout, workers, split, *rule).run(Flow(leaves, factor), held, due)
             for bucket, table, buffers in zip(layout, result.tables, result.held, strict=True):
                 for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
@@ -182,12 +192,12 @@ class _DGC(Stage):
                     means[path], u[path] = momentum_step(mean, u[path], momentum, ok, self.nesterov)
         return _replaced(grads, means), _replaced(old_u, u), _replaced(old_v, v)
 
-    def _applies(self, sparsity: float, count: jax.Array) -> jax.Array | None:
-        """Whether update number `count` has this sparsity. None if all updates have it."""
-        if len(self.sparsities) == 1:
+    def _applies(self, compressor: Compressor | None, count: jax.Array) -> jax.Array | None:
+        """Whether update number `count` uses this compressor. None if all updates do."""
+        if len(self.compressors) == 1:
             return None
         phase = jnp.sum(count >= np.array(list(self.phases), np.int32)) - 1
-        return jnp.array([s == sparsity for s in self.phases.values()])[phase]
+        return jnp.array([c == compressor for c in self.phases.values()])[phase]
 
 
 def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:

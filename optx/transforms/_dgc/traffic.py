@@ -11,7 +11,7 @@ from optx._base.numerics import wide_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree, trainable
 from optx._exchange.mean import buckets
-from optx.transforms._dgc.compression import Compression, bucket_entries
+from optx.transforms._dgc.compression import Compression
 
 
 @state_class()
@@ -42,11 +42,11 @@ def dgc_traffic(
     *,
     sparsity: float | Sequence[float] = (0.999,),
     min_size: int = 16384,
-    wire: Literal["exact", "compact"] = "exact",
+    wire: Literal["exact", "compact", "packed"] = "exact",
 ) -> Traffic:
     """Count the bytes that a worker sends and receives in one update, with `dgc` and without.
 
-    It leaves out protocol headers, and the few bytes per leaf that a chain exchanges so that all
+    Under `local_steps`, an update is a whole round. It leaves out protocol headers, and the few bytes per leaf that a chain exchanges so that all
     workers skip the same steps.
 
     Args:
@@ -71,11 +71,11 @@ def dgc_traffic(
     compression = Compression.checked(check.call, sparsity, min_size, wire)
     params = trainable(params)
     compressed = compression.compressed(params)
+    compressor = compression.compressor(compression.ramp[-1])
     gathered = reduced = 0
     for bucket in buckets(compressed):
-        k = bucket_entries(bucket, compression.ramp[-1])
-        if k and bucket.gathers(k, compression.wire, workers):
-            gathered += bucket.message_bytes(k, compression.wire)
+        if compressor and (size := compressor.gathered_bytes(bucket, workers)):
+            gathered += size
         else:
             reduced += bucket.size * bucket.dtype.itemsize
 

@@ -1,0 +1,31 @@
+"""The state of a run of local steps, in which each worker has an optimizer of its own."""
+
+from typing import Any, NamedTuple
+
+import jax
+
+from optx._base.state_classes import state_class
+from optx._base.trees import Tree, find
+from optx._exchange.workers import own_leaves, per_worker
+
+
+@state_class()
+class LocalState(NamedTuple):
+    """The state of `local_steps`. All but `outer` have a first axis for the workers."""
+
+    inner: Any
+    outer: Any
+    took_part: jax.Array  # Whether the worker's steps went into the last round's mean.
+    missed: jax.Array  # The number of rounds in which they did not.
+
+
+@own_leaves.register
+def _all_but_outer(state: LocalState) -> LocalState:
+    own = jax.tree.map(lambda _: True, state)
+    return own._replace(outer=per_worker(state.outer))
+
+
+def local_state(state: Tree) -> LocalState | None:
+    """The state of `local_steps` within `state`, if there is just one."""
+    found = find(state, LocalState)
+    return found[0] if len(found) == 1 else None

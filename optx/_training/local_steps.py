@@ -1,0 +1,203 @@
+"""Training in rounds, where the workers step alone and then share how far they have moved."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.sharding import Mesh
+
+from optx._base.checks import Check
+from optx._base.numerics import abs_square, increment, keep, widen, zero_count
+from optx._base.trees import Tree, drop, find, leaf_name, overlay, paths, trainable
+from optx._core import placement
+from optx._core.apply import apply_updates
+from optx._core.entry import as_stage, is_guarded
+from optx._core.local_state import LocalState
+from optx._core.protocol import Transform
+from optx._exchange.workers import Workers, workers_differ
+from optx._storage.masters import MasterState
+from optx._training.gradients import Objective
+from optx._training.team import Team
+from optx._training.trainer import Trainer, check_loss_fn, named_extras
+from optx.amp._loss_scale import LossScaleState
+from optx.amp._master import master_params
+from optx.transforms._chain import chain
+
+_CALL = "local_steps"
+
+
+def local_steps(
+    loss_fn: Callable[..., Any],
+    inner: Transform,
+    outer: Transform,
+    mesh: Mesh,
+    *,
+    every: int,
+    axis_name: str | None = None,
+    has_aux: bool = False,
+) -> tuple[Callable[[Tree], Any], Callable[[Tree, Any, Tree], tuple[Tree, Any, Any]]]:
+    """Train in rounds, with one exchange among the workers for `every` steps.
+
+    In a round, each worker takes `every` steps of `inner` from the shared parameters, with its own
+    state, skips and loss scale, and with no traffic. Then `outer` steps the shared parameters. Its
+    gradient is the shared parameters minus the worker's, which is exchanged by a `dgc` in `outer`,
+    or else averaged densely.
+
+    A worker misses a round if it skipped every step, or if its parameters did not stay finite. Its
+    gradient then counts as zero. If all workers miss a round, `outer` does not step.
+
+    Args:
+        loss_fn: `loss_fn(params, batch)` returns the mean loss, or `(loss, aux)` with `has_aux`.
+        inner: Any transform. If it holds no `chain`, it is put in one, so that bad steps are
+            skipped. Its schedules count a worker's steps. The leaves that it freezes are not sent.
+        outer: Any transform without a loss scale. Its schedules count rounds. If `inner` has
+            master weights, it needs them too.
+        mesh: A mesh of any number of axes.
+        every: The number of steps in a round.
+        axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
+            and the parameters keep their sharding over the other axes.
+        has_aux: Whether `loss_fn` also returns auxiliary output.
+
+    Returns:
+        `init(params) -> state` and `step(params, state, batches) -> (params, state, losses)`, which
+        runs one round. Each leaf of `batches` has the shape `(every, rows, ...)`, and the rows are
+        dealt out among the workers. `losses` has each step's mean over the workers whose loss is
+        finite, or NaN if none is. With `has_aux` it is `(losses, aux)`, and the leaves of `aux`
+        have the shape `(every, workers, ...)`. `step` is compiled, and donates nothing unless you
+        wrap it in `jax.jit(step, donate_argnums=(0, 1))`.
+
+    Examples:
+        >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("workers",))
+        >>> loss_fn = lambda w, x: jnp.mean(w * x)
+        >>> init, step = optx.local_steps(loss_fn, optx.sgd(0.5), optx.sgd(1.0), mesh, every=2)
+        >>> w = jnp.zeros(())
+        >>> w, state, losses = step(w, init(w), jnp.array([[1.0, 3.0], [1.0, 3.0]]))
+        >>> float(w), losses.tolist()
+        (-2.0, [0.0, -2.5])
+
+    Reference:
+        DiLoCo, by Douillard et al. (2023), https://arxiv.org/abs/2311.08105, has Nesterov momentum
+        as `outer`. SparseLoCo, by Sarfi et al. (2025), https://arxiv.org/abs/2508.15706, has a
+        `dgc` without momentum before plain `sgd`.
+    """
+    check = Check(_CALL)
+    check_loss_fn(_CALL, loss_fn, "loss_fn, inner, outer, mesh, every=...")
+    team, stage = Team(_CALL, mesh, axis_name), as_stage(_CALL, "inner", inner)
+    placement.check_alone(_CALL, stage)
+    placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), team.axis)
+    objective = Objective(_CALL, loss_fn, check.flag("has_aux", has_aux), False, 1, None)
+    inner = inner if is_guarded(stage) else chain(inner)
+    rounds = Rounds(objective, inner, outer, check.integer("every", every, 1, 15), team)
+    return rounds.init, rounds.step
+
+
+class Rounds(Trainer):
+    # Within a round every value differs between the workers, which JAX's types would have each of
+    # the user's loops and conditionals declare.
+    row_axis, checks_types = 1, False
+
+    def __init__(
+        self, objective: Objective, inner: Transform, outer: Transform, every: int, team: Team
+    ) -> None:
+        super().__init__(team)
+        self.objective, self.inner, self.outer, self.every = objective, inner, outer, every
+
+    def step(self, params: Tree, state: Any, batches: Tree) -> tuple[Tree, Any, Any]:
+        if not isinstance(state, LocalState):
+            raise TypeError(
+                f"local_steps: got a {type(state).__name__} as the state. The order is step(params, "
+                "state, batches), with the state from this init. To go on from another, call "
+                "optx.convert_state(state, init, params)."
+            )
+        for path, x in jax.tree.leaves_with_path(batches):
+            if np.ndim(x) < 2 or len(x) != self.every:
+                raise ValueError(
+                    f"local_steps: {leaf_name(path)} of the batches has shape {np.shape(x)}, but a "
+                    f"round takes (every, rows, ...), and every is {self.every}. Stack that many "
+                    "batches on a new first axis."
+                )
+        params, _, state, losses, aux = self.run(params, None, state, batches, {})
+        return params, state, (losses, aux) if self.objective.has_aux else losses
+
+    def selects_in_shards(self, state: LocalState) -> bool:
+        return workers_differ(state.outer)
+
+    def first_state(self, params: Tree) -> LocalState:
+        inner, outer = self.inner.init(params), self.outer.init(self._moving(params))
+        if find(outer, LossScaleState):
+            raise ValueError(
+                "local_steps: outer has a loss scale, but its gradient is a difference of "
+                "parameters, which nothing has scaled. Put the loss scale in inner."
+            )
+        if _has_masters(inner) and not find(outer, MasterState):
+            raise ValueError(
+                "local_steps: inner has master weights and outer has none, so each round would "
+                "round them off. Wrap outer in optx.amp.master_weights(...) too."
+            )
+        return LocalState(inner, outer, jnp.ones((), bool), zero_count())
+
+    def on_worker(
+        self,
+        workers: Workers,
+        params: Tree,
+        model_state: None,
+        state: LocalState,
+        batch: Tree,
+        extra: Any,
+    ) -> tuple[Tree, None, LocalState, jax.Array, Tree]:
+        shared = self._moving(params)
+        (local, inner), (losses, aux) = self._alone(params, state.inner, batch)
+        full = lambda own, p: master_params(own, p) if _has_masters(own) else p
+        start, end = full(state.inner, shared), full(inner, local)
+        # An infinite parameter, as in an attention mask, has not moved.
+        grads = jax.tree.map(lambda a, b: jnp.where(a == b, 0, widen(a) - widen(b)), start, end)
+
+        is_finite = jnp.array([jnp.isfinite(abs_square(g).sum()) for g in jax.tree.leaves(grads)])
+        took_part = is_finite.all() & (inner.record.consecutive_skipped < self.every)
+        grads = jax.tree.map(lambda g: jnp.where(took_part, g, 0), grads)
+        anyone, losses = _agreed(workers, took_part, losses)
+        if not workers_differ(state.outer):
+            grads = jax.tree.map(workers.mean, grads)
+        extra = _loss_for(self.outer, jnp.nanmean(losses))
+        updates, outer = self.outer.update(grads, state.outer, shared, **extra)
+        shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
+        missed = keep(took_part, state.missed, increment(state.missed))
+        return overlay(params, shared), None, LocalState(inner, outer, took_part, missed), losses, aux
+
+    def _alone(self, params: Tree, state: Any, batches: Tree) -> tuple[Any, Any]:
+        """This worker's moving parameters and state after its steps, and its losses and aux."""
+
+        def step(carry: Any, batch: Tree) -> tuple[Any, Any]:
+            local, state = overlay(params, carry[0]), carry[1]
+            # `Workers()` is one worker alone, so nothing is averaged.
+            grads, aux, loss, *_ = self.objective.evaluate(Workers(), local, None, state, batch)
+            updates, state = self.inner.update(grads, state, local, **_loss_for(self.inner, loss))
+            return (self._moving(apply_updates(local, updates)), state), (loss, aux)
+
+        return lax.scan(step, (self._moving(params), state), batches, self.every)
+
+    def _moving(self, params: Tree) -> Tree:
+        """The leaves that `inner` trains, and None in place of the others."""
+        floats = trainable(params)
+        return drop(floats, as_stage(_CALL, "inner", self.inner).frozen(floats))
+
+
+def _has_masters(state: Any) -> bool:
+    return any(paths(own.master) for own in find(state, MasterState))
+
+
+def _loss_for(tx: Transform, loss: jax.Array) -> dict[str, jax.Array]:
+    return {"loss": loss} if "loss" in named_extras(as_stage(_CALL, "tx", tx)) else {}
+
+
+def _agreed(
+    workers: Workers, took_part: jax.Array, losses: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """Whether any worker took part, and each step's mean finite loss, in one collective."""
+    finite = jnp.isfinite(losses)
+    flags = jnp.append(finite, took_part).astype(losses.dtype)
+    means = workers.mean(jnp.append(jnp.where(finite, losses, 0), flags))
+    return means[-1] > 0, means[: len(losses)] / means[len(losses) : -1]

@@ -1,0 +1,149 @@
+"""What `data_parallel` and `local_steps` share: a state on the mesh, and a step on each worker."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax.core import Tracer
+
+from optx._base.trees import Tree, overlay, paths
+from optx._core.protocol import Stage
+from optx._exchange.by_shard import known_layouts
+from optx._exchange.workers import Workers, per_worker, workers_differ
+from optx._training.team import Layouts, Team, with_worker_axis, without_worker_axis
+
+
+class Trainer:
+    """A subclass writes `first_state` and `on_worker`, both for one worker, and a `step`.
+
+    Attributes:
+        parts: Into how many parts a worker cuts its rows of the batch.
+        row_axis: The axis of the batch that is dealt out among the workers.
+        checks_types: Whether JAX tracks which values differ between the workers.
+    """
+
+    parts, row_axis, checks_types = 1, 0, True
+
+    def __init__(self, team: Team) -> None:
+        self.team = team
+        self.compiled_init = jax.jit(self._init, static_argnums=0)
+        self.compiled_step = jax.jit(self._step, static_argnums=(0, 1))
+
+    def first_state(self, params: Tree) -> Any:
+        raise NotImplementedError
+
+    def on_worker(
+        self, workers: Workers, params: Tree, model_state: Tree, state: Any, batch: Tree, extra: Any
+    ) -> tuple[Tree, Tree, Any, Any, Tree]:
+        """The new parameters, model state and state, the shared loss, and this worker's own aux."""
+        raise NotImplementedError
+
+    def selects_in_shards(self, state: Any) -> bool:
+        """Whether the step holds a `dgc`, which must know how the parameters are sharded."""
+        return workers_differ(state)
+
+    def init(self, params: Tree) -> Any:
+        team, layouts = self.team, self.team.layouts(params)
+        return self.compiled_init(
+            layouts, team.placed(params, lambda: team.param_shardings(params, layouts))
+        )
+
+    def run(
+        self, params: Tree, model_state: Tree, state: Any, batch: Tree, extra: dict[str, Any]
+    ) -> tuple[Tree, Tree, Any, Any, Tree]:
+        """`on_worker` on every worker, once the arguments are checked and on the mesh."""
+        team, layouts = self.team, self.team.layouts(params)
+        team.check_batch(batch, self.parts, self.row_axis)
+        team.check_state(state)
+        if layouts is None and self.selects_in_shards(state):
+            raise ValueError(
+                f"{team.call}: dgc selects in each shard, but under jit an automatic mesh does "
+                "not show how the parameters are sharded. First call init(params) or "
+                "optx.state_shardings(init, params) outside jit."
+            )
+        params = team.placed(params, lambda: team.param_shardings(params, layouts))
+        model_state = team.placed(model_state, lambda: team.param_shardings(model_state, None))
+        state = team.placed(state, lambda: team.state_shardings(state, params, layouts))
+        # jit moves the rest of the batch by itself, but refuses what is committed to other devices.
+        is_committed = lambda x: not isinstance(x, Tracer) and getattr(x, "committed", False)
+        stuck = jax.tree.map(lambda x: x if is_committed(x) else None, batch)
+        moved = team.placed(stuck, lambda: team.batch_shardings(stuck, 1, self.row_axis))
+        # A string or a function among the extra arguments cannot be traced.
+        leaves, structure = jax.tree.flatten(extra)
+        is_array = lambda x: hasattr(x, "dtype") or isinstance(x, int | float | complex)
+        static = structure, tuple(None if is_array(x) else x for x in leaves)
+        arrays = [x if is_array(x) else None for x in leaves]
+        batch = overlay(batch, moved)
+        return self.compiled_step(layouts, static, params, model_state, state, batch, arrays)
+
+    def _init(self, layouts: Layouts | None, params: Tree) -> Any:
+        team, marks = self.team, per_worker(jax.eval_shape(self.first_state, params))
+        local = lambda params: with_worker_axis(marks, self.first_state(params))
+        params = team.typed(params, team.param_shardings(params, layouts))
+        state = team.mapped(local, (False,), marks)(params)
+        if not layouts:
+            return state
+        return team.constrained(state, team.state_shardings(state, params, layouts))
+
+    def _step(
+        self,
+        layouts: Layouts | None,
+        static: Any,
+        params: Tree,
+        model_state: Tree,
+        state: Any,
+        batch: Tree,
+        arrays: list[Any],
+    ) -> tuple[Tree, Tree, Any, Any, Tree]:
+        team, marks, (structure, fixed) = self.team, per_worker(state), static
+
+        def local(params: Tree, model_state: Tree, state: Any, batch: Tree, arrays: Any) -> Any:
+            leaves = (b if a is None else a for a, b in zip(arrays, fixed, strict=True))
+            own, extra = without_worker_axis(marks, state), structure.unflatten(leaves)
+            workers = Workers.along(team.call, team.axis)
+            params, model_state, own, *rest = self.on_worker(
+                workers, params, model_state, own, batch, extra
+            )
+            return params, model_state, with_worker_axis(marks, own), *rest
+
+        homes = team.param_shardings(params, layouts), team.state_shardings(state, params, layouts)
+        params, state = team.typed((params, state), homes)
+        model_state, arrays = team.typed(
+            shared := (model_state, arrays), team.own_shardings(shared)
+        )
+        batch = team.typed(batch, team.batch_shardings(batch, self.parts, self.row_axis))
+        rows = jax.P(*[None] * self.row_axis, team.axis)
+        ins, outs = (False, False, marks, rows, False), (False, False, marks, False, rows)
+        args = params, model_state, state, batch, arrays
+        with known_layouts(dict(zip(paths(params), layouts or (), strict=False))):
+            try:
+                results = team.mapped(local, ins, outs, self.checks_types)(*args)
+            except TypeError as error:
+                # JAX's check of which values differ between workers refuses a loop that starts
+                # from constants, as every RNN does. Such a loss is right without the check.
+                if "jax.lax.pcast" not in str(error):
+                    raise
+                results = team.mapped(local, ins, outs, False)(*args)
+        params, model_state, state, loss, aux = results
+        if layouts:
+            params, state = team.constrained((params, state), homes)
+        return params, model_state, state, loss, aux
+
+
+def trainer_of(function: Any) -> Trainer | None:
+    """The trainer that returned `function` as its `init` or its `step`, if any did."""
+    owner = getattr(function, "__self__", None)
+    return owner if isinstance(owner, Trainer) else None
+
+
+def check_loss_fn(call: str, loss_fn: Callable[..., Any], order: str) -> None:
+    if not callable(loss_fn):
+        raise TypeError(
+            f"{call}: loss_fn must be a function, got a {type(loss_fn).__name__}. "
+            f"The order is {call}({order})."
+        )
+
+
+def named_extras(stage: Stage) -> set[str]:
+    """The extra arguments that `stage`, or a stage in it, asks for by name."""
+    return {name for held in stage.walk() for name in held.named_extras()}
