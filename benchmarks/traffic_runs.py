@@ -93,7 +93,9 @@ def corpus():
 @jax.jit
 def held_out_loss(params):
     rows = corpus()[1].reshape(-1, 256, LENGTH + 1)
-    return jax.lax.map(lambda x: models.transformer_loss(params, (x[:, :-1], x[:, 1:])), rows).mean()
+    return jax.lax.map(
+        lambda x: models.transformer_loss(params, (x[:, :-1], x[:, 1:])), rows
+    ).mean()
 
 
 @functools.cache
@@ -113,13 +115,18 @@ def _compiled(setup):
 
 @functools.cache
 def final_loss(setup, rates, seed):
-    key, log = repr((tuple(setup), rates, seed)), Path(os.environ.get("OPTX_BENCH_RUNS", os.devnull))
+    key, log = (
+        repr((tuple(setup), rates, seed)),
+        Path(os.environ.get("OPTX_BENCH_RUNS", os.devnull)),
+    )
     with log.open("a+") as file:
         file.seek(0)
         if key in (known := dict(map(json.loads, file))):
             return known[key]
     params = models.init_transformer(jax.random.key(seed))
-    loss = float(held_out_loss(jax.device_get(_compiled(setup)(rates, params, setup.batches(seed)))))
+    loss = float(
+        held_out_loss(jax.device_get(_compiled(setup)(rates, params, setup.batches(seed))))
+    )
     with log.open("a") as file:
         print(json.dumps([key, loss]), file=file)
     return loss

@@ -89,6 +89,9 @@ def entries(lib):
         ),
         "dgc": lib.dgc(sparsity=(0.5,), rampup_begin_step=1, min_size=3),
         "dgc_compact": lib.dgc(momentum=0, sparsity=(0.9,), min_size=3, wire="compact"),
+        "dgc_packed": lib.dgc(
+            momentum=0, sparsity=(0.96,), min_size=3, wire="packed", residual_decay=0.9
+        ),
         "master_weights": amp.master_weights(lib.adamw(eps=EPS)),
         "master_weights_16": amp.master_weights(lib.sgd(0.1), extra_bits=16),
         "master_weights_8": amp.master_weights(lib.sgd(0.1), extra_bits=8),
@@ -118,6 +121,7 @@ REAL_ONLY = {
     "compact_int8",
     "dgc",
     "dgc_compact",
+    "dgc_packed",
 }
 
 # A feature that needs a special leaf is on if the state has an array like "w" of this dtype.
@@ -127,6 +131,7 @@ EVIDENCE = {
     "compact_bfloat16": jnp.bfloat16,
     "compact_int8": jnp.int8,
     "dgc_compact": jnp.float32,
+    "dgc_packed": jnp.float32,
     "master_weights": jnp.float32,
     "master_weights_16": jnp.int16,
     "master_weights_8": jnp.int8,

@@ -67,6 +67,8 @@ FORMATS = {
     "dgc_with_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_without_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
+    # This is the inner transform of `local_steps`.
+    "local_steps": (optx.chain(SCALE, optx.adam(RATE)), jnp.float32, 4),
 }
 
 
@@ -80,8 +82,14 @@ def trainer(name):
         "w": np.float32(wave(seed, 2, 4, width)),
         "b": np.float32(wave(seed, 2, 3)),
     }
+    loss = lambda params, x: sum(jnp.sum(params[k] * x[k][0]) for k in params)
+    if name == "local_steps":
+        send = optx.dgc(**DGC, momentum=0, residual_decay=0.9, wire="packed", axis_name="x")
+        outer, mesh = optx.chain(send, optx.sgd(1, momentum=0.5)), jax.make_mesh((2,), ("x",))
+        init, step = optx.local_steps(loss, tx, outer, mesh, every=2)
+        both = lambda seed: jax.tree.map(lambda *x: np.stack(x), rows(seed), rows(seed + 9))
+        return (params, init(params)), lambda p, s, seed: step(p, s, both(seed))[:2]
     if name == "dgc_workers":
-        loss = lambda params, x: sum(jnp.sum(params[k] * x[k][0]) for k in params)
         init, step = optx.data_parallel(loss, tx, jax.make_mesh((2,), ("x",)))
         return (params, init(params)), lambda p, s, seed: step(p, s, rows(seed))[:2]
 
@@ -98,7 +106,7 @@ def trainer(name):
 def save(name):
     """The state after three good steps and, under a guard, a skip; and one step later."""
     carry, step = trainer(name)
-    for seed in (2, 3, 4, *[np.nan] * hasattr(carry[1], "record")):
+    for seed in (2, 3, 4, *[np.nan] * (hasattr(carry[1], "record") or name == "local_steps")):
         carry = step(*carry, seed)
     if name == "gates":
         spike = jax.tree.map(lambda p: jnp.full_like(p, 640), carry[0])

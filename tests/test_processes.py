@@ -73,7 +73,11 @@ def test_the_example_ends_with_the_same_parameters_in_each_process():
 
 @pytest.mark.full
 def test_two_processes_of_two_devices_step_as_one_process_does(tmp_path):
-    first, second = run_two_workers(two_hosts.__name__, tmp_path)
+    (first, local), (second, other) = run_two_workers(two_hosts.__name__, tmp_path)
+    alone = two_hosts.train_in_rounds()
+    assert_close(local[0], alone[0], atol=1e-6)
+    assert local[1:] == other[1:] == alone[1:]
+    assert "Worker 1: 0 steps taken, 2 skipped." in local[2]
     assert_same_bits(first, second)
     for name, tx in two_hosts.TRANSFORMS.items():
         assert_close(first[name], two_hosts.train(tx), atol=1e-6)

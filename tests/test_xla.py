@@ -109,6 +109,7 @@ ROWS = [
     Row("unmerged", lambda: h100_plan(INT8_ADAM).bytes_moved / (2 * np.prod(SHAPE)), 16, True),
     Row("fused_reduction", lambda: scratch(FLOAT16_ADAM), 0.5),
     Row("weighted_sum", lambda: scratch(compressed(nesterov=True)), 1),
+    Row("unhoisted", lambda: scratch(compressed(sparsity=(0.75,))), 6),
     Row("set_in_place", lambda: scratch(compressed()), 1),
     # The mean of a dense phase takes 4 of these bytes.
     Row("zeros_after", lambda: scratch(compressed(rampup_begin_step=1)), 5),

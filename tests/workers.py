@@ -70,6 +70,7 @@ def simulate(
     rampup_begin_step=0,
     rampup_step=1,
     min_size=16384,
+    residual_decay=1.0,
 ):
     """Each step's mean, and the last residuals, one worker and one leaf at a time in float64."""
     means, residuals = [{} for _ in history], {}
@@ -80,6 +81,7 @@ def simulate(
             g = grads[name].reshape(workers, n).astype(float)
             stage = (step - rampup_begin_step) * len(sparsity) // rampup_step
             level = 0 if stage < 0 or n < min_size else sparsity[min(stage, len(sparsity) - 1)]
+            v *= residual_decay
             if level == 0:
                 u[:] = momentum * u.mean(0) + g.mean(0)
                 total = (g + momentum * u if nesterov else u).sum(0) + v.sum(0)

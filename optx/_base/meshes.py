@@ -5,6 +5,7 @@ from collections.abc import Collection
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
@@ -58,3 +59,22 @@ def split_like(x: jax.Array, other: Any) -> jax.Array:
     if explicit_axes(x) < explicit_axes(other):
         return jax.sharding.reshard(x, named_sharding(other))
     return x
+
+
+def fetched(x: Any) -> np.ndarray:
+    """`x` on the host. If other processes hold a part of it, all of them must call this."""
+    if (sharding := named_sharding(x)) and not x.is_fully_addressable:
+        x = jax.device_put(x, sharding.update(spec=PartitionSpec()))
+    return np.asarray(x)
+
+
+def on_host(x: Any) -> Any:
+    """`x`, off its devices if they are all this process's, so that it can go to any others."""
+    return jax.device_get(x) if getattr(x, "is_fully_addressable", False) else x
+
+
+def placed(value: Any, like: Any) -> jax.Array:
+    """A copy of `value` with the dtype of `like`, and with its sharding if the shapes are equal."""
+    if getattr(like, "committed", False) and np.shape(value) == like.shape:
+        return jax.device_put(jnp.array(value, like.dtype), like.sharding)
+    return jnp.array(value, jax.dtypes.result_type(like))

@@ -1,6 +1,7 @@
 """Put the skip record into words, for a person."""
 
 import functools
+import operator
 from typing import Any
 
 import jax
@@ -9,12 +10,20 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import without_boxes
-from optx._base.trees import Tree, find, leaf_name, registered, trainable
+from optx._base.meshes import fetched
+from optx._base.trees import Path, Tree, find, leaf_name, registered, trainable
 from optx._core.gate import Diagnosis, diagnose, is_stuck
+from optx._core.local_state import LocalState, local_state
 from optx._core.record import Fault, GuardState, SkipRecord
 from optx._core.report import guard_state
 
+Leaves = list[tuple[Path, Any]]
+
 _LISTED = 8
+_MISSED = (
+    "In those it skipped every step, or its parameters turned non-finite, which "
+    "chain(..., check_updates=True) prevents."
+)
 
 _CHECK_THE_MODEL = (
     "look for NaN in the batch, and for log(0) or 0/0 in the model. If the forward pass overflows "
@@ -48,7 +57,7 @@ def explain(state: Any, params: Tree) -> str:
     """Say when the last skip was, which leaves caused it, whether the run is stuck, what to try.
 
     Args:
-        state: As for `report`, but outside `jit`.
+        state: As for `report`, but outside `jit`. Under `local_steps`, it covers each worker.
         params: The parameters, which give the leaves their names.
 
     Examples:
@@ -60,17 +69,57 @@ def explain(state: Any, params: Tree) -> str:
           ['w']: NaN
         If it goes on, look for NaN in the batch, ...
     """
-    guard = guard_state("explain", state)
-    record, scale, _ = guard
+    if any(isinstance(x, Tracer) for x in jax.tree.leaves(state)):
+        raise TypeError("explain: the state is being traced. Call it outside jit, or use report.")
     leaves = jax.tree.leaves_with_path(trainable(params))
-    if len(leaves) > np.size(record.leaf_faults):
-        # A whole Equinox model also has Python floats, such as dropout rates, which `init` lacked.
-        leaves = [(path, x) for path, x in leaves if not isinstance(x, float)] or leaves
-    _check_readable(record, len(leaves))
+    if local := local_state(state):
+        lines = _on_rounds(local, leaves)
+    else:
+        guard = guard_state("explain", state)
+        lines = _on_steps(guard, leaves, find(guard, registered(progress)))
+    if broken := [leaf_name(path) for path, p in leaves if not jnp.isfinite(p).all()]:
+        lines.append(
+            "These parameters are not finite. Restore a checkpoint, and lower the learning rate:"
+        )
+        lines += _listed(broken)
+    return "\n".join(lines)
+
+
+def _on_rounds(state: LocalState, leaves: Leaves) -> list[str]:
+    """The lines for a run of local steps: on each worker that has skipped, and then on `outer`."""
+    guard = guard_state("explain", state.inner)
+    windows = find(guard, registered(progress))
+    # Only what is small is fetched, since the other workers may be at the end of a slow link.
+    small = guard._replace(inner=find(guard.inner, registered(diagnose)))
+    small, took_part, missed = jax.tree.map(fetched, (small, state.took_part, state.missed))
+    skipped, calls = small.record.skipped, "micro-batches" if windows else "steps"
+    total = f"{small.record.steps.sum()} {calls} taken, {skipped.sum() or 'none'} skipped"
+    lines = [f"{len(missed)} workers: {total}."]
+    troubled = sorted(np.flatnonzero(skipped + missed), key=lambda i: (-missed[i], -skipped[i]))
+    for i in troubled[:_LISTED]:
+        own = jax.tree.map(operator.itemgetter(i), small)
+        first, *rest = _on_steps(own, leaves, [], calls=calls)
+        if missed[i]:
+            latest = "" if took_part[i] else ", the latest included"
+            rest.append(f"Rounds that it missed: {missed[i]}{latest}. {_MISSED}")
+        lines += [f"Worker {i}: {first}", *(f"  {line}" for line in rest)]
+    if len(troubled) > _LISTED:
+        lines.append(f"{len(troubled) - _LISTED} more workers have skipped.")
+    for outer in find(state.outer, GuardState):
+        first, *rest = _on_steps(guard_state("explain", outer), None, [], calls="rounds")
+        lines += [f"Outer optimizer: {first}", *(f"  {line}" for line in rest)]
+    return lines
+
+
+def _on_steps(
+    guard: GuardState, leaves: Leaves | None, windows: list[Any], calls: str | None = None
+) -> list[str]:
+    """The lines for one skip record. Without `leaves`, none of them is named."""
+    record, scale, _ = guard
+    leaves = [] if leaves is None else _fitting(record, leaves)
     record = SkipRecord(*jax.device_get(record))
     steps, skipped = int(record.steps), int(record.skipped)
-    windows = find(guard, registered(progress))
-    calls = "micro-batches" if windows else "steps"
+    calls = calls or ("micro-batches" if windows else "steps")
     lines = [f"{steps} {calls} taken, {skipped or 'none'} skipped."]
     if len(windows) == 1:
         lines[0] += f" {progress(without_boxes(windows[0]))}"
@@ -78,7 +127,7 @@ def explain(state: Any, params: Tree) -> str:
         lines[0] += f" The loss scale is {float(scale.scale):.10g}."
     if skipped:
         since = steps - int(record.steps_at_skip)
-        one = "micro-batch" if windows else "step"
+        one = calls.removesuffix("es").removesuffix("s")
         when = f"{since} good {calls if since > 1 else one} ago" if since else "the latest"
         call = int(record.steps_at_skip) + skipped
         diagnosis = _diagnosis(guard, record)
@@ -86,12 +135,7 @@ def explain(state: Any, params: Tree) -> str:
         faults = zip(leaves, record.leaf_faults, strict=False)
         lines += _listed([f"{leaf_name(p)}: {_LEAF_CAUSES[Fault(f)]}" for (p, _), f in faults if f])
         lines.append(_advice(record, diagnosis))
-    if broken := [leaf_name(path) for path, p in leaves if not jnp.isfinite(p).all()]:
-        lines.append(
-            "These parameters are not finite. Restore a checkpoint, and lower the learning rate:"
-        )
-        lines += _listed(broken)
-    return "\n".join(lines)
+    return lines
 
 
 def _diagnosis(guard: GuardState, record: SkipRecord) -> Diagnosis:
@@ -120,16 +164,19 @@ def _listed(items: list[str]) -> list[str]:
     return [f"  {item}" for item in items[:_LISTED] + more]
 
 
-def _check_readable(record: SkipRecord, leaves: int) -> None:
-    if isinstance(record.steps, Tracer):
-        raise TypeError("explain: the state is being traced. Call it outside jit, or use report.")
+def _fitting(record: SkipRecord, leaves: Leaves) -> Leaves:
+    """The leaves that `record` has a fault for. It raises if those are not the ones given."""
+    if len(leaves) > np.size(record.leaf_faults):
+        # A whole Equinox model also has Python floats, such as dropout rates, which `init` lacked.
+        leaves = [(path, x) for path, x in leaves if not isinstance(x, float)] or leaves
     if np.ndim(record.steps):
         raise ValueError(
             f"explain: this is a batch of states, of shape {np.shape(record.steps)}. "
             "Pick one with jax.tree.map(lambda x: x[i], state)."
         )
-    if len(record.leaf_faults) != max(leaves, 1):
+    if len(record.leaf_faults) != max(len(leaves), 1):
         raise ValueError(
-            f"explain: params has {leaves} floating leaves, but the state was made for "
+            f"explain: params has {len(leaves)} floating leaves, but the state was made for "
             f"{len(record.leaf_faults)}. Pass the tree that was given to init."
         )
+    return leaves

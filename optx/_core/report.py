@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from optx._base.boxes import unboxed
+from optx._base.numerics import INT32_MAX
 from optx._base.state_classes import state_class
 from optx._base.trees import find
+from optx._core.local_state import local_state
 from optx._core.record import GuardState
 
 
@@ -37,7 +39,9 @@ def report(state: Any) -> Report:
 
     Args:
         state: The state of a transform that holds a chain, or any pytree around it, such as a
-            Flax `TrainState` or `nnx.Optimizer`.
+            Flax `TrainState` or `nnx.Optimizer`. The state of `local_steps` is reported over all
+            workers: the sums of their steps and skips, their longest streak, whether all are
+            finite, the root mean square of their norms, and their lowest scale.
 
     Examples:
         >>> tx, grads = optx.chain(optx.sgd(0.1)), jnp.array([3.0, 4.0])
@@ -45,6 +49,8 @@ def report(state: Any) -> Report:
         >>> float(optx.report(state).grad_norm)
         5.0
     """
+    if local := local_state(state):
+        return _over_workers(report(local.inner))
     record, scale, _ = guard_state("report", state)
     result = Report(
         steps=record.steps,
@@ -55,6 +61,18 @@ def report(state: Any) -> Report:
         loss_scale=jnp.ones_like(record.steps, jnp.float32) if scale is None else scale.scale,
     )
     return jax.tree.map(jnp.copy, result)  # The copies outlive a donated state.
+
+
+def _over_workers(each: Report) -> Report:
+    total = lambda counts: jnp.minimum(counts, INT32_MAX // counts.size).sum(dtype=jnp.int32)
+    return Report(
+        steps=total(each.steps),
+        skipped=total(each.skipped),
+        consecutive_skipped=each.consecutive_skipped.max(),
+        finite=each.finite.all(),
+        grad_norm=jnp.sqrt(jnp.square(each.grad_norm).mean()),
+        loss_scale=each.loss_scale.min(),
+    )
 
 
 def guard_state(call: str, state: Any) -> GuardState:

@@ -65,9 +65,7 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     words, starts = _chosen(tiles, kth, row_of, first, k)
     word, bit = set_bits(words, starts, int(k.sum()))
     # Words are numbered across all rows, so subtract the row's first word to get an index in it.
-    indices = (
-        word - take(jnp.asarray(first[row_of]), lax.div(word, np.int32(WORD)))
-    ) * WORD + bit
+    indices = (word - take(jnp.asarray(first[row_of]), lax.div(word, np.int32(WORD)))) * WORD + bit
     parts = lax.split(
         xla.materialized_indices(indices),
         [height * k for height, k in zip(heights, ks, strict=True)],

@@ -49,7 +49,9 @@ class _Exact(Wire):
     def encode(self, sparse: SparseGrad, ks: tuple[int, ...], size: int) -> jax.Array:
         return jnp.concatenate([lax.bitcast_convert_type(x, jnp.uint32).ravel() for x in sparse])
 
-    def decode(self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype) -> SparseGrad:
+    def decode(
+        self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype
+    ) -> SparseGrad:
         k = sum(ks)
         bits = message[k:] if dtype.itemsize == 4 else message[k:].reshape(k, 2)
         return SparseGrad(message[:k].astype(jnp.int32), lax.bitcast_convert_type(bits, dtype))
@@ -75,7 +77,9 @@ class _Compact(Wire):
         counts = jnp.zeros(_pages(size), jnp.uint32).at[sparse.indices >> _PAGE_BITS].add(1)
         return jnp.concatenate([entries, counts])
 
-    def decode(self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype) -> SparseGrad:
+    def decode(
+        self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype
+    ) -> SparseGrad:
         k = sum(ks)
         entries, counts = message[:k], message[k:].astype(jnp.int32)
         # Mark the entry at which each page starts. A running sum then gives the page numbers.

@@ -25,8 +25,9 @@ def per_worker(state: Any) -> Tree:
     """A tree of bools like `state`, true at the leaves where workers differ.
 
     Those are the buffers of the leaves that `dgc(axis_name=...)` compresses, and the running mean
-    of an `accumulate` around it. Use it for the specs of your own `shard_map`, for the axes of a
-    `vmap`, or to know what each process must save. It reads only the structure of `state`.
+    of an `accumulate` around it, and under `local_steps` the whole inner state. Use it for the
+    specs of your own `shard_map`, for the axes of a `vmap`, or to know what each process must save.
+    It reads only the structure of `state`.
 
     Examples:
         >>> tx = optx.dgc(min_size=4, axis_name="workers")

@@ -87,8 +87,7 @@ def data_parallel(
 
 class _EveryStep(Trainer):
     def __init__(self, objective: Objective, tx: Transform, stage: Stage, team: Team) -> None:
-        super().__init__(team)
-        self.objective, self.tx, self.parts = objective, tx, objective.micro_batches
+        super().__init__(objective, tx, team)
         self.named = named_extras(stage)
         self.takes_any = any(held.takes_any for held in stage.walk())
 

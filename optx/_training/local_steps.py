@@ -102,15 +102,15 @@ class Rounds(Trainer):
     def __init__(
         self, objective: Objective, inner: Transform, outer: Transform, every: int, team: Team
     ) -> None:
-        super().__init__(team)
-        self.objective, self.inner, self.outer, self.every = objective, inner, outer, every
+        super().__init__(objective, inner, team)
+        self.outer, self.every = outer, every
 
     def step(self, params: Tree, state: Any, batches: Tree) -> tuple[Tree, Any, Any]:
         if not isinstance(state, LocalState):
             raise TypeError(
-                f"local_steps: got a {type(state).__name__} as the state. The order is step(params, "
-                "state, batches), with the state from this init. To go on from another, call "
-                "optx.convert_state(state, init, params)."
+                f"local_steps: got a {type(state).__name__} as the state. The order is "
+                "step(params, state, batches), with the state from this init. To go on from "
+                "another, call optx.convert_state(state, init, params)."
             )
         for path, x in jax.tree.leaves_with_path(batches):
             if np.ndim(x) < 2 or len(x) != self.every:
@@ -126,7 +126,7 @@ class Rounds(Trainer):
         return workers_differ(state.outer)
 
     def first_state(self, params: Tree) -> LocalState:
-        inner, outer = self.inner.init(params), self.outer.init(self._moving(params))
+        inner, outer = self.tx.init(params), self.outer.init(self._moving(params))
         if find(outer, LossScaleState):
             raise ValueError(
                 "local_steps: outer has a loss scale, but its gradient is a difference of "
@@ -165,7 +165,13 @@ class Rounds(Trainer):
         updates, outer = self.outer.update(grads, state.outer, shared, **extra)
         shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
         missed = keep(took_part, state.missed, increment(state.missed))
-        return overlay(params, shared), None, LocalState(inner, outer, took_part, missed), losses, aux
+        return (
+            overlay(params, shared),
+            None,
+            LocalState(inner, outer, took_part, missed),
+            losses,
+            aux,
+        )
 
     def _alone(self, params: Tree, state: Any, batches: Tree) -> tuple[Any, Any]:
         """This worker's moving parameters and state after its steps, and its losses and aux."""
@@ -174,7 +180,7 @@ class Rounds(Trainer):
             local, state = overlay(params, carry[0]), carry[1]
             # `Workers()` is one worker alone, so nothing is averaged.
             grads, aux, loss, *_ = self.objective.evaluate(Workers(), local, None, state, batch)
-            updates, state = self.inner.update(grads, state, local, **_loss_for(self.inner, loss))
+            updates, state = self.tx.update(grads, state, local, **_loss_for(self.tx, loss))
             return (self._moving(apply_updates(local, updates)), state), (loss, aux)
 
         return lax.scan(step, (self._moving(params), state), batches, self.every)
@@ -182,7 +188,7 @@ class Rounds(Trainer):
     def _moving(self, params: Tree) -> Tree:
         """The leaves that `inner` trains, and None in place of the others."""
         floats = trainable(params)
-        return drop(floats, as_stage(_CALL, "inner", self.inner).frozen(floats))
+        return drop(floats, as_stage(_CALL, "inner", self.tx).frozen(floats))
 
 
 def _has_masters(state: Any) -> bool:

@@ -11,9 +11,12 @@ import jax.numpy as jnp
 from optx._base.boxes import without_boxes
 from optx._base.trees import find, names
 from optx._core.entry import as_stage, is_guarded
-from optx._core.protocol import EmptyState, Passes, Stage, Transform
+from optx._core.local_state import LocalState, local_state
+from optx._core.protocol import EmptyState, Passes, Stage
 from optx._core.record import GuardState
 from optx._core.report import report
+from optx._training.local_steps import Rounds
+from optx._training.trainer import trainer_of
 from optx.transforms._accumulate import AccumulateState
 from optx.transforms._partition import Freeze
 from optx.transforms._record_norms import NormsState
@@ -21,7 +24,7 @@ from optx.transforms._record_norms import NormsState
 Group = tuple[str, ...]  # The labels of the partitions around a stage, from the outermost in.
 
 
-def metrics(tx: Transform, state: Any) -> dict[str, jax.Array]:
+def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     """A flat dict of scalars for a logger. Works under `jit`.
 
     | Key | Value |
@@ -35,8 +38,11 @@ def metrics(tx: Transform, state: Any) -> dict[str, jax.Array]:
     If several stages in a row have a learning rate, the value is their product. An optimizer of
     optax's shows its rate only if it is built with `optax.inject_hyperparams`.
 
+    Under `local_steps`, rates and norms are those of `inner`, as means over the workers. There are
+    also `missed_rounds`, summed over the workers, and each key of `outer` as `outer/<key>`.
+
     Args:
-        tx: The transform.
+        tx: The transform, or the `init` that `data_parallel` or `local_steps` returned.
         state: Its state, or a Flax `TrainState` or `nnx.Optimizer` that holds it.
 
     Examples:
@@ -45,7 +51,15 @@ def metrics(tx: Transform, state: Any) -> dict[str, jax.Array]:
         >>> int(found["steps"]), bool(found["updated"]), float(found["learning_rate"])
         (1, False, 0.5)
     """
-    stage = as_stage("metrics", "tx", tx)
+    trainer, local = trainer_of(tx), local_state(state)
+    if local and isinstance(trainer, Rounds):
+        return _of_rounds(trainer, local)
+    if local:
+        raise TypeError(
+            "metrics: this state is from local_steps, which has two transforms. Pass the init that "
+            "it returned: metrics(init, state)."
+        )
+    stage = as_stage("metrics", "tx", trainer.tx if trainer else tx)
     state = inner = without_boxes(getattr(state, "opt_state", state))
     if is_guarded(stage):
         _check_fits(stage, state, isinstance(state, GuardState))
@@ -65,6 +79,15 @@ def metrics(tx: Transform, state: Any) -> dict[str, jax.Array]:
             )
         found[key] = norm
     return jax.tree.map(jnp.copy, found)  # The copies outlive a donated state.
+
+
+def _of_rounds(rounds: Rounds, state: LocalState) -> dict[str, jax.Array]:
+    each = jax.vmap(functools.partial(metrics, rounds.tx))(state.inner)
+    found = {key: x.mean() for key, x in each.items()} | report(state)._asdict()
+    outer = metrics(rounds.outer, state.outer)
+    found["updated"] = outer.pop("updated") & state.took_part.any() & (found["steps"] > 0)
+    found["missed_rounds"] = state.missed.sum(dtype=jnp.int32)
+    return found | {f"outer/{key}": x for key, x in outer.items()}
 
 
 def _check_fits(stage: Stage, state: Any, fits: bool) -> None:

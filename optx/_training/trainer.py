@@ -7,9 +7,10 @@ import jax
 from jax.core import Tracer
 
 from optx._base.trees import Tree, overlay, paths
-from optx._core.protocol import Stage
+from optx._core.protocol import Stage, Transform
 from optx._exchange.by_shard import known_layouts
 from optx._exchange.workers import Workers, per_worker, workers_differ
+from optx._training.gradients import Objective
 from optx._training.team import Layouts, Team, with_worker_axis, without_worker_axis
 
 
@@ -17,15 +18,15 @@ class Trainer:
     """A subclass writes `first_state` and `on_worker`, both for one worker, and a `step`.
 
     Attributes:
-        parts: Into how many parts a worker cuts its rows of the batch.
+        tx: The transform that gets the gradients of the loss.
         row_axis: The axis of the batch that is dealt out among the workers.
         checks_types: Whether JAX tracks which values differ between the workers.
     """
 
-    parts, row_axis, checks_types = 1, 0, True
+    row_axis, checks_types = 0, True
 
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, objective: Objective, tx: Transform, team: Team) -> None:
+        self.objective, self.tx, self.team = objective, tx, team
         self.compiled_init = jax.jit(self._init, static_argnums=0)
         self.compiled_step = jax.jit(self._step, static_argnums=(0, 1))
 
@@ -53,7 +54,7 @@ class Trainer:
     ) -> tuple[Tree, Tree, Any, Any, Tree]:
         """`on_worker` on every worker, once the arguments are checked and on the mesh."""
         team, layouts = self.team, self.team.layouts(params)
-        team.check_batch(batch, self.parts, self.row_axis)
+        team.check_batch(batch, self.objective.micro_batches, self.row_axis)
         team.check_state(state)
         if layouts is None and self.selects_in_shards(state):
             raise ValueError(
@@ -111,7 +112,9 @@ class Trainer:
         model_state, arrays = team.typed(
             shared := (model_state, arrays), team.own_shardings(shared)
         )
-        batch = team.typed(batch, team.batch_shardings(batch, self.parts, self.row_axis))
+        batch = team.typed(
+            batch, team.batch_shardings(batch, self.objective.micro_batches, self.row_axis)
+        )
         rows = jax.P(*[None] * self.row_axis, team.axis)
         ins, outs = (False, False, marks, rows, False), (False, False, marks, False, rows)
         args = params, model_state, state, batch, arrays

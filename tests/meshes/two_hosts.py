@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import jax
+import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 import optx
@@ -31,6 +32,18 @@ def train(tx):
     return process_allgather((params, optx.report(state).skipped), tiled=True)
 
 
+def train_in_rounds():
+    """The same with local steps, and what the tools that read every worker's state say."""
+    mesh, (inner, outer) = grid(), TRANSFORMS.values()
+    init, step = optx.local_steps(token_loss, inner, outer, mesh, every=2, axis_name="data")
+    params = placed(weights(), mesh)
+    batches = jax.tree.map(lambda *steps: np.stack(steps), rows(0), rows(1))
+    batches["x"][:, -1] = np.nan
+    params, state, _ = jax.block_until_ready(step(params, init(params), batches))
+    logged = {key: float(x) for key, x in optx.metrics(init, state).items() if "norm" not in key}
+    return process_allgather(params, tiled=True), logged, optx.explain(state, params)
+
+
 if __name__ == "__main__":
     rank, address, folder = int(sys.argv[1]), sys.argv[2], Path(sys.argv[3])
     jax.config.update("jax_num_cpu_devices", 2)
@@ -38,4 +51,4 @@ if __name__ == "__main__":
         address, 2, rank, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
     results = {name: train(tx) for name, tx in TRANSFORMS.items()}
-    (folder / f"{rank}.pickle").write_bytes(pickle.dumps(results))
+    (folder / f"{rank}.pickle").write_bytes(pickle.dumps((results, train_in_rounds())))

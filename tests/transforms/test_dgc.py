@@ -7,9 +7,13 @@ import optax
 import pytest
 
 import optx
+from benchmarks.steps import compressed
+from optx._core.entry import transformation
+from optx._exchange.compressor import Kept
 from optx._exchange.mean import buckets
-from optx.transforms._dgc.stage import DGCState
-from tests.helpers import assert_close, assert_no_update, assert_same_bits, find
+from optx.transforms._dgc.compression import Compression
+from optx.transforms._dgc.stage import DGC, DGCState
+from tests.helpers import assert_close, assert_no_update, assert_same_bits, find, mostly_full
 from tests.workers import AXIS, RAMP, by_hand, collectives, gradients, mesh_of, simulate, zeros
 
 SMALL = {"min_size": 100, "sparsity": (0.99,)}
@@ -42,6 +46,8 @@ def test_four_workers_follow_the_simulation_through_the_whole_ramp():
         (2, "unchecked", {"momentum": 0, "rampup_begin_step": 1}),
         (3, "shard_map", {"sparsity": (0.9, 0, 0.9), "rampup_step": 6}),
         (2, "vmap", {"sparsity": (0.9, 0), "rampup_step": 4, "nesterov": True}),
+        (2, "shard_map", {"sparsity": (0.8, 0, 0.99), "rampup_step": 6, "residual_decay": 0.5}),
+        (1, "shard_map", {"momentum": 0, "sparsity": (0.5,), "residual_decay": 0}),
     ],
 )
 @pytest.mark.sweep
@@ -60,7 +66,8 @@ def test_32_workers_at_75_percent_take_the_dense_exchange_with_the_same_result()
 
 
 @pytest.mark.parametrize(
-    ("wire", "sparsity"), [("exact", 0.99), ("compact", 0.99), ("compact", 0.1)]
+    ("wire", "sparsity"),
+    [("exact", 0.99), ("compact", 0.99), ("compact", 0.1), ("packed", 0.97), ("packed", 0.5)],
 )
 def test_what_is_sent_plus_what_is_kept_is_what_came_in(wire, sparsity):
     tx = optx.dgc(momentum=0, sparsity=(sparsity,), min_size=100, axis_name=AXIS, wire=wire)
@@ -237,6 +244,49 @@ def test_the_buffers_are_updated_in_place(settings):
     assert compiled.memory_analysis().temp_size_in_bytes / 2**18 < dense_phase + 1
 
 
+@pytest.mark.parametrize("wire", mostly_full(["exact", "compact"], ["exact"]))
+def test_a_ramp_reserves_little_more_than_its_mean(wire):
+    step = compressed(sparsity=(0.75, 0.98, 0.999), rampup_step=3, wire=wire)
+    assert step.compile([(256, 512)] * 4).memory_analysis().temp_size_in_bytes / 2**19 < 5.5
+
+
+@pytest.mark.parametrize("value", [0.0, 1.0, 1e-40, np.inf])
+def test_a_dense_phase_of_the_ramp_takes_the_first_of_equal_entries(value):
+    grads = {"a": np.full(70, value, np.float32), "b": np.full((10, 13), -value, np.float32)}
+    grads["b"][-1, -1] = np.nan
+    tx = optx.dgc(sparsity=(0.5,), min_size=1)
+    _, state = jax.jit(tx.update)(grads, tx.init(grads)._replace(u=filled(grads, 1e-30)))
+    sent = {name: np.flatnonzero(np.asarray(u) == 0).tolist() for name, u in state.u.items()}
+    assert sent == {"a": [*range(35)], "b": [*range(64), 129]}
+
+
+def filled(tree, value):
+    return jax.tree.map(lambda x: np.full_like(x, value), tree)
+
+
+class Signs:
+    """A compressor that the package does not have: each sign, times the leaf's mean magnitude."""
+
+    def rows(self, bucket, workers):
+        return bucket.rows
+
+    def exchange(self, bucket, leaves, room, workers):
+        sent = [jnp.sign(x) * jnp.abs(x).mean() for x in leaves]
+        kept = [Kept(x - own, lambda u: u) for x, own in zip(leaves, sent, strict=True)]
+        return room.filled(sent).mean(workers), kept
+
+
+def test_another_compressor_needs_nothing_but_its_own_class():
+    stage = DGC(0.5, False, None, Compression.checked("dgc", 0, 2, "exact"), {0: Signs()}, AXIS)
+    state, update = by_hand(optx.chain(transformation(stage)), jnp.zeros(2), 2)
+    grads = np.float32([[3, -1], [1, 1]])
+    first, state = update(grads, state)
+    _, state = update(np.nan * grads, state)
+    second, state = update(grads, state)
+    # The first worker holds [3, -1] and then [5.5, -0.5], and the second [1, 1] and [1.5, 1.5].
+    assert (first.tolist(), second.tolist()) == ([1.5, -0.5], [2.25, -0.75])
+
+
 def test_per_worker_marks_only_what_differs():
     compress = optx.dgc(axis_name=AXIS, **SMALL)
     tx = optx.chain(
@@ -301,7 +351,9 @@ HUGE = {"table": jax.ShapeDtypeStruct((2**16, 2**15), jnp.float32)}
         (lambda: optx.dgc(rampup_step=0), "rampup_step must be an integer"),
         (lambda: optx.dgc(rampup_begin_step=-1), "rampup_begin_step must be an integer"),
         (lambda: optx.dgc(min_size=0.5), "min_size must be an integer"),
-        (lambda: optx.dgc(wire="fp16"), "wire must be 'exact' or 'compact'"),
+        (lambda: optx.dgc(wire="fp16"), "wire must be 'exact', 'compact' or 'packed'"),
+        (lambda: optx.dgc(residual_decay=1.5), r"residual_decay must be in \[0, 1\], got 1.5"),
+        (lambda: optx.dgc(residual_decay=None), "residual_decay must be a number"),
         (lambda: optx.dgc(axis_name=0), "axis_name must be a string"),
         (lambda: optx.dgc(momentum=0, nesterov=True), "> 0 for nesterov=True"),
         (lambda: optx.dgc_traffic(zeros(), 0), "workers must be an integer"),

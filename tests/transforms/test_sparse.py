@@ -118,7 +118,7 @@ def test_a_gathered_paddle_buffer_sums_repeats_and_ignores_unused_slots():
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
-@pytest.mark.parametrize("name", WIRES)
+@pytest.mark.parametrize("name", ["exact", "compact"])
 def test_a_message_decodes_to_what_was_sent(name, dtype, x64):
     # Empty pages come first, last and in between, and entries sit on both sides of a page's edge.
     indices = np.int32([65_536, 131_071, 131_072, 400_000, 400_001, 2**30])
@@ -127,13 +127,13 @@ def test_a_message_decodes_to_what_was_sent(name, dtype, x64):
 
     @jax.jit
     def there_and_back(indices, values):
-        sent = optx.SparseGrad(indices, wire.rounded(values))
-        message = wire.encode(sent, size)
-        return sent, message, wire.decode(message, 6, values.dtype)
+        sent = optx.SparseGrad(indices, wire.rounded(values, None))
+        message = wire.encode(sent, (6,), size)
+        return sent, message, wire.decode(message, (6,), size, values.dtype)
 
     sent, message, received = there_and_back(indices, values)
     assert_same_bits(received, sent)
-    assert message.shape == (wire.words(6, size, values.dtype),)
+    assert message.shape == (wire.words((6,), size, values.dtype),)
     assert_close(received.values, values, rtol=2.0**-8 if name == "compact" else 0, atol=0)
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import boxed_like
+from optx._base.meshes import on_host, placed
 from optx._base.trees import Tree, is_record, leaf_name, trainable
 from optx._core.entry import as_stage
 from optx._exchange.workers import per_worker
@@ -17,6 +18,7 @@ from optx._storage import masters
 from optx._storage.moments import Stored, load, nearest
 from optx._storage.slots import Key, Slot, by_key, slots, with_nodes
 from optx._training.convert.parts import COUNT, Matching, Part, Place
+from optx._training.convert.rounds import carried_in_rounds
 
 # For each state that collects micro-batches, the field that is 0 while it has none.
 _WINDOWS = {"AccumulateState": "weight", "MultiStepsState": "mini_step"}
@@ -37,8 +39,9 @@ def convert_state(state: Any, tx: Any, params: Tree) -> Any:
         state: Any state of ours or of optax's, in the classes that its own `init` returned. The
             states of optax's Adam and momentum match ours.
         tx: The new transform. For another number of workers, pass the `init` that `data_parallel`
-            returned instead. Each worker then starts from the mean of the old residuals. Like
-            `state`, it may also be a Flax `TrainState` or `nnx.Optimizer`.
+            or `local_steps` returned instead. Each worker then starts from the mean of the old
+            residuals, and under `local_steps` from the inner state of one old worker. Like `state`,
+            it may also be a Flax `TrainState` or `nnx.Optimizer`.
         params: The parameters as they are now, and as `tx.init` would get them.
 
     Examples:
@@ -57,15 +60,20 @@ def convert_state(state: Any, tx: Any, params: Tree) -> Any:
     else:
         as_stage("convert_state", "tx", tx)
         fresh = tx.init(params)
-    params = trainable(params)
-    matching = Matching(state, fresh, params)
-    _check_readable(state, matching)
+    params, lost = trainable(params), []
 
-    values = _Values(matching, state, fresh, params, keeps_workers=not is_init)
-    nodes = {s.path: values.node(p, place) for p in matching.new for place, s in p.slots.items()}
-    for message in _losses(matching, set(by_key(params))):
+    def carried(old: Any, new: Any) -> Any:
+        matching = Matching(old, new, params)
+        _check_readable(old, matching)
+        values = _Values(matching, old, new, params, keeps_workers=not is_init)
+        nodes = {s.path: values.node(p, at) for p in matching.new for at, s in p.slots.items()}
+        lost.extend(_losses(matching, set(by_key(params))))
+        return with_nodes(new, [nodes[slot.path] for slot in slots(new, params)])
+
+    result = carried_in_rounds(carried, state, fresh, params, lost)
+    for message in dict.fromkeys(lost):
         warnings.warn(f"convert_state: {message}", stacklevel=2)
-    return with_nodes(fresh, [nodes[slot.path] for slot in slots(fresh, params)])
+    return result
 
 
 class _Values:
@@ -95,7 +103,7 @@ class _Values:
             return slot.node
         if value is None:
             value = _repeated(slot.stored, added)
-        return boxed_like(slot.node, jax.tree.map(_placed, value, slot.stored))
+        return boxed_like(slot.node, jax.tree.map(placed, value, slot.stored))
 
     def _value(self, part: Part, place: Place, added: tuple[int, ...]) -> Stored | None:
         """The new value of a slot, or None if it starts fresh."""
@@ -107,7 +115,7 @@ class _Values:
                 return jnp.zeros_like(slot.array)
             return None
         old = source.slots[place]
-        stored = jax.tree.map(_on_host, old.stored)
+        stored = jax.tree.map(on_host, old.stored)
         if part.kind == "LossScaleState":
             return _loss_scale(part, field[0], stored)
         if field == ("leaf_faults",) and np.shape(stored) != np.shape(slot.array):
@@ -126,7 +134,7 @@ class _Values:
         if before == after and (_dtype(stored) == _dtype(slot.stored) or is_setting):
             return stored
         if part.kind == "MasterState" and place[1] is not None:
-            param = _on_host(self.params[place[1]])
+            param = on_host(self.params[place[1]])
             return masters.stored_for(param, masters.current(param, stored), _dtype(slot.stored))
         encode = lambda value: nearest(value, _dtype(slot.stored))
         value = jax.vmap(load)(stored) if before else load(stored)
@@ -158,18 +166,6 @@ def _dtype(stored: Stored) -> Any:
 
 def _repeated(stored: Stored, axis: tuple[int, ...]) -> Stored:
     return jax.tree.map(lambda x: jnp.broadcast_to(x, (*axis, *x.shape)), stored)
-
-
-def _on_host(x: Any) -> Any:
-    """`x`, off the old run's devices, which the new run may not use."""
-    return jax.device_get(x) if getattr(x, "is_fully_addressable", False) else x
-
-
-def _placed(value: Any, fresh: Any) -> jax.Array:
-    """A copy of `value` with the dtype and the sharding that `init` gave."""
-    if getattr(fresh, "committed", False) and np.shape(value) == fresh.shape:
-        return jax.device_put(jnp.array(value, fresh.dtype), fresh.sharding)
-    return jnp.array(value, _dtype(fresh))
 
 
 def _check_readable(state: Any, matching: Matching) -> None:

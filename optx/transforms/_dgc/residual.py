@@ -1,7 +1,6 @@
 """The momentum rule of Deep Gradient Compression, for one leaf on one worker."""
 
 import jax
-import jax.numpy as jnp
 
 from optx._base import xla
 from optx._base.checks import FRACTION, Check, Scalar, is_plain_zero
