@@ -8,6 +8,7 @@ NAMES = [
     "auto_cast",
     "float8",
     "dgc",
+    "traffic",
     "compact",
     "any_optimizer",
     "spread",

@@ -51,6 +51,7 @@ def contenders():
     return {
         "exact": compressed(),
         "compact": compressed(wire="compact"),
+        "packed": compressed(wire="packed"),
         "exact, after a ramp of 5 stages": compressed(sparsity=RAMP, rampup_step=5),
         "bare optax.adam": bare_optax(),
     }
@@ -81,10 +82,11 @@ def payload():
     rows = []
     for name in ("transformer", "convnet", "embedding"):
         params = trees.abstract_tree(getattr(trees, name)())
-        both = [optx.dgc_traffic(params, 2, wire=wire) for wire in ("exact", "compact")]
-        leaves = [f"{t.dense_payload / t.payload:.0f}×" for t in both]
-        rows.append((name, *leaves, *(f"{t.dense_sent / t.sent:.0f}×" for t in both)))
-    header = "Tree", "Compressed leaves, exact", "compact", "Whole tree, exact", "compact"
+        each = [optx.dgc_traffic(params, 2, wire=wire) for wire in ("exact", "compact", "packed")]
+        leaves = [f"{t.dense_payload / t.payload:.0f}×" for t in each]
+        rows.append((name, *leaves, *(f"{t.dense_sent / t.sent:.0f}×" for t in each)))
+    header = "Tree", "Compressed leaves, exact", "compact", "packed"
+    header += "Whole tree, exact", "compact", "packed"
     print_table("Smaller than dense float32, at 99.9%", header, rows)
 
 

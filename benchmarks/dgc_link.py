@@ -1,15 +1,9 @@
-"""Two processes in network namespaces of their own, joined by a link shaped to 1 Gbit/s."""
+"""Time one exchange and update of a large model, in two processes over 1 Gbit/s."""
 
-import contextlib
 import json
-import os
-import shutil
-import socket
 import statistics
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -17,61 +11,24 @@ import numpy as np
 import optx
 from benchmarks import trees
 from benchmarks.harness import print_table, ratio
+from benchmarks.shaped_link import AXIS, bytes_sent, join, run_on_link
 
 SHAPES = trees.transformer(layers=5)
-ADDRESSES = "10.0.0.1", "10.0.0.2"  # They exist only inside the two namespaces.
-DEVICE, AXIS, ROUNDS = "wire", "workers", 8
-WIRES = "exact", "compact"
-
-
-@contextlib.contextmanager
-def namespaces():
-    names = [f"optx-{os.getpid()}-{rank}" for rank in (0, 1)]
-    run = lambda line: subprocess.run(line.split(), check=True, capture_output=True, text=True)
-    with contextlib.ExitStack() as stack:
-        for name in names:
-            run(f"ip netns add {name}")
-            stack.callback(run, f"ip netns delete {name}")
-        run(f"ip -n {names[0]} link add {DEVICE} type veth peer name {DEVICE} netns {names[1]}")
-        for name, address in zip(names, ADDRESSES, strict=True):
-            run(f"ip -n {name} address add {address}/24 dev {DEVICE}")
-            run(f"ip -n {name} link set lo up")
-            run(f"ip -n {name} link set {DEVICE} up")
-            run(f"tc -n {name} qdisc add dev {DEVICE} root tbf rate 1gbit burst 128kb latency 50ms")
-        yield names
-
-
-def measure(names):
-    """What rank 0 saw: for each contender, each round's seconds, CPU seconds and bytes sent."""
-    env = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    env["JAX_PLATFORMS"] = "cpu"
-    worker = "unshare", "--uts", sys.executable, "-m", "benchmarks.dgc_link"
-    children = [
-        subprocess.Popen(
-            ["ip", "netns", "exec", name, *worker, str(rank)], env=env, stdout=subprocess.PIPE
-        )
-        for rank, name in enumerate(names)
-    ]
-    try:
-        outputs = [child.communicate(timeout=400)[0] for child in children]
-    finally:
-        for child in children:
-            child.kill()
-            child.wait()
-    if any(child.returncode for child in children):
-        raise RuntimeError("A worker failed; its error is above.")
-    return json.loads(outputs[0].splitlines()[-1])
+ROUNDS = 8
+# For each rival, the arguments of `dgc`.
+RIVALS = {
+    "exact": {},
+    "compact": {"wire": "compact"},
+    "packed": {"wire": "packed"},
+    "packed, 1 entry in 32": {"wire": "packed", "sparsity": (1 - 1 / 32,)},
+}
 
 
 def link():
-    if not all(map(shutil.which, ("ip", "tc", "unshare"))) or os.geteuid():
-        return print("\nThe shaped link is skipped: it needs Linux, root, ip, tc and unshare.")
-    try:
-        with namespaces() as names:
-            results = measure(names)
-    except subprocess.CalledProcessError as error:
-        return print(f"\nThe shaped link is skipped: `{' '.join(error.cmd)}`: {error.stderr}")
-    traffic = {w: optx.dgc_traffic(trees.abstract_tree(SHAPES), 2, wire=w) for w in WIRES}
+    if not (results := run_on_link(__name__, 1000, limit=600)):
+        return
+    shapes = trees.abstract_tree(SHAPES)
+    traffic = {who: optx.dgc_traffic(shapes, 2, **own) for who, own in RIVALS.items()}
     counted = {w: t.received for w, t in traffic.items()} | {
         "dense": traffic["exact"].dense_received
     }
@@ -98,10 +55,10 @@ def link():
     print_table(title, header, rows)
 
 
-def runner(mesh, wire):
-    """A function that exchanges this worker's gradients and takes a step. Dense without `wire`."""
-    if wire:
-        tx = optx.chain(optx.dgc(axis_name=AXIS, wire=wire), optx.sgd(0.1))
+def runner(mesh, settings):
+    """A function that exchanges this worker's gradients and takes a step. None is dense."""
+    if is_sparse := settings is not None:
+        tx = optx.chain(optx.dgc(axis_name=AXIS, **settings), optx.sgd(0.1))
     else:
         tx = optx.chain(optx.sgd(0.1, momentum=0.9))
     params = trees.random_tree(SHAPES, scale=0.02)
@@ -118,7 +75,9 @@ def runner(mesh, wire):
     @jax.shard_map(mesh=mesh, in_specs=(specs, jax.P(AXIS)), out_specs=specs)
     def step(carry, grads):
         params, state = carry
-        updates, state = tx.update(grads if wire else jax.lax.pmean(grads, AXIS), state, params)
+        updates, state = tx.update(
+            grads if is_sparse else jax.lax.pmean(grads, AXIS), state, params
+        )
         return optx.apply_updates(params, updates), state
 
     compiled = step.lower(carry, grads).compile()
@@ -131,31 +90,16 @@ def runner(mesh, wire):
 
 
 def work(rank):
-    cores = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, cores[rank::2] or cores)  # Its own half, as if on a host of its own.
-    socket.sethostname(ADDRESSES[rank])  # Gloo listens on the address that the host's name has.
-    jax.distributed.initialize(
-        f"{ADDRESSES[0]}:7700", 2, rank, cluster_detection_method="deactivate"
-    )
-    mesh = jax.make_mesh((2,), (AXIS,))
-    runs = {wire or "dense": runner(mesh, wire) for wire in (*WIRES, None)}
-    barrier = jax.jit(
-        jax.shard_map(
-            lambda: jax.lax.psum(jax.lax.axis_index(AXIS), AXIS),
-            mesh=mesh,
-            in_specs=(),
-            out_specs=jax.P(),
-        )
-    )
-    counter = Path(f"/sys/class/net/{DEVICE}/statistics/tx_bytes")
-    meters = lambda: (time.perf_counter(), time.process_time(), int(counter.read_text()))
+    mesh, barrier = join(rank)
+    runs = {who: runner(mesh, own) for who, own in (RIVALS | {"dense": None}).items()}
+    meters = lambda: (time.perf_counter(), time.process_time(), bytes_sent())
     results = {who: ([], [], []) for who in runs}
     for turn in range(-2, ROUNDS):
         for who, run in runs.items():
-            barrier().block_until_ready()
+            barrier()
             before = meters()
             run()
-            barrier().block_until_ready()  # So the time is the slower worker's.
+            barrier()  # So the time is the slower worker's.
             if turn >= 0:
                 for column, start, end in zip(results[who], before, meters(), strict=True):
                     column.append(end - start)

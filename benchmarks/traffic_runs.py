@@ -56,8 +56,7 @@ class Setup(NamedTuple):
         if not self.sparsity:
             return []
         options = {"sparsity": self.sparsity, "rampup_step": self.rampup_step, "wire": self.wire}
-        if self.residual_decay != 1:
-            options["residual_decay"] = self.residual_decay
+        options["residual_decay"] = self.residual_decay
         return [optx.dgc(momentum=0, min_size=MIN_SIZE, axis_name=AXIS, **options)]
 
     def trainer(self, mesh, rate, outer_rate=None):
@@ -67,12 +66,34 @@ class Setup(NamedTuple):
             return optx.local_steps(loss, tx, self.outer(outer_rate), mesh, every=self.every)
         return optx.data_parallel(loss, tx, mesh)
 
+    def traffic(self, workers):
+        """`dgc_traffic`, summed over all exchanges of a run."""
+        params = jax.eval_shape(models.init_transformer, jax.random.key(0))
+        options, ramp = {"min_size": MIN_SIZE, "wire": self.wire}, self.sparsity or (0,)
+        each = [optx.dgc_traffic(params, workers, sparsity=s, **options) for s in ramp]
+        phases = np.arange(STEPS // (self.every or 1)) * len(ramp) // self.rampup_step
+        return type(each[0])(*np.array(each)[np.minimum(phases, len(ramp) - 1)].sum(0))
+
     def batches(self, seed):
         """The batch of each call of `step`. Every set-up sees the same rows in the same order."""
         rows = corpus()[0]
         picks = np.random.default_rng(seed).permutation(len(rows))[: STEPS * ROWS]
         drawn = rows[picks].reshape(-1, *[self.every] * bool(self.every), ROWS, LENGTH + 1)
         return drawn[..., :-1], drawn[..., 1:]
+
+
+SPARSE_ROUNDS = {"sparsity": (1 - 1 / 32,), "wire": "packed", "residual_decay": 0.95, "every": 10}
+# Each set-up, and the rates at which its sweep last ended, which is where the next one starts.
+SETUPS = {
+    "Dense AdamW": (Setup("adamw"), (0.00781,)),
+    "Dense NAdamW": (Setup("nadamw"), (0.011,)),
+    "Dense Muon": (Setup("muon"), (0.0221,)),
+    "DGC 99%, AdamW, b1=0.9": (Setup("adamw", 0.9, 0.999, (0.99,)), (0.00276,)),
+    "DGC 99%, AdamW, b1=0": (Setup("adamw", 0, 0.999, (0.99,)), (0.00781,)),
+    "DiLoCo, AdamW": (Setup("adamw", every=10, outer_momentum=0.6), (0.00781, 0.707)),
+    "SparseLoCo, AdamW": (Setup("adamw", **SPARSE_ROUNDS), (0.00781, 1.41)),
+    "SparseLoCo, Muon": (Setup("muon", **SPARSE_ROUNDS), (0.0156, 1.41)),
+}
 
 
 @functools.cache

@@ -1,7 +1,8 @@
 """Pre-train a small Llama on the bytes of a text, on a mesh of workers and shards.
 
 Run the same command again to resume, even on another number of devices. On a CPU it simulates 4
-devices, or as many as JAX_NUM_CPU_DEVICES says.
+devices, or as many as JAX_NUM_CPU_DEVICES says. With --local-steps, the workers exchange a packed
+sparse update once in so many steps, in place of dense gradients at every step.
 """
 
 import argparse
@@ -15,7 +16,7 @@ import numpy as np
 import optax
 from flax import nnx
 from matplotlib.figure import Figure
-from tqdm import trange
+from tqdm import tqdm
 
 import optx
 from examples import llama, runs
@@ -36,7 +37,8 @@ def parse(argv):
     add("--heads", type=count, default=4, help=f"attention heads, each {llama.HEAD} wide")
     add("--rate", type=runs.positive(float), default=0.02, help="Muon's peak learning rate")
     add("--shards", type=count, help="devices in a worker; 2 if that divides them")
-    add("--micro-batches", type=count, default=2, help="parts that a worker runs one at a time")
+    add("--micro-batches", type=count, help="parts of a worker's batch; 2, or 1 with --local-steps")
+    add("--local-steps", type=count, help="steps that each worker takes alone between exchanges")
     add("--save-every", type=count, default=50, help="steps between checkpoints")
     return parser.parse_args(argv)
 
@@ -47,6 +49,12 @@ def prepare(args):
     shards = args.shards or math.gcd(2, devices, args.heads)
     if devices % shards or args.heads % shards:
         raise ValueError(f"--shards must divide the {devices} devices and the {args.heads} heads.")
+    every = args.local_steps
+    if every and (args.steps % every or args.save_every % every):
+        raise ValueError(f"--local-steps {every} must divide both --steps and --save-every.")
+    if every and (args.micro_batches or 1) > 1:
+        raise ValueError("--local-steps runs a worker's batch whole. Leave --micro-batches out.")
+    args.micro_batches = args.micro_batches or (1 if every else 2)
     if args.batch % (parts := devices // shards * args.micro_batches):
         raise ValueError(
             f"--batch must be a multiple of {parts}, the micro-batches of all workers."
@@ -54,7 +62,8 @@ def prepare(args):
     text = read_text(args.text) if args.text else "\n".join(topics.values())
     tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int32)
     split = runs.split(args, tokens, most=64)
-    runs.claim_folder(args, ("steps", "batch", "length", "layers", "heads", "rate"), tokens)
+    names = "steps", "batch", "length", "layers", "heads", "rate", "local_steps"
+    runs.claim_folder(args, names, tokens)
     # Unlike jax.make_mesh, this also works for the devices of several hosts.
     return jax.sharding.Mesh(np.reshape(jax.devices(), (-1, shards)), ("data", "model")), *split
 
@@ -70,6 +79,18 @@ def transform(args):
     return optx.chain(
         optx.skip_spikes(), optx.clip_by_global_norm(1.0), optx.partition(groups, labels)
     )
+
+
+def trainer(args, loss_fn, mesh):
+    """`init`, and a `step` that takes a stack of batches, one for each step up to an exchange."""
+    tx, options = transform(args), {"axis_name": "data"}
+    if args.local_steps:
+        sparse = {"sparsity": (1 - 1 / 32,), "wire": "packed", "min_size": 4096}
+        send = optx.dgc(momentum=0, residual_decay=0.95, **sparse, **options)
+        outer = optx.chain(send, optx.sgd(1.4))
+        return optx.local_steps(loss_fn, tx, outer, mesh, every=args.local_steps, **options)
+    init, step = optx.data_parallel(loss_fn, tx, mesh, micro_batches=args.micro_batches, **options)
+    return init, lambda params, state, batches: step(params, state, batches[0])
 
 
 def plot(folder):
@@ -94,27 +115,31 @@ def main(argv=None):
         logits = nnx.merge(graph, params)(batch[:, :-1])
         return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
-    loss_fn, tx = optx.amp.auto_cast(cross_entropy, dtype="bfloat16"), transform(args)
-    init, step = optx.data_parallel(
-        loss_fn, tx, mesh, axis_name="data", micro_batches=args.micro_batches
-    )
+    loss_fn, every = optx.amp.auto_cast(cross_entropy, dtype="bfloat16"), args.local_steps or 1
+    init, step = trainer(args, loss_fn, mesh)
     step, evaluate = jax.jit(step, donate_argnums=(0, 1)), jax.jit(loss_fn)
 
+    start, workers = (params, init(params)), args.local_steps and mesh.shape["data"]
     with (
-        runs.checkpoints(args, (params, init(params))) as (done, (params, state), save),
+        runs.checkpoints(args, start, workers) as (done, (params, state), save),
         (args.out / "losses.txt").open("a", buffering=1) as log,
     ):
+        if workers and len(state.missed) != workers:
+            state = optx.convert_state(state, init, params)
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
-        progress = trange(done, args.steps, initial=done, total=args.steps, unit="step")
-        for i in progress:
-            params, state, loss = step(params, state, runs.passages(tokens, args, i, (args.batch,)))
-            found = jax.device_get(optx.metrics(tx, state))
-            progress.set_postfix_str(
-                f"loss {loss:.3f}, norm {found['grad_norm']:.2f}, "
-                f"AdamW's rate {found['learning_rate/adamw']:.1e}, skipped {found['skipped']}"
-            )
-            print(i + 1, float(loss), file=log)
-            save(i + 1, (params, state))
+        with tqdm(initial=done, total=args.steps, unit="step") as progress:
+            for i in range(done, args.steps, every):
+                batches = [runs.passages(tokens, args, i + j, (args.batch,)) for j in range(every)]
+                params, state, losses = step(params, state, np.stack(batches))
+                losses, found = np.ravel(losses), jax.device_get(optx.metrics(init, state))
+                progress.update(every)
+                progress.set_postfix_str(
+                    f"loss {losses[-1]:.3f}, norm {found['grad_norm']:.2f}, "
+                    f"AdamW's rate {found['learning_rate/adamw']:.1e}, skipped {found['skipped']}"
+                )
+                for number, loss in enumerate(losses, i + 1):
+                    print(number, float(loss), file=log)
+                save(i + every, (params, state))
 
     print(f"Held-out loss at step {args.steps}: {evaluate(params, held_out):.4f}")
     print(optx.explain(state, params))

@@ -6,8 +6,11 @@ import hashlib
 import json
 import sys
 
+import jax
 import numpy as np
 import orbax.checkpoint as ocp
+
+import optx
 
 
 def positive(kind):
@@ -48,29 +51,35 @@ def claim_folder(args, names, tokens):
         args.out.mkdir(parents=True, exist_ok=True)
         record.write_text(json.dumps(run))
     before = json.loads(record.read_text())
-    if changed := [name for name, old in before.items() if old != run.get(name)]:
+    if changed := [name for name in before | run if before.get(name) != run.get(name)]:
         raise ValueError(
             f"{args.out} holds a run with another {' and '.join(changed)}. Name another --out."
         )
 
 
 @contextlib.contextmanager
-def checkpoints(args, start):
+def checkpoints(args, start, workers=None):
     """Yields the steps done so far, the tree that they ended with, and `save(step, tree)`.
 
     A checkpoint is restored with the shardings of `start`, whichever devices wrote it. `save`
-    writes every `args.save_every` steps, and at the end.
+    writes every `args.save_every` steps, and at the end. If the tree has a part for each of
+    `workers`, that part is restored for as many as saved it.
     """
     options = ocp.CheckpointManagerOptions(max_to_keep=1, cleanup_tmp_directories=True)
     with ocp.CheckpointManager((args.out / "checkpoints").resolve(), options=options) as saver:
         if done := saver.latest_step() or 0:
             if done > args.steps:
                 sys.exit(f"{args.out} is at step {done} already. Raise --steps, or change --out.")
+            if workers and (before := saver.metadata(done).custom_metadata["workers"]) != workers:
+                resized = lambda own, x: np.zeros((before, *x.shape[1:]), x.dtype) if own else x
+                start = jax.tree.map(resized, optx.per_worker(start), start)
             start = saver.restore(done, args=ocp.args.StandardRestore(start))
             print(f"Resuming from step {done}.")
 
+        noted = {"workers": workers} if workers else None
+
         def save(step, tree):
             if step % args.save_every == 0 or step == args.steps:
-                saver.save(step, args=ocp.args.StandardSave(tree))
+                saver.save(step, args=ocp.args.StandardSave(tree), custom_metadata=noted)
 
         yield done, start, save

@@ -79,7 +79,7 @@ def search_in_place(x: jax.Array, widths: Sequence[int], ks: Sequence[int]) -> j
     The parts have `widths` rows. It is slower than `search`, but copies nothing, and returns only
     the packed mask.
     """
-    k, spread = np.int32(ks), functools.partial(repeated, counts=tuple(widths))
+    k, spread = np.array(ks, np.int32), functools.partial(repeated, counts=tuple(widths))
 
     def counted(words: jax.Array) -> jax.Array:
         runs = in_runs(popcount(words), widths)
@@ -92,7 +92,7 @@ def search_in_place(x: jax.Array, widths: Sequence[int], ks: Sequence[int]) -> j
     bound = spread(_kth(reaching, k, jnp.zeros_like(keys(x[: len(k), 0])), bits=1))[:, None]
     above, ties = packed(keys(x) > bound), packed(keys(x) == bound)
     passed = counts_before(ties)
-    wanted = spread(k - counted(above) + passed[_exclusive_cumsum(np.int32(widths))]) - passed
+    wanted = spread(k - counted(above) + passed[_exclusive_cumsum(np.array(widths))]) - passed
     return above | _lowest(ties, wanted)
 
 

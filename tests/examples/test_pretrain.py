@@ -21,9 +21,10 @@ def held_out(printed):
 
 
 @pytest.mark.full
-def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(tmp_path):
+@pytest.mark.parametrize("way", [[], ["--local-steps", "5"]], ids=["dense", "local steps"])
+def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(way, tmp_path):
     whole, cut = tmp_path / "whole", tmp_path / "cut"
-    command = ["-m", "examples.pretrain", *SMALL, "--steps", 200, "--save-every", 20, "--out"]
+    command = ["-m", "examples.pretrain", *SMALL, *way, "--steps", 200, "--save-every", 20, "--out"]
     printed = python(*command, whole, env=on(4))
     before, after = held_out(printed)
     assert "2 workers of 2 devices each" in printed
@@ -33,7 +34,7 @@ def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(tmp_pat
     printed = python(*command, cut, env=on(1))
     (resumed,) = re.findall(r"Resuming from step (\d+)", printed)
     assert 0 < int(resumed) < 200
-    assert held_out(printed)[1] == pytest.approx(after, rel=0.02)
+    assert held_out(printed)[1] == pytest.approx(after, rel=0.05 if way else 0.02)
     logged = {int(line.split()[0]) for line in (cut / "losses.txt").read_text().splitlines()}
     assert logged == set(range(1, 201))
     assert (cut / "loss.png").read_bytes().startswith(b"\x89PNG")
@@ -46,6 +47,8 @@ def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(tmp_pat
     [
         (["--shards", "3"], "--shards must divide the 8 devices and the 2 heads"),
         (["--batch", "12"], "--batch must be a multiple of 8"),
+        (["--local-steps", "7"], "--local-steps 7 must divide both --steps and --save-every"),
+        (["--local-steps", "5", "--micro-batches", "2"], "Leave --micro-batches out"),
         (["missing.txt"], "Cannot read missing.txt"),
         (["short.txt"], "short.txt is too short: it has 5 tokens"),
     ],

@@ -30,6 +30,7 @@ Examples:
 """
 
 import functools
+import operator
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ class Round(NamedTuple):
         tables = [Table.zeros(b, max(rows(b, c) for c in due)) for b in self.buckets]
         if flags := [now for compressor, now in due.items() if compressor is not None]:
             # This comes before the branches, since XLA would not do it in place in all of them.
-            now = functools.reduce(lambda a, b: a | b, flags)
+            now = functools.reduce(operator.or_, flags)
             pairs = zip(held, grads.values()[0], strict=True)
             held = [[self._built_up(*x, now) for x in zip(*pair, strict=True)] for pair in pairs]
         outcome = self._typed(Outcome(tables, list(map(zero_mean, grads.tree[1])), held))
