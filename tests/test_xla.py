@@ -32,6 +32,7 @@ INT8_ADAM = Contender(
     amp.master_weights(guarded(optx.adam(state_dtype="int8")), extra_bits=8), dtype=jnp.bfloat16
 )
 UNSCALED_ADAM = Contender(optx.chain(optx.adam()))
+RAMP = compressed(sparsity=(0.75, 0.999), rampup_step=2)
 
 
 def scratch(contender, leaves=2):
@@ -109,13 +110,14 @@ ROWS = [
     Row("unmerged", lambda: h100_plan(INT8_ADAM).bytes_moved / (2 * np.prod(SHAPE)), 16, True),
     Row("fused_reduction", lambda: scratch(FLOAT16_ADAM), 0.5),
     Row("weighted_sum", lambda: scratch(compressed(nesterov=True)), 1),
-    Row("unhoisted", lambda: scratch(compressed(sparsity=(0.75,))), 6),
+    Row("unhoisted", lambda: scratch(RAMP), 6),
     Row("set_in_place", lambda: scratch(compressed()), 1),
     # The mean of a dense phase takes 4 of these bytes.
     Row("zeros_after", lambda: scratch(compressed(rampup_begin_step=1)), 5),
     Row("ordered_after", lambda: scratch(ADAM, leaves=8), 0.05),
     Row("overwriting", lambda: instructions(ADAM, "copy"), 6),
     Row("at_most_one_of", lambda: scratch(compressed()), 1),
+    Row("seldom", lambda: h100_plan(RAMP).temp_bytes / (2 * np.prod(SHAPE)), 6, on_h100=True),
     Row("in_one_kernel", lambda: h100_plan(ADAM).kernels, 15, on_h100=True),
     Row("unknown", distinct_kernels, 30),
     Row("unfolded", reductions_evaluated_by_the_compiler, 0),

@@ -44,6 +44,7 @@ PLAIN = {
     "ordered_after": lambda x, earlier: x,
     "overwriting": lambda new, old, count: new,
     "at_most_one_of": _switch,
+    "seldom": lambda flag, branch, operand: lax.cond(flag, branch, _same, operand),
     "in_one_kernel": _same,
     "unknown": lambda values, count: values,
     "unfolded": _same,

@@ -74,6 +74,10 @@ def _for_cpu(instruction, body, program):
     """Instructions that a CPU can run, and that compute what this one does on the GPU."""
     if instruction.target.startswith("__cublas"):
         return _gemm(instruction, body)
+    if instruction.target == "AllocateBuffer":  # It holds anything, so a read of it must show.
+        steps, (shape,) = _Expansion(instruction), instruction.shapes
+        steps.filled(shape, "nan" if "f" in shape.dtype else 0)
+        return steps.finished()
     if instruction.op == "custom-call":
         raise NotImplementedError(f"A replay cannot run {instruction.target}.")
     if instruction.op == "bitcast":
@@ -81,8 +85,11 @@ def _for_cpu(instruction, body, program):
     if instruction.op == "scan":
         return _cumsum(instruction, program)
     plain = instruction.without_layouts()
-    if instruction.op == "fusion":
-        callee = program.called_by(instruction)[0]
+    if instruction.op == "fusion-start":  # The fusion is run where its result is awaited.
+        return []
+    if instruction.op in ("fusion", "fusion-done"):
+        start = instruction if instruction.op == "fusion" else body[instruction.operands[0]]
+        callee, plain = program.called_by(start)[0], plain._replace(arguments=start.arguments)
         return [plain._replace(op="call", attributes=f", to_apply=%{callee}")]
     return [plain._replace(attributes=_GPU_ONLY.sub("", instruction.attributes))]
 

@@ -178,10 +178,33 @@ def at_most_one_of(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T)
     """`lax.switch` to the branch whose flag is true, or `operand` itself if no flag is.
 
     In a single switch, jax 0.10 would copy every buffer. In a conditional each, it works in place.
+    The last branch is taken to be the usual one.
     """
-    for flag, branch in branches:
-        operand = lax.cond(flag, branch, lambda same: same, operand)
-    return operand
+    *rare, (flag, branch) = branches
+    for pair in rare:
+        operand = seldom(*pair, operand)
+    return lax.cond(flag, branch, lambda same: same, operand)
+
+
+def seldom(flag: jax.Array, branch: Callable[[T], T], operand: T) -> T:
+    """`lax.cond(flag, branch, lambda same: same, operand)`, which costs nothing if `flag` is false.
+
+    Unless `branch` only scatters into its operand, a GPU would copy that in the branch that does
+    nothing. A loop of one turn or none has no such branch.
+    """
+    leaves, structure = jax.tree.flatten(operand)
+    traced = jax.make_jaxpr(lambda *xs: jax.tree.leaves(branch(structure.unflatten(xs))))(*leaves)
+    run = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+
+    @jax.custom_jvp
+    def looped(flag: jax.Array, consts: list[Any], leaves: list[Any]) -> list[Any]:
+        turn = lambda carry: (jnp.zeros_like(flag), run(consts, *carry[1]))
+        return lax.while_loop(lambda carry: carry[0], turn, (flag, leaves))[1]
+
+    # A loop like this cannot be differentiated in reverse, so derivatives take the conditional.
+    plain = lambda flag, consts, xs: lax.cond(flag, lambda: run(consts, *xs), lambda: xs)
+    looped.defjvp(lambda primals, tangents: jax.jvp(plain, primals, tangents))
+    return structure.unflatten(looped(flag, traced.consts, leaves))
 
 
 def in_one_kernel(tree: T) -> T:

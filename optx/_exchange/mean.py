@@ -70,10 +70,13 @@ class Table(NamedTuple):
     rows: jax.Array
 
     @classmethod
-    def zeros(cls, bucket: Bucket, rows: int) -> "Table":
-        """A vector of zeros, with room for so many rows. A GPU writes only the first of them."""
-        room = lax.empty((rows, ROW), bucket.dtype).at[0].set(0)
-        return cls(jnp.zeros(bucket.rows, jnp.int32), room)
+    def zeros(cls, bucket: Bucket, rows: int, spare: bool) -> "Table":
+        """A vector of zeros, with room for so many rows, of which only the first is read.
+
+        If most are `spare`, they are left as they are found in memory. A CPU clears them anyway.
+        """
+        room = (lax.empty if spare else jnp.zeros)((rows, ROW), bucket.dtype)
+        return cls(jnp.zeros(bucket.rows, jnp.int32), room.at[0].set(0) if spare else room)
 
     def filled(self, leaves: Sequence[jax.Array]) -> "Table":
         """The vector of a bucket's `leaves`, written over this one, which has room for all rows."""

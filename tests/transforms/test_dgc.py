@@ -13,7 +13,7 @@ from optx._exchange.compressor import Kept
 from optx._exchange.mean import buckets
 from optx.transforms._dgc.compression import Compression
 from optx.transforms._dgc.stage import DGC, DGCState
-from tests.helpers import assert_close, assert_no_update, assert_same_bits, find, mostly_full
+from tests.helpers import assert_close, assert_no_update, assert_same_bits, find, mostly_full, run
 from tests.workers import AXIS, RAMP, by_hand, collectives, gradients, mesh_of, simulate, zeros
 
 SMALL = {"min_size": 100, "sparsity": (0.99,)}
@@ -258,6 +258,22 @@ def test_a_dense_phase_of_the_ramp_takes_the_first_of_equal_entries(value):
     _, state = jax.jit(tx.update)(grads, tx.init(grads)._replace(u=filled(grads, 1e-30)))
     sent = {name: np.flatnonzero(np.asarray(u) == 0).tolist() for name, u in state.u.items()}
     assert sent == {"a": [*range(35)], "b": [*range(64), 129]}
+
+
+@pytest.mark.parametrize("count", mostly_full([0, 1, 2], [1]))
+def test_every_phase_of_a_ramp_can_be_differentiated(count):
+    tx = optx.dgc(sparsity=(0.5, 0.75), rampup_begin_step=1, rampup_step=2, min_size=1)
+    grads = jnp.array([1.0, -4, 3, 2])
+    state = tx.init(grads)._replace(count=jnp.int32(count))
+    slope = jax.jit(jax.grad(lambda g, state: jnp.square(tx.update(g, state)[0]).sum() / 2))
+    assert slope(grads, state).tolist() == [[1, -4, 3, 2], [0, -4, 3, 0], [0, -4, 0, 0]][count]
+
+
+def test_without_momentum_nadam_is_adam():
+    """The manual gives one recipe for both after `dgc`."""
+    history = [jax.tree.map(lambda x: x[0], grads) for grads in gradients(4, 1)]
+    adam, nadam = (run(tx(0.1, b1=0), zeros(), history)[0] for tx in (optx.adamw, optx.nadamw))
+    assert_close(adam, nadam)
 
 
 def filled(tree, value):

@@ -81,35 +81,41 @@ class Round(NamedTuple):
         """
         rows = lambda bucket, c: bucket.rows if c is None else c.rows(bucket, self.workers.size)
         # Start from the outcome of a skipped step, with tables large enough for any phase.
-        tables = [Table.zeros(b, max(rows(b, c) for c in due)) for b in self.buckets]
-        if flags := [now for compressor, now in due.items() if compressor is not None]:
-            # This comes before the branches, since XLA would not do it in place in all of them.
-            now = functools.reduce(operator.or_, flags)
-            pairs = zip(held, grads.values()[0], strict=True)
-            held = [[self._built_up(*x, now) for x in zip(*pair, strict=True)] for pair in pairs]
+        has_ramp = len(due) > 1
+        tables = [Table.zeros(b, max(rows(b, c) for c in due), has_ramp) for b in self.buckets]
+        # XLA would not build the buffers up in place in every branch of a ramp, so it comes first.
+        if has_ramp:
+            flags = [now for compressor, now in due.items() if compressor is not None]
+            held = self._built_up(grads, held, functools.reduce(operator.or_, flags))
         outcome = self._typed(Outcome(tables, list(map(zero_mean, grads.tree[1])), held))
-        branches = [(now, functools.partial(self._exchange, c, grads)) for c, now in due.items()]
+        exchange = functools.partial(self._exchange, grads, has_ramp)
+        branches = [(now, functools.partial(exchange, c)) for c, now in due.items()]
         if any(isinstance(now, Tracer) for now in due.values()):
             return xla.at_most_one_of(branches, outcome)
         # Outside jit a conditional would be compiled anew on each call, so Python picks the branch.
         return next((branch(outcome) for now, branch in branches if now is None or now), outcome)
 
-    def _built_up(self, buffers: Buffers, grad: jax.Array, now: jax.Array | None) -> Buffers:
-        return built_up(buffers, grad, self.momentum, self.nesterov, self.residual_decay, now)
+    def _built_up(self, grads: Flow, held: Held, now: jax.Array | None) -> Held:
+        rule = self.momentum, self.nesterov, self.residual_decay, now
+        pairs = zip(held, grads.values()[0], strict=True)
+        return [[built_up(*leaf, *rule) for leaf in zip(*pair, strict=True)] for pair in pairs]
 
     def _typed(self, outcome: Outcome) -> Outcome:
         """`outcome` with the types that every branch returns."""
         outcome = outcome._replace(held=self.workers.own(outcome.held))
         return jax.tree.map(lambda x: varying_along(x, self.split), outcome)
 
-    def _exchange(self, compressor: Compressor | None, grads: Flow, idle: Outcome) -> Outcome:
+    def _exchange(
+        self, grads: Flow, is_built_up: bool, compressor: Compressor | None, idle: Outcome
+    ) -> Outcome:
         """The branch for one compressor. `idle` has the buffers, and the room for the means."""
         large, small = grads.values()
         if compressor is None:
             sent = list(map(self._dense, self.buckets, large, idle.held, idle.tables))
         else:
             send = functools.partial(self._compressed, compressor)
-            sent = list(map(send, self.buckets, idle.held, idle.tables))
+            held = idle.held if is_built_up else self._built_up(grads, idle.held, None)
+            sent = list(map(send, self.buckets, held, idle.tables))
         tables, held = [table for table, _ in sent], [buffers for _, buffers in sent]
         return self._typed(Outcome(tables, packed_mean(small, self.workers), held))
 
