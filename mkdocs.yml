@@ -12,7 +12,9 @@ nav:
   - auto_cast: auto-cast.md
   - Compact state: compact-state.md
   - Several devices: devices.md
-  - Gradient compression: dgc.md
+  - A slow link: compression.md
+  - Local steps: local-steps.md
+  - Deep Gradient Compression: dgc.md
   - Changing the transform: convert.md
   - Other libraries: interop.md
   - Moving to optx: migration.md
