@@ -21,8 +21,9 @@ Leaves = list[tuple[Path, Any]]
 
 _LISTED = 8
 _MISSED = (
-    "In those it skipped every step, or its parameters turned non-finite, which "
-    "chain(..., check_updates=True) prevents."
+    "In those it skipped every step, or its parameters turned non-finite. If it keeps missing on "
+    "good data, its own state is not finite: convert_state(state, init, params) replaces that, and "
+    "chain(..., check_updates=True) prevents it."
 )
 
 _CHECK_THE_MODEL = (

@@ -127,6 +127,12 @@ class Rounds(Trainer):
 
     def first_state(self, params: Tree) -> LocalState:
         inner, outer = self.tx.init(params), self.outer.init(self._moving(params))
+        if workers_differ(outer) and not placement.exchange_in(as_stage(_CALL, "tx", self.outer)):
+            raise ValueError(
+                "local_steps: in outer, another library's stage hides a dgc with an axis_name, so "
+                "the workers could come to differ unseen. Use optx.chain(dgc(...), ...), with the "
+                "other stages after dgc."
+            )
         if find(outer, LossScaleState):
             raise ValueError(
                 "local_steps: outer has a loss scale, but its gradient is a difference of "

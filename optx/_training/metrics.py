@@ -81,6 +81,7 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     return jax.tree.map(jnp.copy, found)  # The copies outlive a donated state.
 
 
+@jax.jit(static_argnums=0)
 def _of_rounds(rounds: Rounds, state: LocalState) -> dict[str, jax.Array]:
     each = jax.vmap(functools.partial(metrics, rounds.tx))(state.inner)
     found = {key: x.mean() for key, x in each.items()} | report(state)._asdict()

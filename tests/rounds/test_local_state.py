@@ -3,6 +3,7 @@
 import pickle
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -115,3 +116,37 @@ def test_a_run_moves_between_local_steps_and_an_exchange_at_every_step(run):
     back = optx.convert_state(dense, init, params)
     assert_same_bits(back.inner, jax.tree.map(lambda x: np.stack([x] * 4), dense))
     assert_same_bits(back.outer, init(params).outer)
+
+
+@pytest.mark.parametrize("scaled", [False, True])
+def test_metrics_reads_a_state_on_an_explicit_mesh(scaled):
+    mesh = mesh_of(2, jax.sharding.AxisType.Explicit)
+    tx = inner() if scaled else optx.adam(0.04)
+    with jax.set_mesh(mesh):
+        init, step = optx.local_steps(loss_fn, tx, optx.sgd(1.0), mesh, every=3)
+        _, state, _ = step(weights(), init(weights()), rounds(1)[0])
+    found = optx.metrics(init, state)
+    assert_close((found["steps"], found["learning_rate"]), (6, 0.04))
+
+
+def test_the_shared_masters_are_carried_in_both_directions():
+    tx, outer = amp.master_weights(optx.sgd(1e-3)), amp.master_weights(optx.sgd(0.5), extra_bits=16)
+    w = jnp.ones((), jnp.bfloat16)
+    _, plain = tx.update(w, tx.init(w), w)
+    init, step = optx.local_steps(lambda w, x: w.astype("f") * x[0], tx, outer, mesh_of(2), every=1)
+    state = optx.convert_state(plain, init, w)
+    assert_close(amp.master_params(state, w), 0.999)
+    w, state, _ = step(w, state, np.float32([[0, 1]]))
+    assert_close(amp.master_params(optx.convert_state(state, tx, w), w), 0.99875)
+
+
+def test_converting_replaces_a_worker_whose_own_state_is_not_finite(run):
+    init, step, params, state = run
+    state = jax.tree.map(np.array, state)
+    find(state.inner, optx.AdamState).mu["w"][2] = np.nan
+    params, state, _ = step(params, state, rounds(1)[0])
+    assert state.took_part.tolist() == [True, True, False, True]
+    assert "convert_state" in optx.explain(state, params)
+    mended = optx.convert_state(state, init, params)
+    assert_same_bits(mended.inner, jax.tree.map(lambda x: np.array(x)[[0, 1, 0, 3]], state.inner))
+    assert step(params, mended, rounds(1)[0])[1].took_part.all()

@@ -264,6 +264,7 @@ BATCHES = rounds(1)[0]
         (lambda: trainer(sparse(), NESTEROV), "Put it in outer"),
         (lambda: trainer(ADAM, sparse(None)), r"Use dgc\(axis_name='workers'\)"),
         (lambda: trainer(optx.chain(ADAM, shard_axes="x"), ADAM), "shard_axes"),
+        (lambda: started(outer=optax.chain(optax.trace(0.5), sparse())), "hides a dgc"),
         (lambda: started(outer=SCALED), "Put the loss scale in inner"),
         (lambda: started(amp.master_weights(ADAM), dtype=np.float16), "Wrap outer in"),
         (lambda: stepped({k: x[:2] for k, x in BATCHES.items()}), r"\(2, 12, 8\).*every is 3"),

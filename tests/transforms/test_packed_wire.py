@@ -75,6 +75,7 @@ HUGE = float(np.finfo(np.float32).max)
     [
         ([1, -3, 10, -12, 2, -2], [2, -2, 11, -11, 2, -2]),
         ([0, 0, 0, 0, 5, 0], [0, 0, 0, 0, 5, 0]),
+        ([0, 1, -2, 0, 9, 0], [0, 0, 0, 0, 9, 0]),  # An unused row of an embedding must not move.
         ([0, -0.0, 0, 0, 0, 0], [0, -0.0, 0, 0, 0, 0]),
         ([0.1, -0.1, 0.1, 0.1, 0.1, 0.1], [0.1, -0.1, 0.1, 0.1, 0.1, 0.1]),
         ([HUGE, -HUGE, HUGE, HUGE, HUGE, HUGE], [HUGE, -HUGE, HUGE, HUGE, HUGE, HUGE]),

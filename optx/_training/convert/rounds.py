@@ -8,9 +8,10 @@ import jax
 import numpy as np
 
 from optx._base.meshes import fetched, placed
-from optx._base.trees import Tree
+from optx._base.trees import Tree, find, names, replace
 from optx._core.local_state import LocalState
-from optx._storage.slots import slots
+from optx._storage.masters import MasterState
+from optx._storage.slots import Slot, slots
 
 
 def carried_in_rounds(
@@ -25,19 +26,21 @@ def carried_in_rounds(
     if not (was_local or is_local):
         return carried(old, new)
     workers = len(new.missed) if is_local else 1
-    order = _successors(old, workers) if was_local else [0] * workers
-    rows = _rows(old.inner, order) if was_local else {0: old}
+    inner = jax.tree.map(fetched, old.inner) if was_local else None
+    order = _successors(inner, fetched(old.took_part), workers, params) if was_local else [0]
+    rows = {i: _row(inner, i) for i in order} if was_local else {0: old}
     if not is_local:
-        if any(slot.param is not None for slot in slots(old.outer, params)):
+        if any(names(slot.fields)[-1:] != ("master",) for slot in _per_param(old.outer, params)):
             lost.append("the outer optimizer's momentum or residual has no place in the new state.")
-        return carried(rows[order[0]], new)
+        return _with_masters(carried, old.outer, carried(rows[order[0]], new))
 
-    fresh = _rows(new.inner, [0])[0]
+    fresh = _row(jax.tree.map(fetched, new.inner), 0)
     done = {i: jax.device_get(carried(row, fresh)) for i, row in rows.items()}
     stacked = lambda like, *own: placed(np.stack(own), like)
-    new = new._replace(inner=jax.tree.map(stacked, new.inner, *(done[i] for i in order)))
+    each = (done[i] for i in np.resize(order, workers))
+    new = new._replace(inner=jax.tree.map(stacked, new.inner, *each))
     if not was_local:
-        return new
+        return new._replace(outer=_with_masters(carried, old, new.outer))
     return new._replace(
         outer=carried(old.outer, new.outer),
         took_part=placed(fetched(old.took_part)[order], new.took_part),
@@ -45,15 +48,32 @@ def carried_in_rounds(
     )
 
 
-def _successors(old: LocalState, workers: int) -> list[int]:
-    """The old worker that each new one goes on from. One that missed the last round is avoided."""
-    took_part = fetched(old.took_part)
-    if workers == len(took_part):
-        return list(range(workers))
-    healthy = np.flatnonzero(took_part) if took_part.any() else np.arange(len(took_part))
-    return np.resize(healthy, workers).tolist()
+def _successors(inner: Any, took_part: np.ndarray, workers: int, params: Tree) -> list[int]:
+    """The old worker that each new one goes on from.
+
+    If their number stays, each goes on from itself, unless its state is what made it miss the last
+    round. Otherwise they share out those that took part.
+    """
+    good = np.flatnonzero(took_part) if took_part.any() else np.arange(len(took_part))
+    if workers != len(took_part):
+        return np.resize(good, workers).tolist()
+    arrays = lambda i: jax.tree.leaves([slot.node for slot in _per_param(_row(inner, i), params)])
+    is_sound = lambda i: took_part[i] or all(np.isfinite(x).all() for x in arrays(i))
+    return [i if is_sound(i) else int(good[0]) for i in range(workers)]
 
 
-def _rows(inner: Any, wanted: list[int]) -> dict[int, Any]:
-    inner = jax.tree.map(fetched, inner)
-    return {i: jax.tree.map(operator.itemgetter(i), inner) for i in wanted}
+def _with_masters(carried: Callable[[Any, Any], Any], old: Any, new: Any) -> Any:
+    """`new` with the master weights of `old`. In rounds, the shared ones are those of `outer`."""
+    olds, news = ([own._replace(inner=None) for own in find(s, MasterState)] for s in (old, new))
+    if not (olds and news):
+        return new
+    pairs = zip(find(new, MasterState), carried(olds, news), strict=True)
+    return replace(new, MasterState, [own._replace(master=done.master) for own, done in pairs])
+
+
+def _per_param(state: Any, params: Tree) -> list[Slot]:
+    return [slot for slot in slots(state, params) if slot.param is not None]
+
+
+def _row(inner: Any, worker: int) -> Any:
+    return jax.tree.map(operator.itemgetter(worker), inner)
