@@ -13,7 +13,7 @@ from benchmarks.harness import print_table
 from benchmarks.shaped_link import bytes_sent, join, run_on_link
 from benchmarks.traffic_runs import SETUPS, STEPS, held_out_loss
 
-RIVALS = "Dense AdamW", "Dense Muon", "DGC 99%, AdamW, b1=0", "SparseLoCo, Muon"
+RIVALS = "Dense AdamW", "Dense Muon", "DGC 99%, packed", "SparseLoCo, Muon"
 SCORED_EVERY = 50  # Steps.
 
 

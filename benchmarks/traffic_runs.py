@@ -17,6 +17,7 @@ import optax
 
 import optx
 from benchmarks import models
+from benchmarks.dgc_accuracy import RAMP
 
 AXIS, WORKERS, ROWS, LENGTH, STEPS, MIN_SIZE = "workers", 4, 32, 32, 3000, 4096
 SEEDS = 0, 1, 2
@@ -82,16 +83,21 @@ class Setup(NamedTuple):
         return drawn[..., :-1], drawn[..., 1:]
 
 
+LATE_RAMP = 0.99, 0.996, 0.999
 SPARSE_ROUNDS = {"sparsity": (1 - 1 / 32,), "wire": "packed", "residual_decay": 0.95, "every": 10}
 # Each set-up, and the rates at which its sweep last ended, which is where the next one starts.
 SETUPS = {
     "Dense AdamW": (Setup("adamw"), (0.00781,)),
     "Dense NAdamW": (Setup("nadamw"), (0.011,)),
     "Dense Muon": (Setup("muon"), (0.0221,)),
-    "DGC 99%, AdamW, b1=0.9": (Setup("adamw", 0.9, 0.999, (0.99,)), (0.00276,)),
-    "DGC 99%, AdamW, b1=0": (Setup("adamw", 0, 0.999, (0.99,)), (0.00781,)),
-    "DiLoCo, AdamW": (Setup("adamw", every=10, outer_momentum=0.6), (0.00781, 0.707)),
-    "SparseLoCo, AdamW": (Setup("adamw", **SPARSE_ROUNDS), (0.00781, 1.41)),
+    "DGC 99%, b1=0.9": (Setup("adamw", 0.9, 0.999, (0.99,)), (0.00552,)),
+    "DGC 99%": (Setup("adamw", 0, 0.999, (0.99,)), (0.00781,)),
+    "DGC 99%, packed": (Setup("adamw", 0, 0.999, (0.99,), wire="packed"), (0.011,)),
+    "DGC 99.9%, from 75% in 300 steps": (Setup("adamw", 0, 0.999, RAMP, 300), (0.00781,)),
+    "DGC 99.9%, from 99% in 1500 steps": (Setup("adamw", 0, 0.999, LATE_RAMP, 1500), (0.00552,)),
+    "DiLoCo, AdamW": (Setup("adamw", every=10, outer_momentum=0.6), (0.00552, 0.707)),
+    "DiLoCo, Muon": (Setup("muon", every=10, outer_momentum=0.6), (0.0156, 0.5)),
+    "SparseLoCo, AdamW": (Setup("adamw", **SPARSE_ROUNDS), (0.0156, 2.0)),
     "SparseLoCo, Muon": (Setup("muon", **SPARSE_ROUNDS), (0.0156, 1.41)),
 }
 

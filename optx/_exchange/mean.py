@@ -75,8 +75,12 @@ class Table(NamedTuple):
 
         If most are `spare`, they are left as they are found in memory. A CPU clears them anyway.
         """
-        room = (lax.empty if spare else jnp.zeros)((rows, ROW), bucket.dtype)
-        return cls(jnp.zeros(bucket.rows, jnp.int32), room.at[0].set(0) if spare else room)
+        slots, shape = jnp.zeros(bucket.rows, jnp.int32), (rows, ROW)
+        if not spare:
+            return cls(slots, jnp.zeros(shape, bucket.dtype))
+        # Under jax 0.10, vmap would take a bare `empty` to differ between the workers.
+        empty = jax.custom_batching.sequential_vmap(lambda: lax.empty(shape, bucket.dtype))
+        return cls(slots, empty().at[0].set(0))
 
     def filled(self, leaves: Sequence[jax.Array]) -> "Table":
         """The vector of a bucket's `leaves`, written over this one, which has room for all rows."""
