@@ -73,13 +73,14 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     return [part.reshape(height, -1) for part, height in zip(parts, heights, strict=True)]
 
 
-def search_in_place(x: jax.Array, widths: Sequence[int], ks: Sequence[int]) -> jax.Array:
+@jax.jit(static_argnums=(1, 2))
+def search_in_place(x: jax.Array, widths: tuple[int, ...], ks: tuple[int, ...]) -> jax.Array:
     """Mark the k largest magnitudes in each part of `x`, whose rows are one word of floats long.
 
     The parts have `widths` rows. It is slower than `search`, but copies nothing, and returns only
     the packed mask.
     """
-    k, spread = np.array(ks, np.int32), functools.partial(repeated, counts=tuple(widths))
+    k, spread = np.array(ks, np.int32), functools.partial(repeated, counts=widths)
 
     def counted(words: jax.Array) -> jax.Array:
         runs = in_runs(popcount(words), widths)

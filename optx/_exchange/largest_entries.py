@@ -20,6 +20,9 @@ from optx._exchange.top_k import largest
 from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
 
+_FAST_BY_INDEX = 0.125  # Up to this density, `largest` saves time by working in blocks.
+_LEAN_BY_INDEX = 0.01  # Up to this one, its scratch memory is about a byte a parameter or less.
+
 
 class LargestEntries(NamedTuple):
     sparsity: float
@@ -49,8 +52,8 @@ class LargestEntries(NamedTuple):
     def exchange(
         self, bucket: Bucket, leaves: list[jax.Array], room: Table, workers: Workers
     ) -> tuple[Table, list[Kept]]:
-        density = 1 - self.sparsity
-        in_place = len(room.rows) == bucket.rows and density > (0.01 if self.frugal else 0.125)
+        limit = _LEAN_BY_INDEX if self.frugal else _FAST_BY_INDEX
+        in_place = len(room.rows) == bucket.rows and 1 - self.sparsity > limit
         return (self._by_mask if in_place else self._by_index)(bucket, leaves, room, workers)
 
     def _by_index(

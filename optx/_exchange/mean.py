@@ -39,9 +39,9 @@ class Bucket(NamedTuple):
         return self.size // ROW
 
     @property
-    def widths(self) -> list[int]:
+    def widths(self) -> tuple[int, ...]:
         """The number of rows of each leaf."""
-        return [_padded(size) // ROW for size in self.sizes]
+        return tuple(_padded(size) // ROW for size in self.sizes)
 
 
 def buckets(leaves: Mapping[Path, Any]) -> list[Bucket]:
