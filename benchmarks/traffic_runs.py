@@ -1,7 +1,7 @@
 """Train one language model under each way of sharing updates, and tune each by the same sweep.
 
-A run takes one or two minutes of one core. If `OPTX_BENCH_RUNS` names a file, finished runs are added
-to it and are not repeated, so a sweep can be stopped and taken up again. Delete it after a change.
+A run takes one or two minutes of one core. If `OPTX_BENCH_RUNS` names a file, finished runs are
+kept in it, so a sweep can be stopped and taken up again. Delete it after a change to the code.
 """
 
 import functools

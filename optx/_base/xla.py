@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.core import Tracer
+from jax.core import Tracer, eval_jaxpr
 
 from optx._base.numerics import keep, varying_axes, widen
 from optx._base.trees import Tree
@@ -194,7 +194,7 @@ def seldom(flag: jax.Array, branch: Callable[[T], T], operand: T) -> T:
     """
     leaves, structure = jax.tree.flatten(operand)
     traced = jax.make_jaxpr(lambda *xs: jax.tree.leaves(branch(structure.unflatten(xs))))(*leaves)
-    run = functools.partial(jax.core.eval_jaxpr, traced.jaxpr)
+    run = functools.partial(eval_jaxpr, traced.jaxpr)
 
     @jax.custom_jvp
     def looped(flag: jax.Array, consts: list[Any], leaves: list[Any]) -> list[Any]:

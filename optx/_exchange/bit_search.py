@@ -93,7 +93,7 @@ def search_in_place(x: jax.Array, widths: tuple[int, ...], ks: tuple[int, ...]) 
     bound = spread(_kth(reaching, k, jnp.zeros_like(keys(x[: len(k), 0])), bits=1))[:, None]
     above, ties = packed(keys(x) > bound), packed(keys(x) == bound)
     passed = counts_before(ties)
-    wanted = spread(k - counted(above) + passed[_exclusive_cumsum(np.array(widths))]) - passed
+    wanted = spread(passed[_exclusive_cumsum(np.array(widths))] - counted(above) + k) - passed
     return above | _lowest(ties, wanted)
 
 
