@@ -72,6 +72,17 @@ FORMATS = {
 }
 
 
+def _loss(params, x):
+    return sum(jnp.sum(params[k] * x[k][0]) for k in params)
+
+
+def in_rounds():
+    """The `init` and the `step` of the format "local_steps"."""
+    send = optx.dgc(**DGC, momentum=0, residual_decay=0.9, wire="packed", axis_name="x")
+    outer, mesh = optx.chain(send, optx.sgd(1, momentum=0.5)), jax.make_mesh((2,), ("x",))
+    return optx.local_steps(_loss, FORMATS["local_steps"][0], outer, mesh, every=2)
+
+
 def trainer(name):
     """Fresh parameters and state, and `step(params, state, seed)` on a gradient from `seed`."""
     tx, dtype, width = FORMATS[name]
@@ -82,15 +93,12 @@ def trainer(name):
         "w": np.float32(wave(seed, 2, 4, width)),
         "b": np.float32(wave(seed, 2, 3)),
     }
-    loss = lambda params, x: sum(jnp.sum(params[k] * x[k][0]) for k in params)
     if name == "local_steps":
-        send = optx.dgc(**DGC, momentum=0, residual_decay=0.9, wire="packed", axis_name="x")
-        outer, mesh = optx.chain(send, optx.sgd(1, momentum=0.5)), jax.make_mesh((2,), ("x",))
-        init, step = optx.local_steps(loss, tx, outer, mesh, every=2)
+        init, step = in_rounds()
         both = lambda seed: jax.tree.map(lambda *x: np.stack(x), rows(seed), rows(seed + 9))
         return (params, init(params)), lambda p, s, seed: step(p, s, both(seed))[:2]
     if name == "dgc_workers":
-        init, step = optx.data_parallel(loss, tx, jax.make_mesh((2,), ("x",)))
+        init, step = optx.data_parallel(_loss, tx, jax.make_mesh((2,), ("x",)))
         return (params, init(params)), lambda p, s, seed: step(p, s, rows(seed))[:2]
 
     def boxed(tree):

@@ -97,7 +97,8 @@ SAME_LEAVES = [name for name in saved_states.FORMATS if name != "dgc_with_frozen
 @pytest.mark.parametrize("name", mostly_full(SAME_LEAVES, ["int8_in_one_box"]))
 def test_a_saved_state_converts_whole(name):
     (params, state), _ = opened(name)
-    converted = optx.convert_state(state, saved_states.FORMATS[name][0], params)
+    tx, *_ = saved_states.in_rounds() if name == "local_steps" else saved_states.FORMATS[name]
+    converted = optx.convert_state(state, tx, params)
     assert_same_bits(jax.tree.leaves(converted), jax.tree.leaves(state))
 
 
