@@ -203,9 +203,14 @@ def _check_no_shard_axes(call: str, stage: Stage) -> None:
         )
 
 
+def hides_exchange(stage: Stage, state: Any) -> bool:
+    """Whether `state` belongs to several workers, though no stage that we can see exchanges."""
+    return workers_differ(state) and not exchange_in(stage)
+
+
 def check_visible_exchange(stage: Stage, state: Any) -> None:
     """Refuse a guarded state that belongs to several workers, if the guard knows of no workers."""
-    if workers_differ(state) and not exchange_in(stage):
+    if hides_exchange(stage, state):
         raise ValueError(
             f"{stage.name}: another library's stage hides a dgc with an axis_name, so each worker "
             "would decide alone what to skip. Make dgc a stage of this optx.chain."

@@ -75,10 +75,10 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
 
 @jax.jit(static_argnums=(1, 2))
 def search_in_place(x: jax.Array, widths: tuple[int, ...], ks: tuple[int, ...]) -> jax.Array:
-    """Mark the k largest magnitudes in each part of `x`, whose rows are one word of floats long.
+    """Mark the k largest magnitudes in each part of `x`, a matrix with 32 floats in a row.
 
-    The parts have `widths` rows. It is slower than `search`, but copies nothing, and returns only
-    the packed mask.
+    The parts lie one after another, and `widths` has their numbers of rows. This is slower than
+    `search`, but copies nothing. It returns a packed mask, with one word for each row.
     """
     k, spread = np.array(ks, np.int32), functools.partial(repeated, counts=widths)
 

@@ -73,7 +73,7 @@ class Table(NamedTuple):
     def zeros(cls, bucket: Bucket, rows: int, spare: bool) -> "Table":
         """A vector of zeros, with room for so many rows, of which only the first is read.
 
-        If most are `spare`, they are left as they are found in memory. A CPU clears them anyway.
+        With `spare`, a GPU leaves the other rows uninitialized. A CPU clears them anyway.
         """
         slots, shape = jnp.zeros(bucket.rows, jnp.int32), (rows, ROW)
         if not spare:

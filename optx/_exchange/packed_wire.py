@@ -44,8 +44,8 @@ class Packed:
         for _ in range(_FITTING_ROUNDS):
             above = sizes > low / 2 + high / 2
             low, high = mean_where(~above), mean_where(above)
-            # A leaf with few entries sends zeros too. Those must stay zero, or Adam would take a
-            # full step where there has been no gradient.
+            # A leaf with fewer than k non-zeros sends zeros too. Those must stay zero, or Adam
+            # would take a full step where there has been no gradient.
             low = jnp.where(sizes.min() == 0, 0, jnp.where(above.all(), high, low))
             high = jnp.maximum(low, high)
         return jnp.stack([low, high])

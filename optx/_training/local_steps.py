@@ -16,7 +16,7 @@ from optx._core import placement
 from optx._core.apply import apply_updates
 from optx._core.entry import as_stage, is_guarded
 from optx._core.local_state import LocalState
-from optx._core.protocol import Transform
+from optx._core.protocol import Stage, Transform
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
 from optx._training.gradients import Objective
@@ -54,7 +54,7 @@ def local_steps(
         inner: Any transform. If it holds no `chain`, it is put in one, so that bad steps are
             skipped. Its schedules count a worker's steps. The leaves that it freezes are not sent.
         outer: Any transform without a loss scale. Its schedules count rounds. If `inner` has
-            master weights, it needs them too.
+            master weights, it needs them too. Another library's stage must not wrap its `dgc`.
         mesh: A mesh of any number of axes.
         every: The number of steps in a round.
         axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
@@ -95,8 +95,8 @@ def local_steps(
 
 
 class Rounds(Trainer):
-    # Within a round every value differs between the workers, which JAX's types would have each of
-    # the user's loops and conditionals declare.
+    # Within a round every value differs between the workers. If JAX checked that, the user would
+    # have to mark the constants in each loop and conditional as varying.
     row_axis, checks_types = 1, False
 
     def __init__(
@@ -104,6 +104,8 @@ class Rounds(Trainer):
     ) -> None:
         super().__init__(objective, inner, team)
         self.outer, self.every = outer, every
+        self.inner_stage = as_stage(_CALL, "inner", inner)
+        self.outer_stage = as_stage(_CALL, "outer", outer)
 
     def step(self, params: Tree, state: Any, batches: Tree) -> tuple[Tree, Any, Any]:
         if not isinstance(state, LocalState):
@@ -127,7 +129,7 @@ class Rounds(Trainer):
 
     def first_state(self, params: Tree) -> LocalState:
         inner, outer = self.tx.init(params), self.outer.init(self._moving(params))
-        if workers_differ(outer) and not placement.exchange_in(as_stage(_CALL, "tx", self.outer)):
+        if placement.hides_exchange(self.outer_stage, outer):
             raise ValueError(
                 "local_steps: in outer, another library's stage hides a dgc with an axis_name, so "
                 "the workers could come to differ unseen. Use optx.chain(dgc(...), ...), with the "
@@ -167,7 +169,7 @@ class Rounds(Trainer):
         anyone, losses = _agreed(workers, took_part, losses)
         if not workers_differ(state.outer):
             grads = jax.tree.map(workers.mean, grads)
-        extra = _loss_for(self.outer, jnp.nanmean(losses))
+        extra = _loss_for(self.outer_stage, jnp.nanmean(losses))
         updates, outer = self.outer.update(grads, state.outer, shared, **extra)
         shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
         missed = keep(took_part, state.missed, increment(state.missed))
@@ -186,7 +188,9 @@ class Rounds(Trainer):
             local, state = overlay(params, carry[0]), carry[1]
             # `Workers()` is one worker alone, so nothing is averaged.
             grads, aux, loss, *_ = self.objective.evaluate(Workers(), local, None, state, batch)
-            updates, state = self.tx.update(grads, state, local, **_loss_for(self.tx, loss))
+            updates, state = self.tx.update(
+                grads, state, local, **_loss_for(self.inner_stage, loss)
+            )
             return (self._moving(apply_updates(local, updates)), state), (loss, aux)
 
         return lax.scan(step, (self._moving(params), state), batches, self.every)
@@ -194,15 +198,15 @@ class Rounds(Trainer):
     def _moving(self, params: Tree) -> Tree:
         """The leaves that `inner` trains, and None in place of the others."""
         floats = trainable(params)
-        return drop(floats, as_stage(_CALL, "inner", self.tx).frozen(floats))
+        return drop(floats, self.inner_stage.frozen(floats))
 
 
 def _has_masters(state: Any) -> bool:
     return any(paths(own.master) for own in find(state, MasterState))
 
 
-def _loss_for(tx: Transform, loss: jax.Array) -> dict[str, jax.Array]:
-    return {"loss": loss} if "loss" in named_extras(as_stage(_CALL, "tx", tx)) else {}
+def _loss_for(stage: Stage, loss: jax.Array) -> dict[str, jax.Array]:
+    return {"loss": loss} if "loss" in named_extras(stage) else {}
 
 
 def _agreed(

@@ -83,7 +83,8 @@ class Round(NamedTuple):
         # Start from the outcome of a skipped step, with tables large enough for any phase.
         has_ramp = len(due) > 1
         tables = [Table.zeros(b, max(rows(b, c) for c in due), has_ramp) for b in self.buckets]
-        # XLA would not build the buffers up in place in every branch of a ramp, so it comes first.
+        # In some branches of a ramp, XLA would copy u and v to add the gradient. So it is added
+        # once, before them.
         if has_ramp:
             flags = [now for compressor, now in due.items() if compressor is not None]
             held = self._built_up(grads, held, functools.reduce(operator.or_, flags))

@@ -65,7 +65,7 @@ def dgc(
     It takes each worker's own gradient, applies `dgc_step` to each large leaf of $n$ entries with
     $k = \max(1, \mathrm{round}(n (1 - s)))$, and returns the workers' mean of what was sent. It
     applies momentum itself, so follow it with a plain `sgd(learning_rate)`, or use `momentum=0`
-    before Adam.
+    before an Adam with `b1=0`.
 
     A chain that contains it skips a step on all workers together. With an `axis_name` it may appear
     only once, and not inside `partition`. The stages before it see each worker's own gradient, so

@@ -46,8 +46,8 @@ def dgc_traffic(
 ) -> Traffic:
     """Count the bytes that a worker sends and receives in one update, with `dgc` and without.
 
-    Under `local_steps`, an update is a whole round. It leaves out protocol headers, and the few
-    bytes per leaf that a chain exchanges so that all workers skip the same steps.
+    It leaves out protocol headers, and the few bytes per leaf that a chain exchanges so that all
+    workers skip the same steps. Under `local_steps`, an update is a whole round.
 
     Args:
         params: Arrays or `jax.ShapeDtypeStruct`s. Put None for frozen leaves, which are not sent.
