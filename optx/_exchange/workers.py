@@ -58,6 +58,8 @@ class Workers(NamedTuple):
     # Whether JAX's types track which values vary across workers, as under
     # `shard_map(check_vma=True)`.
     typed: bool = False
+    # Whether the axis belongs to a `vmap`, which tracks that in its own way.
+    vmapped: bool = False
 
     @classmethod
     def along(cls, call: str, axis: str | None) -> "Workers":
@@ -71,12 +73,13 @@ class Workers(NamedTuple):
                 f"or inside a shard_map or vmap over an axis named {axis!r}. For one worker, leave "
                 "axis_name out."
             ) from None
-        return cls(axis, size, axis in varying_axes(lax.axis_index(axis)))
+        typed = axis in varying_axes(lax.axis_index(axis))
+        return cls(axis, size, typed, axis not in jax.sharding.get_abstract_mesh().manual_axes)
 
     @property
     def alone(self) -> bool:
         """Whether no collective is needed, not even to change a type."""
-        return self.size == 1 and not self.typed
+        return self.size == 1 and not (self.typed or self.vmapped)
 
     def shares(self, x: jax.Array) -> bool:
         """Whether the type of `x` says that all workers hold the same value."""

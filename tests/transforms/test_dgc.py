@@ -43,6 +43,7 @@ def test_four_workers_follow_the_simulation_through_the_whole_ramp():
     ("workers", "how", "settings"),
     [
         (3, "vmap", {"rampup_begin_step": 2}),
+        (1, "vmap", {"sparsity": (0.75, 0.99), "rampup_begin_step": 1, "rampup_step": 4}),
         (2, "unchecked", {"momentum": 0, "rampup_begin_step": 1}),
         (3, "shard_map", {"sparsity": (0.9, 0, 0.9), "rampup_step": 6}),
         (2, "vmap", {"sparsity": (0.9, 0), "rampup_step": 4, "nesterov": True}),
