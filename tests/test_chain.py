@@ -169,11 +169,16 @@ def test_the_step_needs_no_copy_of_the_tree(dtype, clip):
     assert Program.of(compiled).count("conditional") == 1
 
 
+@pytest.fixture(params=[None, True])
+def check(request):
+    return {"check_updates": request.param}
+
+
 class TestCheckUpdates:
     @pytest.mark.parametrize("nest", [False, True])
-    def test_a_nan_from_a_stage_skips_even_if_the_next_hides_it(self, nest):
+    def test_a_nan_from_a_stage_skips_even_if_the_next_hides_it(self, check, nest):
         stages = optx.trace(0.5), stateless(jnp.log), stateless(jnp.nan_to_num)
-        tx = optx.chain(*stages, check_updates=True)
+        tx = optx.chain(*stages, **check)
         tx, grads = optx.chain(tx) if nest else tx, [1.0, -1.0]
         updates, state = tx.update(grads, tx.init(grads))
         assert_no_update(updates)
@@ -182,46 +187,43 @@ class TestCheckUpdates:
         assert "[0]" not in optx.explain(state, grads)
         assert optx.report(tx.update([1.0, 2.0], state)[1]).finite
 
-    def test_it_is_off_by_default(self):
-        assert np.isnan(first_update(optx.chain(stateless(jnp.log)), -1.0))
-
-    def test_state_may_start_at_inf_but_not_become_so(self):
+    def test_state_may_start_at_inf_but_not_become_so(self, check):
         update = lambda u, state, params: (u, (state[0], state[1] / u))
         stage = optx.GradientTransformation(lambda _: (np.inf, 1.0), update)
-        tx = optx.chain(stage, check_updates=True)
+        tx = optx.chain(stage, **check)
         _, state = run(tx, 0.0, [2.0, 0.0])
         assert optx.report(state)[:2] == (1, 1)
         assert state.inner == ((np.inf, 0.5),)
         assert "turned its state non-finite" in optx.explain(state, 0.0)
 
-    def test_only_the_micro_batch_that_updates_is_checked(self):
-        tx = optx.chain(optx.accumulate(stateless(jnp.log), 2), check_updates=True)
+    def test_only_the_micro_batch_that_updates_is_checked(self, check):
+        tx = optx.chain(optx.accumulate(stateless(jnp.log), 2), **check)
         params, state = run(tx, 0.0, [-1.0, 5.0])
         assert optx.report(state).skipped == 0
         assert_close(params, np.log(2))
 
     @pytest.mark.lenient
     @pytest.mark.parametrize("wrap", [lambda tx: tx, amp.master_weights, optax.chain])
-    def test_a_window_whose_mean_makes_a_stage_fail_is_dropped(self, wrap):
-        tx = optx.chain(wrap(optx.accumulate(stateless(jnp.sqrt), 2)), check_updates=True)
+    def test_a_window_whose_mean_makes_a_stage_fail_is_dropped(self, check, wrap):
+        tx = optx.chain(wrap(optx.accumulate(stateless(jnp.sqrt), 2)), **check)
         params, state = run(tx, 0.0, [-100.0, 1.0, 1.0, 1.0, 4.0, 4.0])
         assert (params, optx.report(state).skipped) == (3, 1)
 
-    def test_groups_drop_their_windows_together(self):
+    def test_groups_drop_their_windows_together(self, check):
         groups = {i: optx.accumulate(stateless(fn), 2) for i, fn in enumerate([jnp.sqrt, abs])}
-        tx = optx.chain(optx.partition(groups, [0, 1]), check_updates=True)
+        tx = optx.chain(optx.partition(groups, [0, 1]), **check)
         assert run(tx, [0.0, 0.0], [[-100.0, 7.0]] + [[4.0, 1.0]] * 3)[0] == [2, 1]
 
-    def test_a_window_is_kept_if_the_fault_lies_elsewhere(self):
+    def test_a_window_is_kept_if_the_fault_lies_elsewhere(self, check):
         window, root = optx.accumulate(optx.scale(1), 2), stateless(jnp.sqrt)
         for tx in (optx.chain(root, window), optx.partition({0: window, 1: root}, [0, 1])):
             gradients = [[1.0, 1.0], [9.0, -1.0], [1.0, 1.0]]
-            params, state = run(optx.chain(tx, check_updates=True), [0.0, 0.0], gradients)
+            params, state = run(optx.chain(tx, **check), [0.0, 0.0], gradients)
             assert (params[0], optx.report(state).skipped) == (1, 1)
 
-    def test_another_librarys_stage_runs_once(self):
+    def test_another_librarys_stage_runs_once(self, check):
         calls = []
-        tx = optx.chain(optx.adam(), stateless(lambda x: calls.append(x) or x), check_updates=True)
+        tx = optx.chain(optx.adam(), stateless(lambda x: calls.append(x) or x), **check)
         assert_close(first_update(tx, 1.0), -1e-3)
         assert len(calls) == 1
 

@@ -25,7 +25,7 @@ from tests.helpers import (
 from tests.test_saved_states import opened
 from tests.workers import mesh_of
 
-pytestmark = [pytest.mark.lenient, pytest.mark.filterwarnings("error:convert_state")]
+pytestmark = pytest.mark.lenient
 RATE = optax.linear_schedule(0.1, 0.01, 8)
 BEFORE, AFTER = ([random_tree(seed) for seed in seeds] for seeds in ((1, 2, 3), (4, 5, 6)))
 groups = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "w", "b": "b"})
@@ -195,8 +195,9 @@ def test_leaves_may_come_and_go():
     params, state = run(old, random_tree(), BEFORE)
     fewer = optx.convert_state(state, new, {"w": params["w"]})
     assert_same_bits(fewer.inner[0].mu, {"w": state.inner[0].mu["w"]})
-    with pytest.warns(UserWarning, match=r"nu\['b'\] starts at zero, but shares the count"):
-        more = optx.convert_state(fewer, new, params)
+    with pytest.raises(ValueError, match=r"nu\['b'\] starts at zero, but shares the count"):
+        optx.convert_state(fewer, new, params)
+    more = optx.convert_state(fewer, new, params, discard=True)
     assert optx.report(run(new, params, AFTER, more)[1]).steps == 6
 
 
@@ -209,15 +210,17 @@ def test_leaves_may_come_and_go():
         (optx.dgc(sparsity=(0.5,), min_size=4), optx.sgd(1), "not sent yet are lost"),
     ],
 )
-def test_what_is_lost_is_said(old, new, message):
+def test_a_loss_is_refused_unless_it_is_asked_for(old, new, message):
     params, state = run(old, random_tree(), BEFORE)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(ValueError, match=f"(?s){message}.*discard=True"):
         optx.convert_state(state, new, params)
+    converted = optx.convert_state(state, new, params, discard=True)
+    assert jax.tree.structure(converted) == jax.tree.structure(new.init(params))
 
 
 def test_a_renamed_leaf_is_said():
     params, state = run(optx.trace(0.5), random_tree(), BEFORE)
-    with pytest.warns(UserWarning, match="check for a renamed one"):
+    with pytest.raises(ValueError, match="check for a renamed one"):
         optx.convert_state(state, optx.trace(0.5), {"w": params["w"], "bias": params["b"]})
 
 
@@ -333,15 +336,16 @@ def test_multi_steps_lends_its_update_count_and_its_open_window_is_said_to_be_lo
     params, state = run(old, random_tree(), BEFORE + AFTER)
     converted = optx.convert_state(state, new, params)
     assert converted.inner.count == optx.convert_state(converted, old, params).gradient_step == 2
-    with pytest.warns(UserWarning, match="micro-batches are lost"):
+    with pytest.raises(ValueError, match="micro-batches are lost"):
         optx.convert_state(run(old, params, BEFORE[:1], state)[1], new, params)
 
 
 def test_the_schedule_of_a_new_momentum_goes_on_and_that_of_a_new_adam_is_said_to_restart():
     params, state = run(optax.lion(RATE), random_tree(), BEFORE)
-    with pytest.warns(UserWarning, match="Adam's count and schedule"):
-        counts = [
-            optx.convert_state(state, new, params).count
-            for new in (optx.sgd(RATE, momentum=0.9), optx.adam(RATE))
-        ]
+    with pytest.raises(ValueError, match="Adam's count and schedule"):
+        optx.convert_state(state, optx.adam(RATE), params)
+    counts = [
+        optx.convert_state(state, new, params, discard=True).count
+        for new in (optx.sgd(RATE, momentum=0.9), optx.adam(RATE))
+    ]
     assert counts == [3, 0]

@@ -135,7 +135,9 @@ def test_without_dgc_it_is_the_step_on_the_whole_batch(tx, kind):
     init, step = optx.data_parallel(loss_fn, tx, mesh_of(8, kind))
     loss, grads = jax.value_and_grad(loss_fn)(params, x)
     updates, state = tx.update(grads, tx.init(params), params)
-    assert_close(step(params, init(params), x), (params + updates, state, loss))
+    new, guarded, actual = step(params, init(params), x)
+    own = guarded if hasattr(state, "record") else guarded.inner[0]
+    assert_close((new, own, actual), (params + updates, state, loss))
 
 
 def test_dense_half_precision_gradients_are_averaged_in_float32():

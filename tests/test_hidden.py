@@ -16,7 +16,7 @@ from tests.helpers import (
     stateless,
 )
 
-pytestmark = [pytest.mark.lenient, pytest.mark.filterwarnings("error::UserWarning")]
+pytestmark = pytest.mark.lenient
 ONE = jnp.ones((), jnp.bfloat16)
 MASTERS = optax.inject_hyperparams(lambda rate: amp.master_weights(optx.sgd(rate)))(1e-3)
 WINDOW = optx.accumulate(optx.sgd(1.0), 2)
@@ -40,19 +40,22 @@ def test_hidden_master_weights_that_would_hold_nothing_are_let_be():
 def test_a_stage_after_a_hidden_accumulate():
     with pytest.raises(ValueError, match="hides accumulate, which adam cannot follow"):
         first_update(optx.chain(optx.chain(optax.chain(WINDOW)), optx.adam()), jnp.ones(2))
-    with pytest.warns(UserWarning, match="hides accumulate, which scale cannot follow"):
-        assert (
-            run(optx.chain(optax.chain(WINDOW), optx.scale(lambda _: 2)), 0.0, [1.0, 3.0])[0] == -4
-        )
+    with pytest.raises(ValueError, match="hides accumulate, which add_decayed_weights cannot"):
+        first_update(optx.chain(optax.chain(WINDOW), optx.add_decayed_weights(0.1)), 1.0)
 
 
-def test_batch_weight_is_not_lost_in_silence():
-    tx = optx.chain(optax.chain(WINDOW))
+def test_a_wrapper_that_drops_batch_weight_is_refused():
+    drop = optx.GradientTransformation(WINDOW.init, lambda u, s, p: WINDOW.update(u, s, p))
     with pytest.raises(ValueError, match="hides accumulate, and does not pass batch_weight on"):
-        tx.update(1.0, tx.init(0.0), batch_weight=3)
-    tx = optx.chain(optax.chain(optax.GradientTransformationExtraArgs(*WINDOW)))
-    with pytest.warns(UserWarning, match="the chain cannot check batch_weight"):
-        tx.update(1.0, tx.init(0.0), batch_weight=3)
+        optx.chain(drop).update(1.0, optx.chain(drop).init(0.0), batch_weight=3)
+
+
+@pytest.mark.parametrize("weight", [np.nan, -1.0])
+def test_the_chain_checks_the_batch_weight_of_a_hidden_accumulate(weight):
+    tx = optx.chain(optax.chain(WINDOW), check_updates=False)
+    _, state = tx.update(1.0, tx.init(0.0), batch_weight=jnp.array(weight))
+    assert_same_bits(state.inner, tx.init(0.0).inner)
+    assert "batch_weight, was negative or not finite" in optx.explain(state, 0.0)
 
 
 def test_an_extra_argument_of_another_librarys_stage_is_none_of_our_business():
@@ -61,10 +64,12 @@ def test_an_extra_argument_of_another_librarys_stage_is_none_of_our_business():
     assert tx.update(1.0, tx.init(0.0), value=1.0)[0] == -1
 
 
-def test_a_hidden_freeze_still_freezes_and_says_what_it_cannot_do():
-    groups = optax.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
-    with pytest.warns(UserWarning, match=r"hides a freeze.*\[0\] as trained"):
-        assert first_update(optx.chain(groups), [1.0, 1.0]) == [0, -1]
+def test_a_hidden_freeze_is_refused_and_the_remedy_works():
+    groups = lambda trained: optx.partition({0: optx.freeze(), 1: trained}, [0, 1])
+    clip, grads = optx.clip_by_global_norm(0.5), [100.0, 1.0]
+    with pytest.raises(ValueError, match=r"hides a freeze.*\[0\] as trained"):
+        first_update(optx.chain(clip, optax.chain(groups(optx.sgd(1.0)))), grads)
+    assert first_update(optx.chain(clip, groups(optax.chain(optx.sgd(1.0)))), grads) == [0, -0.5]
 
 
 @pytest.mark.parametrize(

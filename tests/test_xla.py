@@ -109,6 +109,7 @@ ROWS = [
     Row("unmerged", lambda: scratch(CHECKED_ADAM), 4),
     Row("unmerged", lambda: h100_plan(INT8_ADAM).bytes_moved / (2 * np.prod(SHAPE)), 16, True),
     Row("fused_reduction", lambda: scratch(FLOAT16_ADAM), 0.5),
+    Row("largest_byte", lambda: scratch(CHECKED_ADAM), 1.5),
     Row("weighted_sum", lambda: scratch(compressed(nesterov=True)), 1),
     Row("unhoisted", lambda: scratch(RAMP), 6),
     Row("set_in_place", lambda: scratch(compressed()), 1),

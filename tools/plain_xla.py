@@ -37,6 +37,7 @@ PLAIN = {
     "unmerged": _same,
     "unhoisted": lambda x, changing: x,
     "fused_reduction": _reduction,
+    "largest_byte": lambda x: x.max(initial=0).astype(jnp.uint8),
     "weighted_square": lambda weight, x: weight * abs_square(x),
     "weighted_sum": lambda weight, state, x: weight * (state + x),
     "set_in_place": lambda x, indices, values: x.ravel().at[indices].set(values).reshape(x.shape),

@@ -23,14 +23,16 @@ class Range(NamedTuple):
     """The allowed values of an argument: their description for errors, and a test for them."""
 
     text: str
-    holds: Callable[[float], Any]  # False for NaN.
+    holds: Callable[[Any], Any]  # False for NaN. Those below also take a traced number.
 
 
-FINITE = Range("finite", math.isfinite)
-NON_NEGATIVE = Range("finite and >= 0", lambda x: 0 <= x < math.inf)
+FINITE = Range("finite", lambda x: abs(x) < math.inf)
+NON_NEGATIVE = Range("finite and >= 0", lambda x: (x >= 0) & (x < math.inf))
 POSITIVE = Range("> 0", lambda x: x > 0)
-FRACTION = Range("in [0, 1)", lambda x: 0 <= x < 1)
-UNIT = Range("in [0, 1]", lambda x: 0 <= x <= 1)
+FRACTION = Range("in [0, 1)", lambda x: (x >= 0) & (x < 1))
+UNIT = Range("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
+LOWER_BOUND = Range("a number or -inf", lambda x: x < math.inf)
+UPPER_BOUND = Range("a number or inf", lambda x: x > -math.inf)
 
 
 class Check(NamedTuple):
@@ -55,8 +57,7 @@ class Check(NamedTuple):
     def scalar(self, name: str, value: Any, allowed: Range, good: Any) -> Scalar:
         """Accept a number or a JAX scalar.
 
-        The range of a JAX scalar is not checked, so that it behaves the same inside and outside
-        jit.
+        A JAX scalar may be traced, so the guard checks its range on each step instead.
         """
         if isinstance(value, jax.Array) and is_real_scalar(value):
             return value

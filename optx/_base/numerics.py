@@ -89,6 +89,39 @@ def _rescaled(x: jax.Array, factor: jax.Array | None, live: jax.Array | None) ->
     return keep(live, x, -np.zeros((), x.dtype))
 
 
+def saturated(x: jax.Array, dtype: Any) -> jax.Array:
+    """`x`, with the finite values that are too large for `dtype` set to the largest that fits."""
+    top = float(jnp.finfo(dtype).max)
+    return jnp.where((jnp.abs(x) > top) & jnp.isfinite(x), jnp.copysign(top, x), x)
+
+
+def spoiled(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Where a value has become inf or NaN. One that stays so, as a best loss may, has not."""
+    return ~jnp.isfinite(new) & (new != old) & ~jnp.isnan(old)
+
+
+@jax.custom_jvp
+def straight_through(rounded: jax.Array, exact: jax.Array) -> jax.Array:
+    """`rounded`, with the derivative of `exact`."""
+    return rounded
+
+
+@straight_through.defjvp
+def _straight_through_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
+    return straight_through(*primals), tangents[1].astype(primals[0].dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def without_derivative(x: jax.Array, error: str) -> jax.Array:
+    """`x`. Differentiating it raises `error`, where the derivative would silently be lost."""
+    return x
+
+
+@without_derivative.defjvp
+def _refuse_derivative(error: str, primals: Any, tangents: Any) -> Any:
+    raise TypeError(error)
+
+
 def abs_square(x: jax.Array) -> jax.Array:
     return jnp.square(x.real) + jnp.square(x.imag) if jnp.iscomplexobj(x) else jnp.square(x)
 

@@ -119,6 +119,11 @@ def fused_reduction(combine: Callable[..., jax.Array], x: jax.Array, axis: int) 
     return lax.reduce(x, np.zeros((), x.dtype), of_magnitudes, (axis,))
 
 
+def largest_byte(x: jax.Array) -> jax.Array:
+    """`x.max()`, for integers in [0, 255]. A CPU first writes them to memory, so as bytes."""
+    return x.astype(jnp.uint8).max(initial=0)
+
+
 def weighted_square(weight: jax.Array, x: jax.Array) -> jax.Array:
     """`weight * abs(x)**2`. XLA would share that square with the guard's norm, through memory."""
     return (weight * x * x.conj()).real

@@ -7,13 +7,14 @@ import jax.numpy as jnp
 
 from optx._base import xla
 from optx._base.meshes import split_like
-from optx._base.numerics import wide_dtype
+from optx._base.numerics import saturated, wide_dtype
 from optx._base.trees import Tree, check_pairs, is_none, is_trainable
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
     """Add each update at the wider dtype, and round once to the parameter's.
 
+    A finite sum that is too large for the parameter's dtype becomes the largest value that fits.
     Where an update is zero the parameter keeps its bits, even a -0.0 or a subnormal that an
     addition would flush, and the derivative is still that of the sum. A leaf whose update is None
     or float0 is returned as it is.
@@ -29,22 +30,25 @@ def apply_updates(params: Tree, updates: Tree) -> Tree:
 
 
 def _sum(param: jax.Array, update: jax.Array) -> jax.Array:
+    """The sum at the wider dtype, which is at least float32."""
     with jax.numpy_dtype_promotion("standard"):
         dtype = jnp.promote_types(wide_dtype(param), wide_dtype(update))
-    return (param.astype(dtype) + update.astype(dtype)).astype(param.dtype)
+    return param.astype(dtype) + update.astype(dtype)
 
 
 @jax.custom_jvp
 def _add(param: jax.Array, update: jax.Array) -> jax.Array:
     total = _sum(param, update)
     if jnp.iscomplexobj(param):
-        return jnp.where(update == 0, param, total)
+        return jnp.where(update == 0, param, total.astype(param.dtype))
+    if total.dtype != param.dtype:
+        total = saturated(total, param.dtype).astype(param.dtype)
     return xla.old_where_unchanged(update == 0, param, total)
 
 
 @_add.defjvp
 def _add_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, Any]:
-    return _add(*primals), _sum(*tangents)
+    return _add(*primals), _sum(*tangents).astype(primals[0].dtype)
 
 
 @jax.jit

@@ -1,5 +1,7 @@
-"""Check the gradients and parameters that `update` is given, and set aside what does not train."""
+"""Check the arguments that `update` is given, and set aside what does not train."""
 
+import difflib
+from collections.abc import Mapping
 from typing import Any
 
 import jax
@@ -17,6 +19,29 @@ from optx._base.trees import (
     leaf_name,
     trainable,
 )
+from optx._core.protocol import Stage
+
+# `optax.chain` gives each of its stages all extra arguments, and these are meant for optax's own.
+_OPTAX_EXTRAS = frozenset({"value", "grad", "value_fn", "grad_fn", "obj_fn"})
+
+
+def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> None:
+    """Refuse an extra argument that no stage names, if it may be meant for one that is left out.
+
+    Any other must pass, since the protocol lets it be meant for a stage outside this transform.
+    """
+    named = {name for held in stage.walk() for name in held.named_extras()}
+    missing = sorted(named - extra.keys())
+    is_alone = is_outermost and not any(held.takes_any for held in stage.walk())
+    for name in sorted(extra.keys() - named - _OPTAX_EXTRAS - {"loss"}):
+        meant = difflib.get_close_matches(name.lower(), missing, 1, 0.75)
+        if meant or (is_alone and "batch_weight" in missing):
+            (meant,) = meant or ["batch_weight"]
+            raise TypeError(
+                f"{stage.name}: update got {name}, which no stage here reads, and did not get "
+                f"{meant}, which one does. If you meant {meant}, use that name. If {name} is for "
+                f"another stage, pass {meant}=None too."
+            )
 
 
 def floating_gradients(call: str, grads: Tree) -> Tree:

@@ -1,4 +1,4 @@
-"""The wrapper that runs stages in a row. A transform that holds one is run by the guard."""
+"""The wrappers that put a transform under the guard: stages in a row, and a whole step."""
 
 from typing import Any
 
@@ -13,9 +13,12 @@ class Chain(Stage):
     state_type = tuple
 
     def __init__(
-        self, children: tuple[Stage, ...], checks_updates: bool, shard_axes: tuple[str, ...]
+        self,
+        children: tuple[Stage, ...],
+        check_updates: bool | None = None,
+        shard_axes: tuple[str, ...] | None = None,
     ) -> None:
-        self.children, self.checks_updates = children, checks_updates
+        self.children, self.check_updates = children, check_updates
         self.placement = Placement(Passes.ALL, shard_axes=shard_axes)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> tuple[Any, ...]:
@@ -27,11 +30,34 @@ class Chain(Stage):
         return [(None, *pair) for pair in zip(self.children, state, strict=True)]
 
     def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
-        states, stages = [], list(zip(self.children, state, strict=True))
-        for i, (child, old) in enumerate(stages):
-            later = [(c.name, own) for c, own in stages[i + 1 :] if not c.placement.observes]
+        states = []
+        for i, (child, old) in enumerate(zip(self.children, state, strict=True)):
+            later = [c.name for c in self.children[i + 1 :] if not c.placement.observes]
             flow, new = child.run(flow, old, ctx._replace(later=(*later, *ctx.later)))
             states.append(new)
             if placement.exchange_in(child):
                 ctx = ctx._replace(workers=Workers())
         return flow, tuple(states)
+
+
+class WholeStep(Stage):
+    """Says that the result of `inner` is the update to add to the parameters.
+
+    The functions that build a step put this around their transform, which gives it a guard even if
+    it holds no chain. It adds nothing to the state.
+    """
+
+    placement = Placement(Passes.ALL)
+
+    def __init__(self, inner: Stage) -> None:
+        self.name, self.state_type = inner.name, inner.state_type
+        self.inner, self.children = inner, (inner,)
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
+        return self.inner.init(params, frozen)
+
+    def inner_states(self, state: Any) -> list[tuple[None, Stage, Any]]:
+        return [(None, self.inner, state)]
+
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return self.inner.run(flow, state, ctx)

@@ -1,5 +1,6 @@
 """The public `init` and `update` of a stage, and the way back from them to the stage."""
 
+import contextlib
 from typing import Any
 
 import jax
@@ -14,17 +15,19 @@ from optx._base.numerics import narrow_leaves
 from optx._base.trees import Path, Tree, drop, is_none, leaf_name, overlay, paths, trainable
 from optx._core import placement
 from optx._core.arguments import (
+    check_extras,
     floating_gradients,
     no_update_in_float8,
     paired_gradients,
     without_gradient,
 )
-from optx._core.chain import Chain
-from optx._core.foreign import Foreign, note_call
+from optx._core.chain import Chain, WholeStep
+from optx._core.forecast import check_first_step
+from optx._core.foreign import Foreign, is_hidden, note_call
 from optx._core.gate import LossScaleGate
 from optx._core.guard import Guard
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage, Transform
-from optx._core.record import GuardState
+from optx._core.record import GuardState, with_record
 from optx._core.state_check import state_error
 from optx._exchange.shards import Shards
 from optx._storage.slots import by_key, slots
@@ -60,7 +63,7 @@ def is_guarded(stage: Stage) -> bool:
 
     A bare loss scale cannot step, but its state serves `scale_loss` and `state_dict`.
     """
-    return any(isinstance(held, Chain | LossScaleGate) for held in stage.walk())
+    return any(isinstance(held, Chain | WholeStep | LossScaleGate) for held in stage.walk())
 
 
 class _Entry:
@@ -73,6 +76,7 @@ class _Entry:
 
     def init(self, params: Tree) -> Any:
         note_call(self.stage, None)
+        check_first_step(self.stage)
         # Only the state's shapes matter to a caller who passes shapes, so zeros stand in for them.
         array = lambda x: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x
         params = jax.tree.map(array, trainable(params))
@@ -93,6 +97,10 @@ class _Entry:
                 f"{call}: got a state in place of the gradients. "
                 "The order is tx.update(grads, state, params)."
             )
+        check_extras(self.stage, extra, is_outermost=self.has_chain and not is_hidden())
+        if self.body is not self.stage and not self.has_chain and not isinstance(state, GuardState):
+            # This is the state of a whole step from before it had a guard.
+            state = with_record(state, trainable(updates))
         if params is None:
             given = grads = floating_gradients(call, updates)
             constants = frozenset()
@@ -107,7 +115,12 @@ class _Entry:
         shards = Shards.along(placement.shard_axes_in(self.stage))
         ctx = Context(params, given, extra, self.stage.frozen(given) | constants, shards=shards)
         note_call(self.stage, ctx)
-        with shards.in_force():
+        needs_shards = self.body is not self.stage or any(
+            held.placement.takes_norms for held in self.stage.walk()
+        )
+        if needs_shards and not Shards.are_known():
+            placement.check_devices_are_named(self.stage, drop(grads, ctx.frozen))
+        with shards.in_force() if needs_shards else contextlib.nullcontext():
             flow, state = self.body.run(Flow(xla.pinned(grads)).zeroed(ctx.frozen), state, ctx)
         frozen = drop(given, set(paths(given)) - ctx.frozen)
         results = overlay(flow.materialize(), jax.tree.map(no_update_in_float8, frozen))

@@ -14,16 +14,16 @@ from optx._base.meshes import fetched
 from optx._base.trees import Path, Tree, find, leaf_name, registered, trainable
 from optx._core.gate import Diagnosis, diagnose, is_stuck
 from optx._core.local_state import LocalState, local_state
-from optx._core.record import Fault, GuardState, SkipRecord
+from optx._core.record import SETTINGS, Fault, GuardState, SkipRecord
 from optx._core.report import guard_state
 
 Leaves = list[tuple[Path, Any]]
 
 _LISTED = 8
 _MISSED = (
-    "In those it skipped every step, or its parameters turned non-finite. If it keeps missing on "
-    "good data, its own state is not finite: convert_state(state, init, params) replaces that, and "
-    "chain(..., check_updates=True) prevents it."
+    "In those it skipped every step, its parameters turned non-finite, or outer could not take the "
+    "step. If it alone keeps missing on good data, its own state is not finite, and "
+    "convert_state(state, init, params) replaces that. If all workers do, check outer's schedules."
 )
 
 _CHECK_THE_MODEL = (
@@ -44,6 +44,24 @@ _DIAGNOSES = {
     Fault.STATE: Diagnosis(
         ("a stage turned its state non-finite on finite gradients",), _CHECK_THE_STAGES
     ),
+    Fault.TOO_LARGE: Diagnosis(
+        ("the gradients times the rates and factors of the stages were too large",),
+        "lower the learning rate, or the factor of a scale.",
+    ),
+    Fault.EXTRA: Diagnosis(
+        ("an extra argument of update, batch_weight, was negative or not finite",),
+        "check how that argument is computed.",
+    ),
+    Fault.EMPTY: Diagnosis(
+        ("the batch was empty, with batch_weight=0",),
+        "leave empty batches out. Under accumulate, dividing the loss by max(tokens, 1) does too.",
+    ),
+} | {
+    Fault.SETTING + i: Diagnosis(
+        (f"a stage's {name} was not {allowed.text}",),
+        f"correct {name}. A schedule stays at that value, as a skip does not advance it.",
+    )
+    for i, (name, allowed) in enumerate(SETTINGS.items())
 }
 _LEAF_CAUSES = {Fault.OVERFLOW: "inf or too large", Fault.NAN: "NaN", Fault.UPDATE: "bad update"}
 
@@ -140,7 +158,7 @@ def _on_steps(
 
 
 def _diagnosis(guard: GuardState, record: SkipRecord) -> Diagnosis:
-    diagnosis = _DIAGNOSES.get(Fault(int(record.fault)), Diagnosis((), "check the gates."))
+    diagnosis = _DIAGNOSES.get(int(record.fault), Diagnosis((), "check the gates."))
     for state in find(guard, registered(diagnose)):
         diagnosis = diagnose(without_boxes(state), record, diagnosis)
     # The gate may be gone, if the state was converted to another transform since.

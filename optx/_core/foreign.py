@@ -2,23 +2,29 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optx._base.numerics import cast, widen
+from optx._base.numerics import all_of, cast, keep, widen
 from optx._base.trees import Path, Tree, check_alike, find, is_trainable, leaf_name
 from optx._core import placement
 from optx._core.arguments import per_example_error
-from optx._core.protocol import Context, Flow, Stage
+from optx._core.protocol import Context, Flow, Stage, Step
 from optx._core.record import GuardState
-from optx._core.select_first import selecting_first
+from optx._core.select_first import Program, Verdict
 from optx._core.state_check import remembering
+from optx._core.trial import has_window
 
 _CALLS: ContextVar[list[tuple[Stage, Context | None]] | None] = ContextVar("optx", default=None)
+
+
+def is_hidden() -> bool:
+    """Whether a `Foreign` stage is running, so that the caller is another library's wrapper."""
+    return _CALLS.get() is not None
 
 
 def note_call(stage: Stage, ctx: Context | None) -> None:
@@ -82,19 +88,39 @@ class Foreign(Stage):
         rates = [rate for rate in rates if rate is not None]
         return cast(rates[0], jnp.float32) if len(rates) == 1 else None
 
-    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
-        return ctx.once(self._step, flow, state)  # It may have side effects.
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return jnp.zeros_like(size)  # It had no trial, so it is trusted.
 
-    def _step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
-        grads, params = flow.values(), jax.tree.map(widen, ctx.params)
-        step = lambda: self._checked_update(grads, state, params, ctx)
-        updates, new = selecting_first(step, ctx.ok, state)
-        if ctx.late:
-            # A chain inside this stage has a guard of its own. If that skips, the whole step must.
-            for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
-                skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
-                ctx.late.veto(skipped.any())
-        return Flow(updates), new
+    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+        return ctx.once(lambda: self._first(flow, state, ctx), flow, state)
+
+    def _first(self, flow: Flow, state: Any, ctx: Context) -> tuple[tuple[Flow, Any], Step | None]:
+        update = lambda *args: self._checked_update(*args, ctx)
+        arguments = lambda flow, state, ctx: (flow.values(), state, jax.tree.map(widen, ctx.params))
+        args = arguments(flow, state, ctx)
+        program = None if ctx.ok is None else Program.of(update, *args)
+
+        def guarded(args: Any, verdict: Verdict) -> tuple[Tree, Any]:
+            if program:
+                return program.run(args, args[1], verdict)
+            updates, new = update(*args)
+            return updates, jax.tree.map(verdict.choose, new, args[1])
+
+        def repeated(flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+            updates, new = guarded(arguments(flow, state, ctx), Verdict(ctx.ok, after_trial=True))
+            return Flow(jax.tree.map(_finite_part, updates)), new
+
+        if not ctx.trial:
+            updates, new = update(*args) if ctx.ok is None else guarded(args, Verdict(ctx.ok))
+            return (Flow(updates), new), None
+        updates, new = program.run(args) if program else update(*args)
+        # A chain inside this stage has a guard of its own. If that skips, the whole step must.
+        for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
+            skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
+            ctx.trial.veto(all_of(ctx.ok, skipped.any()))
+        # The trial does not wait for the verdict, except to tell which windows it has closed.
+        new = keep(ctx.ok, new, state) if has_window(state) else new
+        return (Flow(updates), new), repeated if program and program.is_repeatable else None
 
     def _checked_update(
         self, grads: Tree, state: Any, params: Tree | None, ctx: Context
@@ -125,3 +151,9 @@ class Foreign(Stage):
                 "State must keep its dtype, so start it as a float."
             )
         return cast(new, dtype)
+
+
+@jax.jit
+def _finite_part(update: jax.Array) -> jax.Array:
+    """`update`, without any element that the trial found finite and this run does not."""
+    return jnp.where(jnp.isfinite(update), update, 0)

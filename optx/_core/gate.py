@@ -33,9 +33,6 @@ class Evidence(NamedTuple):
 class Gate(Stage):
     """A subclass writes `judge`, and `init` and `advance` if it keeps state."""
 
-    # A gate with state must see every step, so it stands at the head of the outermost chain.
-    leads: bool = True
-
     def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
         """Scalars from one worker's own norm and arguments, for the guard to average over all."""
         return {}

@@ -5,20 +5,18 @@ so the rules about those are checked later, on their state or when they are call
 """
 
 import itertools
-import warnings
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax.tree_util import GetAttrKey
 
-from optx._base.numerics import narrow_leaves
-from optx._base.trees import drop, find, is_trainable, leaf_name, paths, replace
+from optx._base.numerics import narrow_leaves, varying_axes
+from optx._base.trees import Tree, drop, find, leaf_name, paths, replace
 from optx._core.gate import Gate, LossScaleGate
 from optx._core.protocol import Context, Passes, Stage
 from optx._core.record import GuardState
-from optx._exchange.workers import workers_differ
+from optx._exchange.workers import Workers, workers_differ
 
 
 def check(stage: Stage) -> None:
@@ -67,7 +65,7 @@ def _check_unique(wrapper: Stage) -> None:
 
 
 def _leads(stage: Stage) -> bool:
-    return isinstance(stage, Gate) and stage.leads
+    return isinstance(stage, Gate)
 
 
 def _leading_gate_in(stage: Stage) -> Stage | None:
@@ -219,7 +217,35 @@ def check_visible_exchange(stage: Stage, state: Any) -> None:
 
 def shard_axes_in(stage: Stage) -> tuple[str, ...]:
     """The axes that any chain here says the parameters are split over."""
-    return tuple(axis for held in stage.walk() for axis in held.placement.shard_axes)
+    return tuple(axis for held in stage.walk() for axis in held.placement.shard_axes or ())
+
+
+def check_devices_are_named(stage: Stage, grads: Tree) -> None:
+    """Refuse gradients that may differ along an axis of a `shard_map` that nothing here names.
+
+    The devices could be shards, workers or separate runs, and each needs another norm and verdict.
+    """
+    said = [held.placement.shard_axes for held in stage.walk()]
+    named = {*shard_axes_in(stage), *(held.placement.axis_name for held in stage.walk())}
+    mesh = jax.sharding.get_abstract_mesh()
+    for axis in mesh.manual_axes:
+        if () in said or axis in named or mesh.shape[axis] == 1:
+            continue
+        if Workers.along(stage.name, axis).typed:
+            differ = any(axis in varying_axes(g) for g in jax.tree.leaves(grads))
+            fault = differ and f"the gradients differ along the axis {axis!r} of a shard_map"
+        else:
+            fault = not any(said) and (
+                "under pmap or check_vma=False, JAX does not say whether the gradients differ "
+                f"along the axis {axis!r}"
+            )
+        if fault:
+            raise ValueError(
+                f"{stage.name}: {fault}. If the devices hold shards of one model, give the "
+                f"outermost optx.chain shard_axes={axis!r}. If they are workers, average the "
+                "gradients with jax.lax.pmean first. If that is done, or if they are independent "
+                "runs, give it shard_axes=()."
+            )
 
 
 def _check_workers_are_not_shards(wrapper: Stage) -> None:
@@ -233,7 +259,7 @@ def _check_workers_are_not_shards(wrapper: Stage) -> None:
 
 
 # A wrapper such as `optax.inject_hyperparams` calls our public `init` and `update`, like a user.
-# If that gives a wrong result it is an error, and if a feature only partly works it is a warning.
+# Whatever would not work there in full is refused.
 
 
 def check_hidden_gates(wrapper: str, stage: Stage, state: Any) -> None:
@@ -253,11 +279,10 @@ def check_hidden_update(wrapper: str, stage: Stage, inside: Context, outside: Co
             f"shard_axes={inside.shards.axes} to the outermost optx.chain."
         )
     if unknown := sorted(map(leaf_name, inside.frozen - outside.frozen)):
-        warnings.warn(
-            f"{wrapper} hides a freeze, so the stages outside it still treat "
-            f"{unknown[0]} as trained: its gradient counts in their norms and can skip "
-            "a step. Put partition around the wrapper instead of inside it.",
-            stacklevel=2,
+        raise ValueError(
+            f"{wrapper} hides a freeze, so everything outside it would treat {unknown[0]} as "
+            "trained: its gradient would count in norms, and could skip a step. Put optx.partition "
+            "around the wrapper instead of inside it."
         )
     for held in stage.walk():
         _check_hidden_extra(wrapper, held, inside, outside)
@@ -282,22 +307,16 @@ def _check_hidden_half(wrapper: str, stage: Stage, inside: Context, outside: Con
 
 
 def _check_hidden_last(wrapper: str, stage: Stage, outside: Context) -> None:
-    for later, state in outside.later:
-        reason = stage.placement.last
-        message = f"{wrapper} hides {stage.name}, which {later} cannot follow: {reason}"
-        # A stage with arrays for state would average the zeros in. A clip or a scale does no harm.
-        if any(is_trainable(x) and np.ndim(x) for x in jax.tree.leaves(state)):
-            raise ValueError(message)
-        warnings.warn(message, stacklevel=2)
+    for later in outside.later:
+        raise ValueError(
+            f"{wrapper} hides {stage.name}, which {later} cannot follow: {stage.placement.last}"
+        )
 
 
 def _check_hidden_extra(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
     for name in stage.reads:
-        if outside.extra.get(name) is None:
-            continue
-        remedy = f"Put {stage.name} around the wrapper instead of inside it."
-        if inside.extra.get(name) is None:
-            raise ValueError(f"{wrapper} hides {stage.name}, and does not pass {name} on. {remedy}")
-        if outside.ok is not None and isinstance(stage, Gate):
-            message = f"{wrapper} hides {stage.name}, so the chain cannot check {name}. {remedy}"
-            warnings.warn(message, stacklevel=2)
+        if outside.extra.get(name) is not None and inside.extra.get(name) is None:
+            raise ValueError(
+                f"{wrapper} hides {stage.name}, and does not pass {name} on. Put {stage.name} "
+                "around the wrapper instead of inside it."
+            )

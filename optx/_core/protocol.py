@@ -4,22 +4,31 @@ A stage is a transform as the other transforms see it. A wrapper is a stage that
 """
 
 import enum
+import functools
+import inspect
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
-from optx._base.numerics import all_of, keep, rescaled
+from optx._base.checks import Rate
+from optx._base.numerics import all_of, keep, rescaled, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop
-from optx._core.late_faults import LateFaults
+from optx._core.trial import Trial
 from optx._exchange.shards import Shards
 from optx._exchange.workers import Workers
 
 
+class _Pair(NamedTuple):
+    init: Callable[[Tree], Any]
+    update: Callable[..., tuple[Tree, Any]]
+
+
 @state_class()
-class GradientTransformation(NamedTuple):
+class GradientTransformation(_Pair):
     """A pure optimizer transform, with the protocol of optax.
 
     Build one from two functions to make a stage of your own. Inside a `chain` it sees unscaled
@@ -38,8 +47,29 @@ class GradientTransformation(NamedTuple):
         [-0.5, 0.5]
     """
 
-    init: Callable[[Tree], Any]
-    update: Callable[..., tuple[Tree, Any]]
+    __slots__ = ()
+
+    @property
+    def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
+        """The class that `isinstance` also asks for, which derives from optax's if that is loaded.
+
+        optax's wrappers pass extra arguments only to an instance of its class for those.
+        """
+        if (optax := sys.modules.get("optax")) is None:
+            return type(self)
+        takes_extras = len(parameters := inspect.signature(self.update).parameters) > 3 or any(
+            p.kind is p.VAR_KEYWORD for p in parameters.values()
+        )
+        name = "GradientTransformation" + "ExtraArgs" * takes_extras
+        return _joined(type(self), getattr(optax, name))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(self)
+
+
+@functools.cache
+def _joined(ours: type, theirs: type) -> type:
+    return type(ours.__name__, (ours, theirs), {})
 
 
 class Transform(Protocol):
@@ -102,9 +132,9 @@ class Context(NamedTuple):
     extra: Mapping[str, Any]
     frozen: frozenset[Path]
     ok: jax.Array | None = None  # If false, the state must keep its bits. None outside a chain.
-    late: LateFaults | None = None  # None outside a chain, and in the run after a trial.
-    trial_results: Iterator[tuple[Flow, Any]] | None = None  # What `once` returned in the trial.
-    later: tuple[tuple[str, Any], ...] = ()  # The name and state of each stage that follows.
+    trial: Trial | None = None  # None unless this run is the trial.
+    replays: Iterator["Step"] = iter(())  # In the run after a trial, what `once` has left for it.
+    later: tuple[str, ...] = ()  # The name of each stage that follows.
     workers: Workers = Workers()  # Those whose gradients still differ here. Known inside a chain.
     shards: Shards = Shards()  # Those that the leaves are split over, in a user's `shard_map`.
     # The guard's norm of the gradients, and the vector of the leaves' norms. All workers agree.
@@ -123,16 +153,23 @@ class Context(NamedTuple):
         return self.params
 
     def once(
-        self, step: Callable[[Flow, Any, "Context"], tuple[Flow, Any]], flow: Flow, state: Any
+        self, first: Callable[[], tuple[tuple[Flow, Any], "Step | None"]], flow: Flow, state: Any
     ) -> tuple[Flow, Any]:
-        """Call a `step` that costs too much, or does too much, to be repeated after a trial."""
-        if self.trial_results is not None:
-            out, new = next(self.trial_results)
-            return out, keep(self.ok, new, state)
-        result = step(flow, state, self)
-        if self.late:
-            self.late.results.append(result)
-        return result
+        """Step a stage that must not simply be called again after a trial.
+
+        `first()` returns its result, and a step that repeats it for the final verdict. With None
+        for that step, the result is held in memory instead.
+        """
+        if replay := next(self.replays, None):
+            return replay(flow, state, self)
+        (out, new), replay = first()
+        if self.trial:
+            held = lambda _, state, ctx: (out, keep(ctx.ok, new, state))
+            self.trial.replays.append(replay or held)
+        return out, new
+
+
+Step = Callable[[Flow, Any, Context], tuple[Flow, Any]]
 
 
 class Passes(enum.Enum):
@@ -154,7 +191,9 @@ class Placement(NamedTuple):
     counts: bool = False  # Whether its state only counts steps, on which all workers agree.
     exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
     axis_name: str | None = None  # The axis of those workers. None if there is a single worker.
-    shard_axes: tuple[str, ...] = ()  # The axes of a `shard_map` that split the parameters.
+    takes_norms: bool = False  # Whether it sums over a leaf, and so must know of any shards.
+    # The axes of a `shard_map` that split the parameters. None if it does not say.
+    shard_axes: tuple[str, ...] | None = None
 
 
 class Stage:
@@ -171,6 +210,8 @@ class Stage:
     placement: Placement = Placement()
     reads: tuple[str, ...] = ()  # The names of the extra arguments that it reads.
     takes_any: bool = False  # Whether it may read others too.
+    # Its arguments that may be JAX scalars or schedules, by name. A schedule reads `state.count`.
+    settings: Mapping[str, Rate] = {}
 
     def named_extras(self) -> Iterable[str]:
         """The extra arguments that it asks for by name, and that `data_parallel` may supply."""
@@ -182,6 +223,13 @@ class Stage:
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         raise NotImplementedError
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        """A bound on the updates, given one on the input and the `values` of `settings`.
+
+        It is inf if the stage could overflow. See `forecast`.
+        """
+        return size
 
     def frozen(self, params: Tree) -> frozenset[Path]:
         """The leaves that this stage, or one that it holds, declares to have no gradient."""
@@ -201,15 +249,24 @@ class Stage:
         for child in self.children:
             yield from child.walk()
 
+    def walk_with(self, state: Any) -> Iterator[tuple["Stage", Any]]:
+        """As `walk`, with the state of each stage."""
+        yield self, state
+        for _, child, own in self.inner_states(state):
+            yield from child.walk_with(own)
+
     def run(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         """`step`, under the rules that hold for every stage. Wrappers call this."""
-        late = ctx.late
-        seen_before = late and late.seen
+        trial = ctx.trial
+        if trial and not trial.left and not self.children:
+            return flow, state  # No later stage is tried, so nothing would read this one's result.
+        seen_before = trial and trial.seen
         out, new = self.step(flow, state, ctx)
         if out.tree is not flow.tree:
             out = out.zeroed(ctx.frozen)
-        if late and late.checks_updates:
-            late.check(drop(out.values(), ctx.frozen), all_of(ctx.ok, out.live))
-        if late and late.possible:
-            late.blame(seen_before, new, state, shows_children=bool(self.children))
+        if trial and self in trial.stages:
+            updates, live = drop(out.values(), ctx.frozen), all_of(ctx.ok, out.live)
+            trial.check(updates, new, state, live, scalar_dtype(out.tree))
+        if trial:
+            trial.blame(seen_before, state, shows_children=bool(self.children))
         return out, new

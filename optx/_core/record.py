@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
-from optx._base import xla
+from optx._base import checks, xla
 from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
@@ -21,8 +21,10 @@ class Fault(enum.IntEnum):
     EXTRA = 3  # An extra argument of `update` had a value that a stage cannot take.
     UPDATE = 4  # A stage made a non-finite update.
     STATE = 5  # A stage turned its state non-finite.
-    EMPTY = 6  # The gradients were not finite, but came from a micro-batch with no examples.
+    EMPTY = 6  # The batch had no examples.
     VETO = 7  # The gradients were finite, and a gate rejected the step.
+    TOO_LARGE = 8  # Rates or factors would have made the updates overflow.
+    SETTING = 32  # A setting was out of range. Its position in `SETTINGS` is added to the code.
 
     @property
     def code(self) -> jax.Array:
@@ -30,6 +32,19 @@ class Fault(enum.IntEnum):
 
     def code_if(self, flag: jax.Array) -> jax.Array:
         return jnp.where(flag, self.code, Fault.NONE.code)
+
+
+# The settings that may change from step to step, by the name of their argument. Their order is
+# stored in checkpoints. A rate may be negative, since a schedule's rounding can make it so.
+SETTINGS = {
+    **dict.fromkeys(["learning_rate", "weight_decay", "rate", "factor"], checks.FINITE),
+    **dict.fromkeys(["b1", "b2", "momentum", "decay"], checks.FRACTION),
+    **dict.fromkeys(["eps", "momentum_decay"], checks.NON_NEGATIVE),
+    **dict.fromkeys(["max_norm", "threshold"], checks.POSITIVE),
+    "low": checks.LOWER_BOUND,
+    "high": checks.UPPER_BOUND,
+    "residual_decay": checks.UNIT,
+}
 
 
 def fault_of(squares: jax.Array) -> jax.Array:
@@ -91,3 +106,8 @@ def recorded(
     )
     norm = xla.overwriting(norm, old.grad_norm, old.steps)
     return keep(fault == 0, taken, skipped)._replace(grad_norm=norm)
+
+
+def with_record(inner: Any, params: Tree) -> GuardState:
+    """The state of a guard that starts now, around stages that have run without one."""
+    return GuardState(empty_record(params), None, inner)

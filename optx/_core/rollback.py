@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import is_nnx_box
-from optx._base.trees import Path, Tree, check_alike, leaf_name
+from optx._base.numerics import spoiled
+from optx._base.trees import Path, Tree, check_alike, is_trainable, leaf_name
 from optx._core.report import guard_state
 
 
@@ -16,7 +17,8 @@ def rollback(state: Any, new: Tree, old: Tree) -> Tree:
     """`new`, or `old` if the last call of `update` was skipped. Works under `jit`.
 
     A bad batch spoils a model's own state, such as its BatchNorm statistics, as it would the
-    optimizer's. This keeps the old values instead, whatever the cause of the skip was.
+    optimizer's. This keeps the old values instead, whatever the cause of the skip was. An
+    array in which a value has become inf or NaN keeps its old values on a good step too.
 
     Args:
         state: The state that `update` returned, or any pytree around it, as for `report`.
@@ -59,6 +61,8 @@ def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
             "numbers can be rolled back. Leave it out of both trees."
         )
     with jax.numpy_dtype_promotion("standard"):
+        if is_trainable(new):
+            taken &= ~spoiled(new, old).any()
         return jnp.where(taken, new, old)
 
 

@@ -13,71 +13,107 @@ same. On a bad step the updates differ, but those are thrown away.
 """
 
 import collections
-import gc
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 from jax.core import Tracer
 from jax.extend import source_info_util
-from jax.extend.core import Literal, take_current_trace
+from jax.extend.core import Jaxpr, Literal, jaxprs_in_params, take_current_trace
 
 from optx._base.jaxprs import AnyJaxpr, bind, opened, plain_call
-from optx._base.numerics import keep, varying_axes
-from optx._base.trees import Tree
+from optx._base.numerics import keep, spoiled, varying_axes
+from optx._base.trees import Tree, is_trainable
 
-Step = Callable[[], tuple[Tree, Tree]]  # It returns the updates and the new state.
-
-
-def selecting_first(step: Step, ok: jax.Array | None, old: Tree) -> tuple[Tree, Tree]:
-    """The updates of `step()`, and its new state if `ok` is true, or else the state `old`."""
-    # Outside jit nothing is fused, so there is nothing to gain, and a stage may branch on values.
-    is_staged = ok is not None and isinstance(lax.full((), 0), Tracer)
-    if not (is_staged and jax.tree.leaves(old) and (traced := _traced(step))):
-        updates, new = step()
-        return updates, keep(ok, new, old)
-    jaxpr, structure = traced
-    olds = jax.tree.leaves(old)
-    olds = [None] * (structure.num_leaves - len(olds)) + olds
-    return structure.unflatten(_run(jaxpr, [], olds, ok))
+# A program with one of these costs too much to run twice.
+_COSTLY = """
+    dot_general ragged_dot_general conv_general_dilated fft sort top_k while scan rng_uniform
+    pure_callback ffi_call pallas_call custom_linear_solve
+    cholesky eig eigh lu qr schur svd triangular_solve
+""".split()  # noqa: SIM905
 
 
-def _traced(step: Step) -> tuple[AnyJaxpr, Any] | None:
-    """The program of `step` and the structure of its result, or None if it cannot be moved."""
-    traces = []
+class Verdict(NamedTuple):
+    """How to choose between each new array of a state and the old one."""
 
-    def watched() -> tuple[Tree, Tree]:
-        with take_current_trace() as trace:
-            traces.append(weakref.ref(trace))
-        return step()
+    ok: jax.Array
+    # The run after a trial may round otherwise than the trial, so that a root which was just real
+    # there is NaN here. In that run an element that is not finite keeps its old value too.
+    after_trial: bool = False
 
-    try:
-        jaxpr, shapes = jax.make_jaxpr(watched, return_shape=True)()
-    except Exception:
-        # A stage may need its caller's trace, as one does that sets an NNX variable. If it has a
-        # real error, the plain call will raise that again.
-        return None
-    # A stage may keep a value for its caller to log, and that must belong to the caller's trace.
-    # Such a value would be what keeps this trace alive.
-    if traces[0]():
-        gc.collect()
-    return None if traces[0]() else (jaxpr, jax.tree.structure(shapes))
+    def choose(self, new: Any, old: Any) -> Any:
+        if old is None or new is old:
+            return new
+        is_checked = self.after_trial and is_trainable(old)
+        return keep(self.ok & ~spoiled(new, old) if is_checked else self.ok, new, old)
 
 
-def _run(closed: AnyJaxpr, inputs: Sequence[Any], olds: Sequence[Any], ok: Any) -> list[Any]:
+class Program(NamedTuple):
+    """The traced `update` of another library's stage, which returns the updates and the state."""
+
+    jaxpr: AnyJaxpr
+    structure: Any
+
+    @classmethod
+    def of(cls, update: Callable[..., Any], *args: Tree) -> "Program | None":
+        """None if `update` cannot be traced apart from its caller, or gains nothing by it."""
+        if not isinstance(lax.full((), 0), Tracer):
+            return None  # Outside jit nothing is fused, and a stage may branch on values.
+        traces = []
+
+        def watched(*args: Tree) -> tuple[Tree, Tree]:
+            with take_current_trace() as trace:
+                traces.append(weakref.ref(trace))
+            return update(*args)
+
+        try:
+            jaxpr, shapes = jax.make_jaxpr(watched, return_shape=True)(*args)
+        except Exception:
+            # A stage may need its caller's trace, as one does that sets an NNX variable. If it has
+            # a real error, the plain call will raise that again.
+            return None
+        # A stage may keep a value for its caller to log, which would keep this trace alive. That
+        # value must belong to the caller's trace, so the stage is called again there.
+        if traces[0]():
+            if jaxpr.effects:
+                return None
+            update(*args)  # XLA drops whatever nobody reads of this.
+        return cls(jaxpr, jax.tree.structure(shapes))
+
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether it has no side effects, and costs little more than reading its inputs."""
+        return not self.jaxpr.effects and _is_cheap(opened(self.jaxpr))
+
+    def run(
+        self, args: Tree, old: Tree = None, verdict: Verdict | None = None
+    ) -> tuple[Tree, Tree]:
+        """Its results. With `verdict`, each array of the state is chosen where it is computed."""
+        olds = jax.tree.leaves(old) if verdict else []
+        olds = [None] * (self.structure.num_leaves - len(olds)) + olds
+        return self.structure.unflatten(_run(self.jaxpr, jax.tree.leaves(args), olds, verdict))
+
+
+def _is_cheap(jaxpr: Jaxpr) -> bool:
+    inner = (held for eqn in jaxpr.eqns for held in jaxprs_in_params(eqn.params))
+    return all(e.primitive.name not in _COSTLY for e in jaxpr.eqns) and all(map(_is_cheap, inner))
+
+
+def _run(closed: AnyJaxpr, inputs: Sequence[Any], olds: Sequence[Any], verdict: Any) -> list[Any]:
     """Evaluate a jaxpr. Each output with an old value in `olds` is selected where it is made."""
     jaxpr = opened(closed)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     values |= zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
     read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
+    choose = verdict.choose if verdict else lambda new, old: new
 
     # If one variable is several leaves of the state, it is selected early for the first of them.
     early = collections.defaultdict(lambda: None)
     for atom, old in zip(jaxpr.outvars, olds, strict=True):
         is_computed = not isinstance(atom, Literal) and atom not in values
-        if is_computed and early[atom] is None and _keeps_type(ok, atom.aval, old):
+        if is_computed and early[atom] is None and _keeps_type(verdict, atom.aval, old):
             early[atom] = old
 
     for eqn in jaxpr.eqns:
@@ -86,27 +122,23 @@ def _run(closed: AnyJaxpr, inputs: Sequence[Any], olds: Sequence[Any], ok: Any) 
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
         with origin, eqn.ctx.manager:
             if any(old is not None for old in own) and (body := plain_call(eqn)) is not None:
-                results = _run(body, operands, own, ok)
+                results = _run(body, operands, own, verdict)
             else:
-                results = [_kept(ok, *pair) for pair in zip(bind(eqn, operands), own, strict=True)]
+                results = list(map(choose, bind(eqn, operands), own))
         values.update(zip(eqn.outvars, results, strict=True))
 
     is_done = lambda atom, old: not isinstance(atom, Literal) and early[atom] is old
     return [
-        read(atom) if is_done(atom, old) else _kept(ok, read(atom), old)
+        read(atom) if is_done(atom, old) else choose(read(atom), old)
         for atom, old in zip(jaxpr.outvars, olds, strict=True)
     ]
 
 
-def _keeps_type(ok: jax.Array, traced: Any, old: Any) -> bool:
+def _keeps_type(verdict: Verdict, traced: Any, old: Any) -> bool:
     """Whether a select has the type that later equations were traced for.
 
     It has not if the verdict varies across the devices of a `shard_map`, and the value does not.
     """
     if old is None or jax.typeof(old) != traced:
         return False
-    return varying_axes(ok) <= varying_axes(old)
-
-
-def _kept(ok: jax.Array, new: Any, old: Any) -> Any:
-    return new if old is None or new is old else keep(ok, new, old)
+    return varying_axes(verdict.ok) <= varying_axes(old)

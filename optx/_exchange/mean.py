@@ -10,13 +10,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx._base.numerics import take, varying_along, varying_axes, wide_dtype
+from optx._base.numerics import (
+    straight_through,
+    take,
+    varying_along,
+    varying_axes,
+    wide_dtype,
+    without_derivative,
+)
 from optx._base.trees import Path
 from optx._exchange.sparse import MAX_SIZE, SparseGrad
 from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
 
 ROW = 32  # A bucket's vector is stored as rows of this many entries.
+_NO_DERIVATIVE = (
+    "dgc: a derivative cannot pass through the workers' messages, which are integers. Leave dgc "
+    "out of a step that you differentiate, or put jax.lax.stop_gradient around its gradients."
+)
 
 
 class Bucket(NamedTuple):
@@ -116,8 +127,15 @@ def sparse_mean(
 ) -> Table:
     """The mean of the workers' entries, which are gathered as messages. It is written in `room`."""
     length = rows_needed(bucket, sum(ks) * workers.size)
+    if workers.axis is not None:
+        own = own._replace(values=without_derivative(own.values, _NO_DERIVATIVE))
     messages = workers.gather(wire.encode(own, ks, bucket.size))
-    decode = lambda message: wire.decode(message, ks, bucket.size, bucket.dtype)
+
+    def decode(message: jax.Array) -> SparseGrad:
+        indices, values = wire.decode(message, ks, bucket.size, bucket.dtype)
+        alone = workers.axis is None  # Then the one message holds this worker's own entries.
+        return SparseGrad(indices, straight_through(values, own.values) if alone else values)
+
     row_of = lambda indices: lax.div(indices, np.int32(ROW))
     slots = jnp.arange(bucket.rows, dtype=jnp.int32)
     # Number the entries from 1, and store each row at the number of the last entry that falls in

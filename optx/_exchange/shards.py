@@ -17,7 +17,7 @@ from jax import lax
 
 from optx._base.numerics import varying_along, varying_axes
 
-_IN_FORCE: ContextVar[tuple[str, ...]] = ContextVar("optx_shard_axes", default=())
+_IN_FORCE: ContextVar[tuple[str, ...] | None] = ContextVar("optx_shard_axes", default=None)
 
 
 class Shards(NamedTuple):
@@ -30,7 +30,7 @@ class Shards(NamedTuple):
     @classmethod
     def along(cls, axes: Iterable[str]) -> "Shards":
         """The shards along `axes`, and along those of any transform that is calling this one."""
-        axes = tuple(dict.fromkeys((*_IN_FORCE.get(), *axes)))
+        axes = tuple(dict.fromkeys((*(_IN_FORCE.get() or ()), *axes)))
         for axis in axes:
             try:
                 lax.axis_size(axis)
@@ -41,6 +41,11 @@ class Shards(NamedTuple):
                     "cover all shards already."
                 ) from None
         return cls(axes, bool(axes and varying_axes(lax.axis_index(axes[0]))))
+
+    @staticmethod
+    def are_known() -> bool:
+        """Whether a transform that is calling this one has settled what the shards are."""
+        return _IN_FORCE.get() is not None
 
     @contextlib.contextmanager
     def in_force(self) -> Generator[None]:

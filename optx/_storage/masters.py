@@ -1,4 +1,6 @@
-"""How one leaf's master weight is stored: as a float32 copy, or as an integer remainder.
+"""How a half-precision leaf keeps small updates: in a master weight, or by stochastic rounding.
+
+A master weight is stored as a float32 copy, or as an integer remainder.
 
 A remainder holds only the digits that the half-precision parameter `p` lacks. A remainder `r` of
 `b` bits stands for the master `p + r * gap / 2**b`, where `gap` is the distance from `p` to the
@@ -13,7 +15,7 @@ import numpy as np
 from jax import lax
 
 from optx._base import xla
-from optx._base.numerics import cast, keep, widen
+from optx._base.numerics import cast, keep, saturated, straight_through, widen
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 from optx._storage.noise import noise, uniform
@@ -62,10 +64,10 @@ def move(
     if stored.dtype == jnp.float32:
         # Compute the master as the parameter plus a step, as `apply_updates` will. Otherwise it
         # could round to a value that no float32 step from the parameter reaches.
-        master = jnp.where(finite, base + (current(param, stored) - base + update), base)
-        master = keep(ok, master, stored)
+        master = saturated(base + (current(param, stored) - base + update), param.dtype)
+        master = keep(ok, jnp.where(finite, master, base), stored)
         return jnp.where(finite, xla.rounded(master, param.dtype) - base, 0), master
-    master = base + (_offset(param, stored) + update)
+    master = saturated(base + (_offset(param, stored) + update), param.dtype)
     if stored.dtype == jnp.int8:
         # Rounding 8 bits to nearest would lose any update below about 2**-16 of a bfloat16 weight.
         master = _rounded_at_random(master, param.dtype, uniform(noise(param.shape, seed)[0]))
@@ -73,6 +75,21 @@ def move(
     new_param = xla.rounded(master, param.dtype)
     remainder = _remainder(master, new_param, param.dtype, stored.dtype)
     return jnp.where(finite, new_param - base, 0), keep(ok, remainder, stored)
+
+
+@jax.jit
+def step_at_random(param: jax.Array, update: jax.Array, seed: Any) -> jax.Array:
+    """The update that takes `param` to `param + update`, rounded to its dtype without bias."""
+    base, info = widen(param), jnp.finfo(param.dtype)
+    total = saturated(base + update, param.dtype)
+    # The gap between the two values around the sum is a power of two, built from its exponent.
+    exponent = (lax.bitcast_convert_type(total, jnp.int32) >> 23) & 0xFF
+    exponent = jnp.maximum(jnp.maximum(exponent, info.minexp + 127) - info.nmant, 1)
+    gap = lax.bitcast_convert_type(exponent << 23, jnp.float32)
+    gaps = total * lax.bitcast_convert_type((254 - exponent) << 23, jnp.float32)
+    up = uniform(noise(param.shape, seed)[0]) < gaps - jnp.floor(gaps)
+    step = (jnp.floor(gaps) + up.astype(jnp.float32)) * gap - base
+    return straight_through(jnp.where(jnp.isfinite(total) & (update != 0), step, update), update)
 
 
 def _master_or_param(param: jax.Array, master: jax.Array) -> jax.Array:

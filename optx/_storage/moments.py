@@ -12,7 +12,14 @@ from jax import lax
 from optx._base import xla
 from optx._base.boxes import boxed_like, is_boxed_array, replicated_along, unboxed
 from optx._base.checks import Check
-from optx._base.numerics import keep, may_be_sharded, real_dtype, wide_dtype
+from optx._base.numerics import (
+    keep,
+    may_be_sharded,
+    real_dtype,
+    straight_through,
+    wide_dtype,
+    without_derivative,
+)
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 from optx._storage.blocks import MIN_SIZE, Blocks
@@ -25,6 +32,10 @@ _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 # an update that divides by the moment. Rounding up makes the update too small, which is safe.
 _FLOORS = {np.dtype("uint8"): 4, np.dtype("int8"): 2}
 _NEAREST = np.uint32(2**15)  # With this in place of noise, a value is rounded to nearest.
+_NO_DERIVATIVE = (
+    "optx: a derivative cannot pass from one step to the next through int8 state, since integers "
+    "have none. Store the state in bfloat16, or put jax.lax.stop_gradient around it."
+)
 
 
 @state_class()
@@ -123,7 +134,7 @@ def load(stored: Stored) -> jax.Array:
     """Decode one leaf of a moment to float32 or wider."""
     if not isinstance(stored, BlockMoment):
         return stored.astype(wide_dtype(stored))
-    codes, scale = stored
+    codes, scale = stored.codes, without_derivative(stored.scale, _NO_DERIVATIVE)
     level = codes.astype(jnp.float32) * (1 / jnp.iinfo(codes.dtype).max)
     square = level * (jnp.abs(level) if codes.dtype == jnp.int8 else level)
     return Blocks.of(codes.shape).spread(scale, codes) * (square * jnp.square(level))
@@ -139,7 +150,8 @@ def store(
     if isinstance(old, BlockMoment):
         return keep(ok, _to_blocks(value, bound, old.codes.dtype, noise), old)
     if old.dtype == jnp.bfloat16:
-        return _to_bfloat16(value, noise, ok, old)
+        stored = _to_bfloat16(value, noise, ok, old)
+        return straight_through(stored, keep(ok, value, old.astype(value.dtype)))
     return keep(ok, value, old)
 
 

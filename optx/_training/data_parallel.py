@@ -8,17 +8,17 @@ from jax.sharding import Mesh
 
 from optx._base.checks import Check
 from optx._base.numerics import widen
-from optx._base.trees import Tree, find
+from optx._base.trees import Tree, trainable
 from optx._core import placement
 from optx._core.apply import apply_updates
-from optx._core.entry import as_stage
+from optx._core.entry import as_stage, is_guarded
 from optx._core.protocol import Stage, Transform
-from optx._core.record import GuardState
+from optx._core.record import GuardState, with_record
 from optx._core.rollback import rollback
 from optx._exchange.workers import Workers, workers_differ
 from optx._training.gradients import Objective
 from optx._training.team import Team
-from optx._training.trainer import Trainer, check_loss_fn, named_extras
+from optx._training.trainer import Trainer, check_loss_fn, in_chain, named_extras, whole_step
 
 _CALL = "data_parallel"
 
@@ -42,7 +42,7 @@ def data_parallel(
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss, or `(loss, aux)` with `has_aux`.
-        tx: Any transform.
+        tx: Any transform. If it holds no `chain`, it is put in one, so that bad steps are skipped.
         mesh: A mesh of any number of axes.
         has_aux: Whether `loss_fn` also returns auxiliary output.
         axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
@@ -50,10 +50,11 @@ def data_parallel(
         has_state: Whether the model has state, such as BatchNorm statistics. Then
             `loss_fn(params, model_state, batch)` returns `(loss, model_state)`, or
             `(loss, (model_state, aux))`. It is averaged over the workers and the micro-batches,
-            and rolled back on a skipped step.
+            and goes through `rollback`.
         micro_batches: Into how many parts each worker splits its rows, to run one at a time.
         batch_weight: A function from a micro-batch to the number that its loss is a mean over, such
             as its tokens. The step then equals one on the whole batch. By default all weigh alike.
+            `update` gets the whole batch's as `batch_weight`, and skips a batch of weight 0.
 
     Returns:
         `init(params) -> state`, where the leaves that `per_worker` marks have a leading worker
@@ -87,8 +88,9 @@ def data_parallel(
 
 class _EveryStep(Trainer):
     def __init__(self, objective: Objective, tx: Transform, stage: Stage, team: Team) -> None:
-        super().__init__(objective, tx, team)
-        self.named = named_extras(stage)
+        super().__init__(objective, whole_step(in_chain(stage)), team)
+        self.given, self.named = tx, named_extras(stage)
+        self.adds_guard = not is_guarded(stage)
         self.takes_any = any(held.takes_any for held in stage.walk())
 
     def step(self, params: Tree, state: Any, batch: Tree, **extra: Any) -> tuple[Tree, Any, Any]:
@@ -103,11 +105,17 @@ class _EveryStep(Trainer):
                 f"data_parallel: step got {unread[0]}, which no stage of tx reads. Extra arguments "
                 "go to update. What loss_fn needs belongs in the batch."
             )
+        if self.adds_guard and not (isinstance(state, GuardState) or _injects_into_a_chain(state)):
+            state = with_record((state,), trainable(params))  # It is the state of `tx` itself.
         params, model_state, state, loss, aux = self.run(params, model_state, state, batch, extra)
         return params, model_state, state, (loss, aux) if self.objective.has_aux else loss
 
     def first_state(self, params: Tree) -> Any:
-        return self.tx.init(params)
+        state = self.given.init(params)
+        return state if _injects_into_a_chain(state) else self.tx.init(params)
+
+    def transform_for(self, state: Any) -> Transform:
+        return self.given if _injects_into_a_chain(state) else self.tx
 
     def on_worker(
         self, workers: Workers, params: Tree, model_state: Tree, state: Any, batch: Tree, extra: Any
@@ -117,9 +125,14 @@ class _EveryStep(Trainer):
         )
         if not workers_differ(state):
             grads = jax.tree.map(lambda g: workers.mean(widen(g)), grads)
-        offered = {"loss": loss, "batch_weight": weight}
-        named = {name: x for name, x in offered.items() if name in self.named and x is not None}
-        updates, state = self.tx.update(grads, state, params, **named | extra)
-        if self.objective.has_state and find(state, GuardState):
+        offered = {"loss": loss if "loss" in self.named else None, "batch_weight": weight}
+        offered = {name: x for name, x in offered.items() if x is not None}
+        updates, state = self.transform_for(state).update(grads, state, params, **offered | extra)
+        if self.objective.has_state:
             new = rollback(state, new, model_state)
         return apply_updates(params, updates), new, state, loss, aux
+
+
+def _injects_into_a_chain(state: Any) -> bool:
+    """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
+    return hasattr(state, "hyperparams") and isinstance(state.inner_state, GuardState)

@@ -14,8 +14,7 @@ from jax import lax
 from optx._base.checks import is_real_scalar
 from optx._base.meshes import layout_of, named_sharding, spec_of
 from optx._base.numerics import cast, wide_zeros, widen
-from optx._base.trees import Tree, check_alike, find, is_trainable, overlay, trainable
-from optx._core.record import GuardState
+from optx._base.trees import Tree, check_alike, is_trainable, overlay, trainable
 from optx._exchange.workers import Workers
 from optx.amp._scaling import scale_loss
 
@@ -27,7 +26,7 @@ class Outcome(NamedTuple):
     aux: Tree  # This worker's own, stacked by micro-batch.
     loss: jax.Array  # This field and the next ones are the same on all workers.
     model_state: Tree
-    weight: jax.Array | None  # A worker's mean weight, if there is a `batch_weight`.
+    weight: jax.Array | None  # The whole batch's weight, if there is a `batch_weight`.
 
 
 class Objective(NamedTuple):
@@ -48,7 +47,7 @@ class Objective(NamedTuple):
         floats = workers.own(trainable(params))
         old, structure = jax.tree.flatten(model_state)
 
-        def differentiated(leaves: list[jax.Array], batch: Tree) -> tuple[Tree, Any]:
+        def differentiated(leaves: list[jax.Array], batch: Tree, part: Any) -> tuple[Tree, Any]:
             def scaled(floats: Tree) -> tuple[jax.Array, Any]:
                 # The trees are built here, since NNX changes its variables in place.
                 args = overlay(params, floats), structure.unflatten(leaves), batch
@@ -63,22 +62,27 @@ class Objective(NamedTuple):
                     None if a is b else jnp.asarray(a, b.dtype)
                     for a, b in zip(jax.tree.leaves(new), leaves, strict=True)
                 ]
-                result = loss
-                for guard in find(state, GuardState):
-                    result = scale_loss(result, guard)
+                # A loss that a collective has made the same on all workers counts once for each of
+                # them, as it would if each had computed it alone.
+                result = scale_loss(workers.own(loss), state)
+                result = result if part is None else result * part.astype(result.dtype)
                 return result, (loss, changes, jax.tree.map(jnp.asarray, aux))
 
-            return jax.grad(scaled, has_aux=True)(floats)
+            grads, rest = jax.grad(scaled, has_aux=True)(floats)
+            if part is None:
+                return grads, rest
+            # An empty micro-batch's 0 / 0 is dropped, but not what a collective has sent it.
+            return jax.tree.map(lambda g: jnp.where((part == 0) & jnp.isnan(g), 0, g), grads), rest
 
         batches = jax.tree.map(self._split, batch)
-        shares, weight = self._shares(workers, batches)
+        parts, weight = self._parts(workers, batches)
+        shares = jnp.full(self.micro_batches, 1 / self.micro_batches, float)
+        shares = shares if parts is None else shares * parts
         if self.micro_batches == 1:
-            grads, rest = differentiated(old, batch)
+            grads, rest = differentiated(old, batch, None if parts is None else parts[0])
             rest = jax.tree.map(lambda x: x[None], rest)
-            if weight is not None:
-                grads = jax.tree.map(lambda g: _weighted(g, shares[0]), grads)
         else:
-            grads, rest = _looped(differentiated, workers, floats, old, batches, shares)
+            grads, rest = _looped(differentiated, workers, floats, old, batches, parts)
         losses, changes, aux = rest
         new = [_merged(workers, shares, *pair) for pair in zip(old, changes, strict=True)]
         loss = workers.mean(_weighted(losses, shares).sum(0))
@@ -112,11 +116,14 @@ class Objective(NamedTuple):
             sharding = own.update(spec=spec_of(((), *layout)))
         return lax.reshape(x, shape, out_sharding=sharding)
 
-    def _shares(self, workers: Workers, batches: Tree) -> tuple[jax.Array, jax.Array | None]:
-        """What each micro-batch counts for, and a worker's mean weight."""
-        equal = jnp.full(self.micro_batches, 1 / self.micro_batches, float)
+    def _parts(self, workers: Workers, batches: Tree) -> tuple[jax.Array | None, jax.Array | None]:
+        """Each micro-batch's weight over the mean of all, and the whole batch's weight.
+
+        The first must weigh the loss and not the gradient, since a collective in the loss mixes the
+        workers' gradients.
+        """
         if (weigh := self.batch_weight) is None:
-            return equal, None
+            return None, None
 
         def weight_of(batch: Tree) -> jax.Array:
             if not is_real_scalar(weight := weigh(batch)):
@@ -124,12 +131,12 @@ class Objective(NamedTuple):
                     f"{self.call}: batch_weight must return one real number, got "
                     f"{jax.tree.map(np.shape, weight)} as shapes. Try lambda batch: mask.sum()."
                 )
-            return cast(weight, equal.dtype)
+            return cast(weight, jnp.result_type(float))
 
         weights = jax.vmap(weight_of)(batches)
         # A negative weight becomes NaN, and so do the gradients, which skips the step.
-        mean = workers.mean(jnp.where(weights >= 0, weights, jnp.nan).sum())
-        return jnp.where(mean == 0, equal, weights / mean), mean
+        total = workers.mean(jnp.where(weights >= 0, weights, jnp.nan).sum()) * workers.size
+        return jnp.where(total == 0, 1, weights / total * (workers.size * len(weights))), total
 
 
 def _looped(
@@ -138,22 +145,24 @@ def _looped(
     floats: Tree,
     old: list[jax.Array],
     batches: Tree,
-    shares: jax.Array,
+    parts: jax.Array | None,
 ) -> tuple[Tree, Any]:
-    """The weighted sum of the micro-batches' gradients, and their other results, stacked.
+    """The mean of the micro-batches' gradients, and their other results, stacked.
 
     Each starts from the old statistics, so that those move as far as for one batch. Counters and
     keys pass from one to the next, so that each draws its own dropout.
     """
 
+    count = len(jax.tree.leaves(batches)[0])
+
     def step(carry: Any, inputs: Any) -> tuple[Any, Any]:
-        (total, counters), (batch, share) = carry, inputs
-        grads, rest = differentiated(overlay(old, counters), batch)
-        total = jax.tree.map(lambda t, g: t + _weighted(g, share), total, grads)
+        total, counters = carry
+        grads, rest = differentiated(overlay(old, counters), *inputs)
+        total = jax.tree.map(lambda t, g: t + widen(g) / count, total, grads)
         return (total, workers.own(_counters(overlay(overlay(old, counters), rest[1])))), rest
 
     start = workers.own((wide_zeros(floats), _counters(old)))
-    (total, _), rest = lax.scan(step, start, (batches, shares))
+    (total, _), rest = lax.scan(step, start, (batches, parts))
     return total, rest
 
 

@@ -17,14 +17,14 @@ from optx._core.apply import apply_updates
 from optx._core.entry import as_stage, is_guarded
 from optx._core.local_state import LocalState
 from optx._core.protocol import Stage, Transform
+from optx._core.record import with_record
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
 from optx._training.gradients import Objective
 from optx._training.team import Team
-from optx._training.trainer import Trainer, check_loss_fn, named_extras
+from optx._training.trainer import Trainer, check_loss_fn, in_chain, named_extras, whole_step
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._master import master_params
-from optx.transforms._chain import chain
 
 _CALL = "local_steps"
 
@@ -47,7 +47,8 @@ def local_steps(
     or else averaged densely.
 
     A worker misses a round if it skipped every step, or if its parameters did not stay finite. Its
-    gradient then counts as zero. If all workers miss a round, `outer` does not step.
+    gradient then counts as zero. If all workers miss a round, `outer` does not step. `outer` is
+    guarded too. If it holds no `chain` to record that it skipped, all workers miss that round.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss, or `(loss, aux)` with `has_aux`.
@@ -89,7 +90,7 @@ def local_steps(
     placement.check_alone(_CALL, stage)
     placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), team.axis)
     objective = Objective(_CALL, loss_fn, check.flag("has_aux", has_aux), False, 1, None)
-    inner = inner if is_guarded(stage) else chain(inner)
+    inner = whole_step(in_chain(stage))
     rounds = Rounds(objective, inner, outer, check.integer("every", every, 1, 15), team)
     return rounds.init, rounds.step
 
@@ -106,6 +107,7 @@ class Rounds(Trainer):
         self.outer, self.every = outer, every
         self.inner_stage = as_stage(_CALL, "inner", inner)
         self.outer_stage = as_stage(_CALL, "outer", outer)
+        self.outer_step = whole_step(self.outer_stage)
 
     def step(self, params: Tree, state: Any, batches: Tree) -> tuple[Tree, Any, Any]:
         if not isinstance(state, LocalState):
@@ -170,7 +172,17 @@ class Rounds(Trainer):
         if not workers_differ(state.outer):
             grads = jax.tree.map(workers.mean, grads)
         extra = _loss_for(self.outer_stage, jnp.nanmean(losses))
-        updates, outer = self.outer.update(grads, state.outer, shared, **extra)
+        if is_guarded(self.outer_stage):
+            updates, outer = self.outer_step.update(grads, state.outer, shared, **extra)
+        else:
+            # The guard's record lasts for this round only. Its count seeds the rounding.
+            outer, calls = (
+                with_record(state.outer, shared),
+                inner.record.steps + inner.record.skipped,
+            )
+            outer = outer._replace(record=outer.record._replace(steps=calls))
+            updates, (record, _, outer) = self.outer_step.update(grads, outer, shared, **extra)
+            took_part &= record.skipped == 0
         shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
         missed = keep(took_part, state.missed, increment(state.missed))
         return (

@@ -16,7 +16,7 @@ from optx._core.protocol import EmptyState, Passes, Stage
 from optx._core.record import GuardState
 from optx._core.report import report
 from optx._training.local_steps import Rounds
-from optx._training.trainer import trainer_of
+from optx._training.trainer import in_chain, trainer_of
 from optx.transforms._accumulate import AccumulateState
 from optx.transforms._partition import Freeze
 from optx.transforms._record_norms import NormsState
@@ -59,8 +59,10 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
             "metrics: this state is from local_steps, which has two transforms. Pass the init that "
             "it returned: metrics(init, state)."
         )
-    stage = as_stage("metrics", "tx", trainer.tx if trainer else tx)
+    stage = as_stage("metrics", "tx", trainer.transform_for(state) if trainer else tx)
     state = inner = without_boxes(getattr(state, "opt_state", state))
+    if isinstance(state, GuardState):  # `data_parallel` may have put `tx` in a chain.
+        stage = in_chain(stage)
     if is_guarded(stage):
         _check_fits(stage, state, isinstance(state, GuardState))
         inner = state.inner
@@ -126,7 +128,10 @@ def _moved(stage: Stage, state: Any) -> Any:
     # Another library's stage may hide a window of ours, or keep one as `optax.MultiSteps` does.
     is_window = lambda node: isinstance(node, AccumulateState) or hasattr(node, "mini_step")
     for node in filter(is_window, [state] if flags else jax.tree.leaves(state, is_window)):
-        flags.append((node.pending if isinstance(node, AccumulateState) else node.mini_step) == 0)
+        is_ours = isinstance(node, AccumulateState)
+        flags.append(
+            (node.pending == 0) & ~jnp.signbit(node.weight) if is_ours else node.mini_step == 0
+        )
     return functools.reduce(operator.and_, flags, not isinstance(stage, Freeze))
 
 

@@ -7,8 +7,11 @@ import jax
 from jax.core import Tracer
 
 from optx._base.trees import Tree, overlay, paths
+from optx._core.chain import Chain, WholeStep
+from optx._core.entry import is_guarded, transformation
 from optx._core.protocol import Stage, Transform
 from optx._exchange.by_shard import known_layouts
+from optx._exchange.shards import Shards
 from optx._exchange.workers import Workers, per_worker, workers_differ
 from optx._training.gradients import Objective
 from optx._training.team import Layouts, Team, with_worker_axis, without_worker_axis
@@ -38,6 +41,10 @@ class Trainer:
     ) -> tuple[Tree, Tree, Any, Any, Tree]:
         """The new parameters, model state and state, the shared loss, and this worker's own aux."""
         raise NotImplementedError
+
+    def transform_for(self, state: Any) -> Transform:
+        """The transform that steps `state`."""
+        return self.tx
 
     def selects_in_shards(self, state: Any) -> bool:
         """Whether the step holds a `dgc`, which must know how the parameters are sharded."""
@@ -102,9 +109,10 @@ class Trainer:
             leaves = (b if a is None else a for a, b in zip(arrays, fixed, strict=True))
             own, extra = without_worker_axis(marks, state), structure.unflatten(leaves)
             workers = Workers.along(team.call, team.axis)
-            params, model_state, own, *rest = self.on_worker(
-                workers, params, model_state, own, batch, extra
-            )
+            with Shards().in_force():  # A worker has whole leaves, as far as sums are concerned.
+                params, model_state, own, *rest = self.on_worker(
+                    workers, params, model_state, own, batch, extra
+                )
             return params, model_state, with_worker_axis(marks, own), *rest
 
         homes = team.param_shardings(params, layouts), team.state_shardings(state, params, layouts)
@@ -145,6 +153,14 @@ def check_loss_fn(call: str, loss_fn: Callable[..., Any], order: str) -> None:
             f"{call}: loss_fn must be a function, got a {type(loss_fn).__name__}. "
             f"The order is {call}({order})."
         )
+
+
+def in_chain(stage: Stage) -> Stage:
+    return stage if is_guarded(stage) else Chain((stage,))
+
+
+def whole_step(stage: Stage) -> Transform:
+    return transformation(WholeStep(stage))
 
 
 def named_extras(stage: Stage) -> set[str]:

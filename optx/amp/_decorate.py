@@ -13,8 +13,10 @@ from optx._base.checks import Check
 from optx._base.labels import is_function, masked_out
 from optx._base.numerics import cast, widen
 from optx._base.trees import Path, Tree, drop, find, leaf_name, paths, replace, trainable
-from optx._core.entry import as_stage, transformation
-from optx._core.protocol import Context, Flow, Passes, Placement, Stage
+from optx._core.chain import WholeStep
+from optx._core.entry import as_stage, is_guarded, transformation
+from optx._core.gate import LossScaleGate
+from optx._core.protocol import Stage
 from optx._storage.masters import MasterState, stored_for
 from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
 from optx.amp._master import Master
@@ -25,16 +27,18 @@ def decorate(
     tx: Any,
     *,
     level: str,
-    dtype: DTypeLike = jnp.float16,
+    dtype: DTypeLike | None = None,
     keep_float32: Any = None,
     master_weights: bool = True,
 ) -> tuple[Tree, Any]:
     """Prepare parameters and their transform for `auto_cast` at `level`.
 
     At level "O1" parameters stay in float32 and `auto_cast` casts them where they are used, so
-    `params` and `tx` come back unchanged. At "O2" the parameters are stored in `dtype`, and the
+    `params` come back unchanged. At "O2" the parameters are stored in `dtype`, and the
     transform gets master weights. Its `init` starts those from the original values rather than the
     rounded ones, so it keeps a copy of the originals on the host.
+
+    At both levels, the transform that is returned skips bad steps, even if `tx` holds no `chain`.
 
     Args:
         params: One model's parameters, or a list of them. float64 and integers are left alone.
@@ -42,22 +46,22 @@ def decorate(
         tx: A transform, or a list with one for each model. If it has `master_weights` already,
             such as with `extra_bits`, those are used.
         level: "O1" for float32 parameters, or "O2" for half-precision ones.
-        dtype: float16 or bfloat16.
+        dtype: float16 or bfloat16. By default it is float16 if `tx` has a loss scale.
         keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
             default those of rank below 2, such as biases and the scales of norms. Layers that are
             stacked for a `scan` have one more axis, so name theirs here.
-        master_weights: Whether to add master weights. Without them small updates are lost.
+        master_weights: Whether to add master weights. Without them, the parameters are rounded
+            stochastically.
 
     Examples:
         >>> params = {"w": jnp.full((1, 1), 1 / 3), "b": jnp.zeros(1)}
         >>> half, tx = optx.amp.decorate(params, optx.adam(), level="O2")
         >>> half["w"].dtype.name, half["b"].dtype.name
-        ('float16', 'float32')
+        ('bfloat16', 'float32')
         >>> bool(optx.amp.master_params(tx.init(half), half)["w"] == params["w"])
         True
     """
     check_level("decorate", level)
-    half = half_dtype("decorate", dtype, "Under auto_cast with float8, use bfloat16 here.")
     master_weights = Check("decorate").flag("master_weights", master_weights)
     several = type(tx) in (list, tuple)
     if several and (type(params) not in (list, tuple) or len(params) != len(tx)):
@@ -65,20 +69,33 @@ def decorate(
             f"decorate: got {len(tx)} transforms, so params must be a list of as many models."
         )
     stages = [as_stage("decorate", "tx", own) for own in (tx if several else [tx])]
+    half = _half_dtype(dtype, stages)
+    each = lambda txs: type(tx)(txs) if several else next(iter(txs))
     if level == "O1":
-        return params, tx
+        pairs = zip(tx if several else [tx], stages, strict=True)
+        return params, each(
+            own if is_guarded(s) else transformation(WholeStep(s)) for own, s in pairs
+        )
 
     kept = with_aliases(params, _kept(trainable(params), keep_float32) | non_parameters(params))
     narrow = jax.tree.map_with_path(lambda p, x: x if p in kept else _cast(p, x, half), params)
     narrow = shared_like(params, narrow)
     if not master_weights:
-        return narrow, tx
+        return narrow, each(transformation(WholeStep(stage)) for stage in stages)
     originals = jax.tree.map(_original, params, narrow)
     if several:
-        return narrow, type(tx)(_seeded(s, [o]) for s, o in zip(stages, originals, strict=True))
+        return narrow, each(_seeded(s, [o]) for s, o in zip(stages, originals, strict=True))
     # One transform for a list of models may be initialised on the list, or on each in turn.
     models = originals if type(params) in (list, tuple) else ()
     return narrow, _seeded(stages[0], [originals, *models])
+
+
+def _half_dtype(dtype: DTypeLike | None, stages: list[Stage]) -> np.dtype:
+    """`dtype`, or else float16 if every transform has the loss scale that it needs."""
+    has_scale = lambda stage: any(isinstance(held, LossScaleGate) for held in stage.walk())
+    default = jnp.float16 if all(map(has_scale, stages)) else jnp.bfloat16
+    advice = "Under auto_cast with float8, use bfloat16 here."
+    return half_dtype("decorate", default if dtype is None else dtype, advice)
 
 
 def _kept(params: Tree, keep_float32: Any) -> set[Path]:
@@ -120,21 +137,12 @@ def _seeded(stage: Stage, trees: list[Tree]) -> Any:
     return transformation(_Seeded(stage, trees))
 
 
-class _Seeded(Stage):
-    """A wrapper that changes only `init`, to start the masters from the values before the cast."""
-
-    placement = Placement(Passes.ALL)
+class _Seeded(WholeStep):
+    """A whole step whose `init` starts the masters from the values before the cast."""
 
     def __init__(self, inner: Stage, trees: list[Tree]) -> None:
-        self.name, self.state_type = inner.name, inner.state_type
-        self.inner, self.children = inner, (inner,)
+        super().__init__(inner)
         self.originals = [{leaf_key(p): x for p, x in jax.tree.leaves_with_path(t)} for t in trees]
-
-    def inner_states(self, state: Any) -> list[tuple[None, Stage, Any]]:
-        return [(None, self.inner, state)]
-
-    def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
-        return self.inner.run(flow, state, ctx)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         state, leaves = self.inner.init(params, frozen), dict(jax.tree.leaves_with_path(params))

@@ -11,8 +11,9 @@ from optx._base import xla
 from optx._base.boxes import unboxed
 from optx._base.checks import Check
 from optx._base.numerics import cast, widen
-from optx._base.trees import Tree, find, is_trainable, overlay, trainable
+from optx._base.trees import Tree, children, find, is_record, is_trainable, overlay, trainable
 from optx._core.protocol import Flow
+from optx._core.record import GuardState
 from optx.amp._loss_scale import LossScaleState, inverse
 
 
@@ -29,7 +30,7 @@ def scale_loss(loss: Any, state: Any) -> jax.Array:
             f"scale_loss: loss must be a floating array, got {_describe(loss)}. "
             "The order is scale_loss(loss, state)."
         )
-    return _scaled(loss, find_scale("scale_loss", state))
+    return _scaled(loss, _scale_for_loss("scale_loss", state))
 
 
 def value_and_grad(
@@ -54,7 +55,7 @@ def value_and_grad(
             "The order is value_and_grad(fn, state)."
         )
     has_aux = Check("value_and_grad").flag("has_aux", has_aux)
-    scale = find_scale("value_and_grad", state)
+    scale = _scale_for_loss("value_and_grad", state)
 
     def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
         before = jax.tree.leaves(args[0])
@@ -121,6 +122,35 @@ def find_scale(call: str, state: Any) -> LossScaleState | None:
             f"got {_describe(state)}."
         )
     return None
+
+
+def _scale_for_loss(call: str, state: Any) -> LossScaleState | None:
+    """`find_scale`, once it is known that the gradients reach that scale first, and whole."""
+    scale, node = find_scale(call, state), state
+    while scale is not None and not isinstance(node, GuardState | LossScaleState):
+        held = list((children(node) or {}).values())
+        i = next(i for i, child in enumerate(held) if find(child, LossScaleState))
+        # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in a dict.
+        before = held[:i] if type(node) is tuple else held if isinstance(node, dict) else []
+        passes_all = hasattr(node, "hyperparams") or hasattr(node, "fast_state")
+        if any(map(_is_state, filter(lambda x: x is not held[i], before))) or (
+            _is_state(node) and is_record(node) and not passes_all
+        ):
+            raise ValueError(
+                f"{call}: the loss scale lies in another library's wrapper, or beside another "
+                "optimizer's state. Stages before or beside it would get scaled gradients, and a "
+                "wrapper could undo its backoff. Make optx.chain the outermost transform, with the "
+                "loss scale first, and pass the state of that alone."
+            )
+        node = held[i]
+    return scale
+
+
+def _is_state(node: Any) -> bool:
+    """Whether `node` is a state of ours or of optax's, or a tuple of nothing else."""
+    if type(node) is tuple:
+        return all(map(_is_state, node))
+    return type(node).__module__.partition(".")[0] in ("optx", "optax")
 
 
 def _scaled(loss: Any, scale: LossScaleState | None) -> jax.Array:

@@ -7,14 +7,12 @@ import jax
 import jax.numpy as jnp
 from jax.tree_util import GetAttrKey
 
-from optx._base.checks import NON_NEGATIVE, Check, Rate, Schedule, is_one_bool, rate_at
+from optx._base.checks import Check, Rate, Schedule, is_one_bool, rate_at
 from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype, wide_zeros, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, find, overlay
 from optx._core.entry import as_stage, transformation
 from optx._core.explain import progress
-from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
-from optx._core.late_faults import emptied_if_closed, without_closed_windows
 from optx._core.placement import exchange_in
 from optx._core.protocol import (
     Context,
@@ -25,14 +23,16 @@ from optx._core.protocol import (
     Stage,
     Transform,
 )
-from optx._core.record import Fault, SkipRecord, fault_of
+from optx._core.trial import emptied_if_closed, without_closed_windows
+from optx._core.weight_gate import batch_weight
 from optx._exchange.workers import Workers, own_leaves, per_worker, workers_differ
 
 
 @state_class()
 class AccumulateState(NamedTuple):
     pending: jax.Array  # Good micro-batches since the last update.
-    weight: jax.Array  # Their total weight.
+    # Their total weight. It is -0.0 after a window that had no examples, and so made no update.
+    weight: jax.Array
     # Their mean gradient, unscaled. It is out of date while `weight` is 0, and is None at the
     # leaves that `inner` freezes.
     mean: Tree
@@ -85,8 +85,9 @@ def accumulate(inner: Transform, every: int | Schedule) -> GradientTransformatio
     micro-batches, while schedules in `inner` count updates.
 
     `update(..., batch_weight=tokens)` weights the mean, for micro-batches of unequal size. A chain
-    skips a micro-batch whose weight is negative or not finite. If all weights are 0, the mean is 0.
-    A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the loss scale.
+    skips a micro-batch whose weight is negative or not finite. A window whose weights are all 0
+    makes no update. A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the
+    loss scale.
 
     `update(..., flush=True)` ends the window with this micro-batch, however few it holds, as at the
     end of an epoch. The flag may be traced. The window stays open if that micro-batch is skipped,
@@ -129,7 +130,7 @@ class _Counted(Stage):
 class _Accumulate(Stage):
     name = "accumulate"
     state_type = AccumulateState
-    reads = ("flush",)
+    reads = ("batch_weight", "flush")
     placement = Placement(
         Passes.SOME_STEPS,
         last="it returns -0.0 between updates, which a later stage would take for a gradient. "
@@ -137,7 +138,7 @@ class _Accumulate(Stage):
     )
 
     def __init__(self, inner: Stage, every: Rate) -> None:
-        self.inner, self.every, self.children = inner, every, (_WeightGate(), inner)
+        self.inner, self.every, self.children = inner, every, (inner,)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> AccumulateState:
         mean = wide_zeros(drop(params, self.frozen(params)))
@@ -146,18 +147,20 @@ class _Accumulate(Stage):
 
     def step(self, flow: Flow, state: AccumulateState, ctx: Context) -> tuple[Flow, Any]:
         grads = drop(flow.values(), self.frozen(ctx.given))
-        weight = _weight(ctx.extra, state.weight.dtype)
+        weight = batch_weight(self.name, ctx.extra, state.weight.dtype)
         total = state.weight + weight
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
         mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
 
-        full = self._is_full(state) | self._is_flushed(ctx.extra, total)
-        due = all_of(ctx.ok, full)
+        has_examples = self._has_examples(ctx.extra, total)
+        full = self._is_full(state) | (self._is_flushed(ctx.extra) & has_examples)
+        due = all_of(ctx.ok, full & has_examples)
         extra = {**ctx.extra, "batch_weight": total} if "batch_weight" in ctx.extra else ctx.extra
         flow, inner = self.inner.run(
             Flow(overlay(flow.tree, mean)), state.inner, ctx._replace(ok=due, extra=extra)
         )
-        counts = jnp.where(full, 0, state.pending + 1), jnp.where(full, 0, total)
+        closed = jnp.where(has_examples, 0.0, -0.0)
+        counts = jnp.where(full, 0, state.pending + 1), jnp.where(full, closed, total)
         pending, total = keep(ctx.ok, counts, (state.pending, state.weight))
         live = all_of(due, flow.live)
         return flow._replace(live=live), AccumulateState(pending, total, mean, inner)
@@ -169,67 +172,18 @@ class _Accumulate(Stage):
         every = jnp.round(rate_at(self.name, self.every, state.inner.count, jnp.float32))
         return ~(cast(state.pending + 1, jnp.float32) < every)  # Even a NaN closes the window.
 
-    def _is_flushed(self, extra: Mapping[str, Any], total: jax.Array) -> Any:
-        """Whether the caller ends the window, and some worker has an example in it."""
-        if (flush := extra.get("flush")) is None:
-            return False
+    def _is_flushed(self, extra: Mapping[str, Any]) -> Any:
+        flush = False if extra.get("flush") is None else extra["flush"]
         if not is_one_bool(flush):
             raise TypeError(Check(self.name).fault("flush", "one bool", flush, "flush=i == last"))
+        return flush
+
+    def _has_examples(self, extra: Mapping[str, Any], total: jax.Array) -> Any:
+        """Whether the window holds any weight, on any worker."""
         if extra.get("batch_weight") is None:
-            return flush
+            return True
         exchange = exchange_in(self) or self
-        return flush & Workers.along(exchange.name, exchange.placement.axis_name).any(total > 0)
-
-
-class _WeightGate(Gate):
-    """Skips a micro-batch whose `batch_weight` is negative or non-finite.
-
-    It also keeps the NaN gradient of an empty micro-batch, whose loss is 0 / 0, from counting as an
-    overflow, which would lower the loss scale.
-    """
-
-    name = "accumulate"
-    reads = ("batch_weight",)
-    leads = False
-
-    def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-        if extra.get("batch_weight") is None:
-            return {}
-        weight = _weight(extra, jnp.float32)
-        refused = ~(jnp.isfinite(weight) & (weight >= 0))
-        return {"refused": refused, "square_unless_empty": jnp.where(weight == 0, 0, norm * norm)}
-
-    def judge(self, state: Any, evidence: Evidence) -> jax.Array:
-        if not evidence.measured:
-            return evidence.fault
-        # Judge by the workers whose micro-batch is not empty. If their gradients are fine, any
-        # fault comes from an empty one.
-        fault = fault_of(evidence.measured["square_unless_empty"])
-        fault = jnp.where(fault == 0, Fault.EMPTY.code_if(evidence.fault != 0), fault)
-        return jnp.where(evidence.measured["refused"].astype(bool), Fault.EXTRA.code, fault)
-
-
-_DIAGNOSES = {
-    Fault.EXTRA: Diagnosis(
-        ("an extra argument of update, batch_weight, was negative or not finite",),
-        "check how that argument is computed.",
-    ),
-    Fault.EMPTY: Diagnosis(
-        ("the micro-batch had batch_weight=0, and gradients that were not finite",),
-        "leave empty micro-batches out, or divide the loss by max(tokens, 1).",
-    ),
-}
-
-
-@diagnose.register
-def _bad_weight(state: AccumulateState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
-    return _DIAGNOSES.get(Fault(int(record.fault)), so_far)
-
-
-def _weight(extra: Mapping[str, Any], dtype: Any) -> jax.Array:
-    weight = extra.get("batch_weight")
-    weight = 1 if weight is None else weight
-    return cast(Check("accumulate").scalar("batch_weight", weight, NON_NEGATIVE, 1), dtype)
+        return Workers.along(exchange.name, exchange.placement.axis_name).any(total > 0)
 
 
 @jax.jit

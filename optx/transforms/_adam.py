@@ -10,7 +10,7 @@ from optx._base.numerics import increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation, Stage
+from optx._core.protocol import Context, Flow, GradientTransformation
 from optx.transforms._moments import Moments, Weights, bias_correction
 from optx.transforms._optimizer import optimizer
 
@@ -66,9 +66,7 @@ def adam(
     Reference:
         Kingma and Ba (2015), https://arxiv.org/abs/1412.6980.
     """
-    return optimizer(
-        _Adam(Moments("adam", b1, b2, eps, state_dtype), amsgrad), learning_rate, weight_decay
-    )
+    return optimizer(_Adam("adam", b1, b2, eps, state_dtype, amsgrad), learning_rate, weight_decay)
 
 
 def adamw(
@@ -95,7 +93,7 @@ def adamw(
     Reference:
         Loshchilov and Hutter (2019), https://arxiv.org/abs/1711.05101.
     """
-    direction = _Adam(Moments("adamw", b1, b2, eps, state_dtype), amsgrad)
+    direction = _Adam("adamw", b1, b2, eps, state_dtype, amsgrad)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
@@ -114,27 +112,25 @@ def scale_by_adam(
         >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
         [1.0]
     """
-    return transformation(_Adam(Moments("scale_by_adam", b1, b2, eps, state_dtype), amsgrad))
+    return transformation(_Adam("scale_by_adam", b1, b2, eps, state_dtype, amsgrad))
 
 
-class _Adam(Stage):
+class _Adam(Moments):
     state_type = AdamState
 
-    def __init__(self, moments: Moments, amsgrad: bool) -> None:
-        self.name, self.moments = moments.call, moments
+    def __init__(
+        self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any, amsgrad: bool
+    ) -> None:
+        super().__init__(call, b1, b2, eps, state_dtype)
         self.amsgrad = Check(self.name).flag("amsgrad", amsgrad)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> AdamState:
-        mu, nu = self.moments.first(params), self.moments.second(params)
-        return AdamState(
-            zero_count(), mu, nu, self.moments.second(params) if self.amsgrad else None
-        )
+        mu, nu = self.first(params), self.second(params)
+        return AdamState(zero_count(), mu, nu, self.second(params) if self.amsgrad else None)
 
     def step(self, flow: Flow, state: AdamState, ctx: Context) -> tuple[Flow, AdamState]:
         count = increment(state.count)
         corrected = lambda decay: 1 / bias_correction(decay, count, scalar_dtype(state.mu))
-        weights = xla.in_one_kernel(
-            Weights(corrected(self.moments.b1), None, corrected(self.moments.b2))
-        )
-        updates, *moments = self.moments.step(flow, state[1:], count, weights, ctx)
+        weights = xla.in_one_kernel(Weights(corrected(self.b1), None, corrected(self.b2)))
+        updates, *moments = self.moved(flow, state[1:], count, weights, ctx)
         return Flow(updates), AdamState(keep(ctx.ok, count, state.count), *moments)

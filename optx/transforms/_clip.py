@@ -1,21 +1,18 @@
 """Gradient clipping."""
 
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from optx._base.checks import POSITIVE, Check, Range, Scalar
+from optx._base.checks import LOWER_BOUND, POSITIVE, UPPER_BOUND, Check, Scalar
 from optx._base.numerics import cast
 from optx._base.trees import drop, refuse_complex
 from optx._core.entry import transformation
 from optx._core.norms import global_norm
-from optx._core.protocol import Context, Flow, GradientTransformation, Stage
+from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
 from optx._exchange.shards import Shards
-
-_NUMBER = Range("a number or an infinity", lambda x: not math.isnan(x))
 
 
 def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
@@ -27,7 +24,8 @@ def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
         [-1.0, 0.5, 2.0]
     """
     check = Check("clip_by_value")
-    low, high = check.scalar("low", low, _NUMBER, -1.0), check.scalar("high", high, _NUMBER, 1.0)
+    low = check.scalar("low", low, LOWER_BOUND, -1.0)
+    high = check.scalar("high", high, UPPER_BOUND, 1.0)
     if isinstance(low, float) and isinstance(high, float) and low >= high:
         raise ValueError(check.fault("low", f"below high={high}", low, "clip_by_value(-1, 1)"))
 
@@ -36,7 +34,7 @@ def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
         clamp = lambda g: jnp.clip(g, cast(low, g.dtype), cast(high, g.dtype))
         return Flow(jax.tree.map(clamp, flow.values()))
 
-    return transformation(_Clip(check.call, clip))
+    return transformation(_Clip(check.call, clip, low=low, high=high))
 
 
 def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
@@ -54,7 +52,7 @@ def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
         clipped = lambda g: _clipped_leaf(g, flow.factor, max_norm, ctx.shards)
         return Flow(jax.tree.map(clipped, flow.tree))
 
-    return transformation(_Clip(check.call, clip))
+    return transformation(_Clip(check.call, clip, max_norm=max_norm))
 
 
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
@@ -76,12 +74,20 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
             norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor, ctx.shards)
         return flow.shrunk(_shrink(norm, max_norm))
 
-    return transformation(_Clip(check.call, clip))
+    return transformation(_Clip(check.call, clip, max_norm=max_norm))
 
 
 class _Clip(Stage):
-    def __init__(self, name: str, clip: Callable[[Flow, Context], Flow]) -> None:
-        self.name, self.clip = name, clip
+    def __init__(
+        self, name: str, clip: Callable[[Flow, Context], Flow], **settings: Scalar
+    ) -> None:
+        self.name, self.clip, self.settings = name, clip, settings
+        self.placement = Placement(takes_norms="max_norm" in settings)
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        if "max_norm" in values:  # Shrinking an inf would give a NaN.
+            return jnp.where(jnp.isinf(size), size, jnp.minimum(size, values["max_norm"]))
+        return jnp.abs(jnp.clip(jnp.stack([-size, size]), values["low"], values["high"])).max()
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         return self.clip(flow, ctx), state

@@ -7,10 +7,11 @@ import jax.numpy as jnp
 
 from optx._base.checks import Check, Rate, is_plain_zero
 from optx._base.labels import masked_out
-from optx._base.numerics import cast
+from optx._base.numerics import cast, real_dtype
 from optx._base.trees import drop, overlay, refuse_complex
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation
+from optx._core.trial import largest_update
 from optx.transforms._scale import Rated
 
 
@@ -59,7 +60,8 @@ class Decay(Rated):
 
 @jax.jit(static_argnums=3)
 def _decayed(update: jax.Array, param: jax.Array, rate: jax.Array, l1: bool) -> jax.Array:
-    # An infinite parameter, as in an attention mask, would stay infinite under any decay. Its
-    # penalty is left out, since adding that to the parameter would give NaN.
-    param = jnp.where(jnp.isinf(param), 0, cast(param, update.dtype))
+    # A parameter that is infinite or nearly so, as in an attention mask, does not decay. Its
+    # penalty could overflow, and adding an infinite one to the parameter would give NaN.
+    param = cast(param, update.dtype)
+    param = jnp.where(jnp.abs(param) < largest_update(real_dtype(update)), param, 0)
     return update + rate.astype(update.dtype) * (jnp.sign(param) if l1 else param)

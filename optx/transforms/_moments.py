@@ -1,6 +1,7 @@
 """The two running moments behind Adam and NAdam."""
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -10,9 +11,16 @@ import numpy as np
 from optx._base import xla
 from optx._base.boxes import boxed_like
 from optx._base.checks import FRACTION, NON_NEGATIVE, Check, Scalar
-from optx._base.numerics import cast, rescaled, safe_sqrt, scalar_dtype, wide_dtype
+from optx._base.numerics import (
+    cast,
+    rescaled,
+    safe_sqrt,
+    scalar_dtype,
+    straight_through,
+    wide_dtype,
+)
 from optx._base.trees import Tree, refuse_complex, unzip
-from optx._core.protocol import Context, Flow
+from optx._core.protocol import Context, Flow, Stage
 from optx._storage.moments import (
     BlockMoment,
     Stored,
@@ -44,25 +52,30 @@ class _Coefficients(NamedTuple):
     weights: Weights
 
 
-class Moments:
-    """Tracks the first moment m and the second moment v, and turns them into a direction."""
+class Moments(Stage):
+    """A stage that tracks the first moment m and the second moment v, and gives a direction."""
 
     def __init__(self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any) -> None:
         check = Check(call)
-        self.call, self.format = call, format_name(call, "state_dtype", state_dtype)
+        self.name, self.format = call, format_name(call, "state_dtype", state_dtype)
         self.b1 = check.precise("b1", b1, FRACTION, 0.9)
         self.b2 = check.precise("b2", b2, FRACTION, 0.999)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
+        self.settings = {"b1": self.b1, "b2": self.b2, "eps": self.eps}
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        # The direction is of the order of 1, unless the second moment overflows.
+        return jnp.where(jnp.isfinite(size * size), jnp.ones_like(size), jnp.inf)
 
     def first(self, params: Tree) -> Tree:
         if self.format != "float32":
-            refuse_complex(f"{self.call} with state_dtype={self.format}", params)
+            refuse_complex(f"{self.name} with state_dtype={self.format}", params)
         return zeros(self.format, params, signed=True)
 
     def second(self, params: Tree) -> Tree:
         return zeros(self.format, params, signed=False)
 
-    def step(
+    def moved(
         self,
         flow: Flow,
         moments: tuple[Tree, Tree, Tree | None],
@@ -124,22 +137,24 @@ def _step(
     grad = cast(rescaled(raw, factor, None), m.dtype)
     c, real = (jax.tree.map(lambda x, y=y: cast(x, y.dtype), coefficients) for y in (m, v))
     first = lambda m, g: c.b1 * m + c.rest1 * g
-    second = lambda v, g: real.b2 * v + xla.weighted_square(c.rest2, g)
+    # The guard bounds the gradient, but not what coupled weight decay adds to it.
+    most = float(np.finfo(v.dtype).max)
+    second = lambda v, g: jnp.minimum(real.b2 * v + xla.weighted_square(c.rest2, g), most)
 
     bits = noise(raw.shape, seed) if compact else (None, None)
     peak = None
     if isinstance(mu, BlockMoment):
         peak = jnp.abs(rescaled(peaks(raw), factor, None))
-    mu = _advance(first, mu, grad, peak, bits[0], ok)
-    nu = _advance(second, nu, grad, peak, bits[1], ok)
+    mu, m = _advance(first, mu, m, grad, peak, bits[0], ok)
+    nu, v = _advance(second, nu, v, grad, peak, bits[1], ok)
     if nu_max is not None:
         bound = nu.scale if isinstance(nu, BlockMoment) else None
-        nu_max = _advance(jnp.maximum, nu_max, load(nu), bound, bits[0], ok)
+        nu_max, v = _advance(jnp.maximum, nu_max, load(nu_max), v, bound, bits[0], ok)
 
-    top = c.weights.mu * load(mu)
+    top = c.weights.mu * m
     if c.weights.grad is not None:
         top += c.weights.grad * grad
-    bottom = safe_sqrt(real.weights.nu * load(nu if nu_max is None else nu_max)) + real.eps
+    bottom = safe_sqrt(real.weights.nu * v) + real.eps
     # The square of a gradient below this floor underflows, and never reaches the second moment.
     # With a tiny eps the update would then be huge, or 0 / 0.
     bottom = jnp.maximum(bottom, jnp.sqrt(np.finfo(v.dtype).tiny / real.rest2))
@@ -147,9 +162,18 @@ def _step(
 
 
 def _advance(
-    rule: Any, stored: Stored, x: jax.Array, bound: Any, bits: Any, ok: jax.Array | None
-) -> Stored:
-    """`rule(moment, x)` in the moment's format. `bound` is the largest `|x|` of each block."""
+    rule: Any,
+    stored: Stored,
+    moment: jax.Array,
+    x: jax.Array,
+    bound: Any,
+    bits: Any,
+    ok: jax.Array | None,
+) -> tuple[Stored, jax.Array]:
+    """`rule(moment, x)` as stored, and decoded again. `bound` is each block's largest `|x|`."""
     # The rule applied to the bounds gives a bound on the new moment.
     bound = rule(stored.scale, bound) if isinstance(stored, BlockMoment) else None
-    return store(rule(load(stored), x), stored, bits, ok, bound)
+    stored = store(exact := rule(moment, x), stored, bits, ok, bound)
+    if not isinstance(stored, BlockMoment):
+        return stored, load(stored)
+    return stored, straight_through(load(jax.lax.stop_gradient(stored)), exact)

@@ -11,7 +11,7 @@ from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation, Stage
+from optx._core.protocol import Context, Flow, GradientTransformation
 from optx.transforms._moments import Moments, Weights, bias_correction
 from optx.transforms._optimizer import optimizer
 
@@ -71,7 +71,7 @@ def nadam(
     Reference:
         Dozat (2016), Incorporating Nesterov Momentum into Adam.
     """
-    direction = _NAdam(Moments("nadam", b1, b2, eps, state_dtype), momentum_decay)
+    direction = _NAdam("nadam", b1, b2, eps, state_dtype, momentum_decay)
     return optimizer(direction, learning_rate, weight_decay)
 
 
@@ -93,7 +93,7 @@ def nadamw(
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
         [-1.0]
     """
-    direction = _NAdam(Moments("nadamw", b1, b2, eps, state_dtype), momentum_decay)
+    direction = _NAdam("nadamw", b1, b2, eps, state_dtype, momentum_decay)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
@@ -112,34 +112,41 @@ def scale_by_nadam(
         >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
         1.0565
     """
-    return transformation(
-        _NAdam(Moments("scale_by_nadam", b1, b2, eps, state_dtype), momentum_decay)
-    )
+    return transformation(_NAdam("scale_by_nadam", b1, b2, eps, state_dtype, momentum_decay))
 
 
-class _NAdam(Stage):
+class _NAdam(Moments):
     state_type = NAdamState
 
-    def __init__(self, moments: Moments, momentum_decay: Scalar) -> None:
-        self.name, self.moments = moments.call, moments
+    def __init__(
+        self,
+        call: str,
+        b1: Scalar,
+        b2: Scalar,
+        eps: Scalar,
+        state_dtype: Any,
+        momentum_decay: Scalar,
+    ) -> None:
+        super().__init__(call, b1, b2, eps, state_dtype)
         self.psi = Check(self.name).precise("momentum_decay", momentum_decay, NON_NEGATIVE, 0.004)
+        self.settings = {**self.settings, "momentum_decay": self.psi}
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> NAdamState:
-        mu, nu = self.moments.first(params), self.moments.second(params)
+        mu, nu = self.first(params), self.second(params)
         return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
 
     def step(self, flow: Flow, state: NAdamState, ctx: Context) -> tuple[Flow, NAdamState]:
         count = increment(state.count)
-        t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.moments.b1, self.psi))
+        t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.b1, self.psi))
         mu_now, mu_next = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
         product = state.mu_product * mu_now
         weights = Weights(
             mu=mu_next / (1 - product * mu_next),
             grad=(1 - mu_now) / (1 - product),
-            nu=1 / bias_correction(self.moments.b2, count, scalar_dtype(state.mu)),
+            nu=1 / bias_correction(self.b2, count, scalar_dtype(state.mu)),
         )
         product, weights = xla.in_one_kernel((product, weights))
         moments = state.mu, state.nu, None
-        updates, mu, nu, _ = self.moments.step(flow, moments, count, weights, ctx)
+        updates, mu, nu, _ = self.moved(flow, moments, count, weights, ctx)
         count, product = keep(ctx.ok, (count, product), (state.count, state.mu_product))
         return Flow(updates), NAdamState(count, product, mu, nu)

@@ -1,8 +1,10 @@
 """What every optimizer shares: weight decay, a direction, and a learning rate."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from optx._base.checks import Check, Rate, last_rate, rate_at
 from optx._base.numerics import scalar_dtype
@@ -36,6 +38,10 @@ class _Optimizer(Stage):
     def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
         self.name, self.state_type = direction.name, direction.state_type
         self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
+        self.settings = {"learning_rate": rate, "weight_decay": decay.rate, **direction.settings}
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return self.direction.size_after(size, values) * jnp.abs(values["learning_rate"])
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return self.direction.init(params, frozen)

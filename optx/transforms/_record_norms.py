@@ -56,7 +56,7 @@ def record_norms(name: str, *, per_leaf: bool = False) -> GradientTransformation
 class _RecordNorms(Stage):
     name = "record_norms"
     state_type = NormsState
-    placement = Placement(observes=True)
+    placement = Placement(observes=True, takes_norms=True)
 
     def __init__(self, key: str, per_leaf: bool) -> None:
         self.key, self.per_leaf = key, per_leaf
@@ -82,9 +82,4 @@ class _RecordNorms(Stage):
         leaves = jax.tree.leaves_with_path(flow.tree)
         leaves = [None if path in ctx.frozen else x for path, x in leaves]
         squares = ctx.workers.mean(leaf_squares(leaves or [None], flow.factor, ctx.shards))
-        norms = norm_from(jnp.sum(squares), flow.factor), norm_from(squares, flow.factor)
-        if not (ctx.late and ctx.late.checks_updates):
-            return norms
-        # The norm of finite updates can overflow, and `check_updates` must not skip them for that.
-        top = jnp.finfo(squares.dtype).max
-        return jnp.minimum(norms[0], top), jnp.minimum(norms[1], top)
+        return norm_from(jnp.sum(squares), flow.factor), norm_from(squares, flow.factor)

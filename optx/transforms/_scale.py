@@ -1,8 +1,10 @@
 """Multiply the updates by a factor or a learning rate."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 
 from optx._base.checks import FINITE, Check, Rate, last_rate, rate_at
 from optx._base.numerics import increment, keep, scalar_dtype, zero_count
@@ -45,9 +47,10 @@ class Rated(Stage):
     """A stage with one coefficient, `rate`. If that is a schedule, the state is its count."""
 
     placement = Placement(counts=True)
+    argument = "rate"
 
     def __init__(self, name: str, rate: Rate) -> None:
-        self.name, self.rate = name, rate
+        self.name, self.rate, self.settings = name, rate, {self.argument: rate}
         self.state_type = ScheduleState if callable(rate) else EmptyState
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
@@ -63,11 +66,18 @@ class Rated(Stage):
 
 
 class _Scale(Rated):
+    argument = "factor"
+
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         return flow.multiplied(rate)
 
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return size * jnp.abs(values[self.argument])
 
-class _LearningRate(Rated):
+
+class _LearningRate(_Scale):
+    argument = "learning_rate"
+
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         return flow.multiplied(-rate)
 

@@ -1,5 +1,6 @@
 """Gradient descent and momentum."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import jax
@@ -66,6 +67,10 @@ class _Trace(Stage):
         self.nesterov = check.flag("nesterov", nesterov)
         if self.nesterov and is_plain_zero(self.momentum):
             raise ValueError(check.fault(argument, "> 0 for nesterov=True", momentum, 0.9))
+        self.argument, self.settings = argument, {argument: self.momentum}
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return size / (1 - values[self.argument])  # The buffer's limit, if all gradients are so.
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> TraceState:
         buffers = None if is_plain_zero(self.momentum) else wide_zeros(params)

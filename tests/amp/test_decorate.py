@@ -15,8 +15,8 @@ def dtypes(tree):
     return jax.tree.map(lambda x: x.dtype.name, tree)
 
 
-def test_o1_returns_its_arguments():
-    params, tx = random_tree(), optx.adam()
+def test_o1_returns_the_parameters_and_a_guarded_transform_as_they_are():
+    params, tx = random_tree(), optx.chain(optx.adam())
     same = amp.decorate(params, tx, level="O1")
     assert same[0] is params
     assert same[1] is tx
@@ -52,15 +52,15 @@ def test_masters_that_are_there_already_are_used(bits, rtol):
 
 
 def test_without_master_weights():
-    tx = optx.adam()
-    half, same = amp.decorate(random_tree(), tx, level="O2", master_weights=False)
-    assert (half["w"].dtype, same) == (jnp.float16, tx)
+    half, tx = amp.decorate(random_tree(), optx.adam(), level="O2", master_weights=False)
+    assert half["w"].dtype == jnp.bfloat16
+    assert type(tx.init(half).inner) is optx.AdamState
 
 
 @pytest.mark.parametrize("keep", [{"w": True, "b": False}, lambda path, x: path[0].key == "w"])
 def test_keep_float32(keep):
     half, _ = amp.decorate(random_tree(), optx.adam(), level="O2", keep_float32=keep)
-    assert dtypes(half) == {"w": "float32", "b": "float16"}
+    assert dtypes(half) == {"w": "float32", "b": "bfloat16"}
 
 
 def test_other_leaves_are_left_alone(x64):
@@ -102,7 +102,7 @@ def test_a_shared_parameter_stays_shared_and_trains_as_one():
             optimizer.update(model, nnx.grad(loss)(model))
         return model
 
-    half = train(*amp.decorate(Tied(), optx.sgd(0.1), level="O2"))
+    half = train(*amp.decorate(Tied(), optx.sgd(0.1), level="O2", dtype=jnp.float16))
     assert half.first.kernel is half.second.kernel
     assert half.again is half.first
     assert half.first.kernel.dtype == jnp.float16
@@ -114,7 +114,7 @@ def test_a_shared_parameter_stays_shared_and_trains_as_one():
 def test_a_shared_parameter_is_kept_by_either_of_its_names():
     keep = lambda path, _: "second" in jax.tree_util.keystr(path)
     half, _ = amp.decorate(Tied(), optx.adam(), level="O2", keep_float32=keep)
-    assert (half.first.kernel.dtype, half.first.bias.dtype) == (jnp.float32, jnp.float16)
+    assert (half.first.kernel.dtype, half.first.bias.dtype) == (jnp.float32, jnp.bfloat16)
 
 
 def test_one_array_under_two_names_becomes_two_that_can_be_donated():
@@ -128,7 +128,7 @@ def test_only_the_parameters_of_an_nnx_model_are_cast(keep):
     (half, state), _ = amp.decorate(
         [model, nnx.state(model)], optx.adam(), level="O2", keep_float32=keep
     )
-    assert half.adapter.dtype == state["adapter"].dtype == jnp.float16
+    assert half.adapter.dtype == state["adapter"].dtype == jnp.bfloat16
     assert_same_bits([half.frequencies, state["frequencies"]], [model.frequencies] * 2)
     assert_same_bits(half.table, model.table)
     assert half.frequencies is not model.frequencies  # Or changing one model would change both.
@@ -139,7 +139,7 @@ def test_only_the_parameters_among_linens_collections_are_cast():
     variables = linen.BatchNorm(False, axis=(1, 2)).init(jax.random.key(0), jnp.ones((2, 3, 4)))
     half, _ = amp.decorate(variables, optx.adam(), level="O2")
     assert dtypes(half) == {
-        "params": {"scale": "float16", "bias": "float16"},
+        "params": {"scale": "bfloat16", "bias": "bfloat16"},
         "batch_stats": {"mean": "float32", "var": "float32"},
     }
 
@@ -153,7 +153,10 @@ def test_bad_input():
         (lambda: decorate(level="O1", dtype="int8"), "decorate: dtype must be float16 or bfloat16"),
         (lambda: decorate(tx=[tx, tx]), "2 transforms, so params must be a list"),
         (lambda: decorate(keep_float32={"w": True}), r"keep_float32 has no entry for \['b'\]"),
-        (lambda: decorate({"w": jnp.full((1, 1), 1e5)}), r"\['w'\] has values too large"),
+        (
+            lambda: decorate({"w": jnp.full((1, 1), 1e5)}, dtype="float16"),
+            r"\['w'\] has values too large",
+        ),
         (lambda: decorate()[1].init({"x": jnp.float16(1)}), r"init got \['x'\]"),
         (lambda: decorate(tx=partly)[1].init(decorate()[0]), r"none for \['w'\]"),
     ]:

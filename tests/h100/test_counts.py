@@ -58,11 +58,19 @@ def test_a_small_tree_takes_no_more_kernels_than_under_guarded_optax(optimizer):
 
 @pytest.mark.lenient
 @pytest.mark.parametrize("name", mostly_full(["adamw", "lion", "schedule_free_adamw"], ["adamw"]))
-def test_an_optimizer_of_optaxs_pays_only_the_guards_read(name):
+def test_an_optimizer_of_optaxs_pays_the_guards_read_and_that_of_its_trial(name):
     tx = any_optimizer.TEN[name]
-    bare, ours = (per_parameter(own, jnp.float32) for own in (tx, optx.chain(*HEAD, tx)))
-    assert ours[0] < bare[0] + 4.05
-    assert ours[1] < bare[1] + 0.05
+    bare = per_parameter(tx, jnp.float32)
+    for check, reads in (None, {"lion": 16}.get(name, 20)), (False, 4):
+        ours = per_parameter(optx.chain(*HEAD, tx, check_updates=check), jnp.float32)
+        assert ours[0] < bare[0] + reads + 0.05
+        assert ours[1] < bare[1] + 0.05
+
+
+def test_rounding_at_random_adds_no_pass():
+    moved, scratch = per_parameter(optx.chain(*HEAD, optx.adam()), jnp.bfloat16)
+    assert moved < 24.05
+    assert scratch < 0.05
 
 
 @pytest.mark.lenient

@@ -119,7 +119,8 @@ def test_under_vmap_each_member_skips_alone():
 
 
 def test_a_clip_of_each_leaf_keeps_a_replicated_leaf_replicated():
-    tx, specs = optx.clip_by_norm(1.0), {"w": P("m"), "b": P()}
-    mesh, clip = jax.make_mesh((2,), ("m",), (AxisType.Auto,)), lambda g: tx.update(g, None)[0]
+    tx, specs = optx.chain(optx.clip_by_norm(1.0), shard_axes="m"), {"w": P("m"), "b": P()}
+    mesh = jax.make_mesh((2,), ("m",), (AxisType.Auto,))
+    clip = lambda grads: tx.update(grads, tx.init(grads))[0]
     clipped = jax.jit(jax.shard_map(clip, mesh=mesh, in_specs=(specs,), out_specs=specs))
     assert_close(clipped({"w": jnp.ones(2), "b": jnp.array([3.0, 4.0])})["b"], [0.6, 0.8])

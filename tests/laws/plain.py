@@ -5,6 +5,7 @@ verdict, and it takes true gradients, so gates and loss scales do nothing. Any t
 not written here is optx's own, run alone: other tests hold each of those to its formula.
 """
 
+import inspect
 import itertools
 import types
 from collections.abc import Callable
@@ -22,10 +23,11 @@ class Plain(NamedTuple):
     init: Callable
     update: Callable  # (updates, state, params, the keys of the frozen leaves) -> (updates, state)
     frozen: Callable = lambda params: set()  # The keys of the leaves that have no gradient.
-    holds: frozenset = frozenset()  # Which of "scale", "gate", "accumulate" and "master" it has.
+    holds: frozenset = frozenset()  # Of "scale", "gate", "accumulate", "master" and "freeze".
     hides: frozenset = frozenset()  # The same, for what is in a wrapper of optax's.
     causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
     gates: frozenset = frozenset()  # An object for each gate that it has.
+    has_rate: bool = False  # Whether it has a learning rate of ours that no wrapper hides.
     only_gates: bool = False
     observes: bool = False
     alone: Any = None  # The transform that this one runs as it is, if any.
@@ -47,7 +49,8 @@ def _holder(init, update, parts, frozen=None, holds=(), causes=()):
     merged = lambda field: frozenset().union(*(getattr(part, field) for part in parts))
     frozen = frozen or (lambda params: set().union(*(part.frozen(params) for part in parts)))
     holds, causes = merged("holds") | set(holds), merged("causes") | set(causes)
-    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"))
+    has_rate = any(part.has_rate for part in parts)
+    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"), has_rate)
 
 
 def _wide(tree):
@@ -72,12 +75,13 @@ def __getattr__(name):
     if name not in optx.__all__:
         raise AttributeError(name)
     factory = getattr(optx, name)
-    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))
+    has_rate = "learning_rate" in inspect.signature(factory).parameters
+    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))._replace(has_rate=has_rate)
 
 
 def compact(inner, **fields):
     """Its rounding is random, so it is optx's own, run alone around a single stage."""
-    return foreign(optx.compact(inner.alone, **fields))
+    return foreign(optx.compact(inner.alone, **fields))._replace(has_rate=inner.has_rate)
 
 
 def record_norms(name, per_leaf=False):
@@ -102,7 +106,7 @@ def clip_by_norm(limit):
 
 
 def freeze():
-    return scale(0)._replace(frozen=set)
+    return scale(0)._replace(frozen=set, holds=frozenset(["freeze"]))
 
 
 def chain(*stages, check_updates=False):
@@ -115,7 +119,7 @@ def chain(*stages, check_updates=False):
 
     causes, acting = set(), [stage for stage in stages if not stage.observes]
     for earlier in acting[:-1]:
-        causes |= {f"cannot follow {kind}" for kind in earlier.holds - {"scale", "gate"}}
+        causes |= {f"cannot follow {kind}" for kind in earlier.holds - {*HEADS, "freeze"}}
         if "accumulate" in earlier.hides:
             causes.add("hides accumulate, which .* cannot follow")
     if any("scale" in later.holds for later in stages[1:]):
@@ -212,6 +216,7 @@ def wrapped(wrapper, inner):
         "scale": "hides a loss scale",
         "gate": "hides a gate",
         "master": "hides master_weights",
+        "freeze": "hides a freeze",
     }
     causes = inner.causes | {grounds[kind] for kind in inner.holds if kind in grounds}
     update = lambda updates, state, params, frozen: tx.update(updates, state, params)

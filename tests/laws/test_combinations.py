@@ -6,9 +6,9 @@ pieces from one combination to the next, so that a thousand combinations take mi
 
 import functools
 import re
-import warnings
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -51,9 +51,7 @@ def or_refused(law):
     def checked(recipe, **arguments):
         causes = build(recipe, plain).causes
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", ".* hides ")  # test_hidden.py checks these.
-                law(recipe, **arguments)
+            law(recipe, **arguments)
         except ValueError as error:
             if not any(re.search(cause, str(error)) for cause in causes):
                 raise
@@ -75,6 +73,17 @@ def calls(recipe):
     return max(3, 2 * nestings.calls_per_update(recipe))
 
 
+def assert_rounded_without_bias(actual, start, update):
+    """`actual` is next to the exact sum, and its errors do not lean against the update."""
+    info, (actual, start, update) = jnp.finfo(actual.dtype), np.float64([actual, start, update])
+    exact = np.clip(start + update, float(info.min), float(info.max))
+    gap = 2 ** np.floor(np.log2(np.maximum(abs(exact), float(info.tiny)))) * float(info.eps)
+    error = (actual - exact) / (gap + 1e-4 * (abs(update) + np.sqrt(np.mean(update**2))))
+    far = abs(error) > 1  # As in `assert_mostly_close`, a few may have been rounded otherwise.
+    assert far.sum() <= far.size // 100
+    assert abs(np.mean((error * np.sign(update))[~far])) < 0.04
+
+
 def assert_follows_the_reference(recipe, compile):
     tx, reference, params = build(recipe, optx), build(recipe, plain), tree(0)
     state, expected_state, update = tx.init(params), reference.init(params), compile(tx.update)
@@ -82,14 +91,17 @@ def assert_follows_the_reference(recipe, compile):
         updates, state = update(gradients(i, state), state, params)
         # Both get the same parameters, so that one rounding the other way cannot part them.
         expected, expected_state = plain.step(reference, tree(i + 1), expected_state, params)
-        params = optx.apply_updates(params, updates)
+        before, params = params, optx.apply_updates(params, updates)
 
         held = find_all(expected_state, plain.Masters)
         masters = {key: x for own in held for key, x in own.values.items()}
         stored = [own.master for own in find_all(state, MasterState)]
         assert {k for own in stored for k, x in own.items() if jax.tree.leaves(x)} == set(masters)
         for key in params.keys() - masters.keys():
-            assert_mostly_close(updates[key], expected[key])
+            if reference.has_rate and params[key].dtype.itemsize < 4:
+                assert_rounded_without_bias(params[key], before[key], expected[key])
+            else:
+                assert_mostly_close(updates[key], expected[key])
         if masters:
             actual = amp.master_params(state, params)
             # Each step may lose two units of the remainder, and 8 bits leave 16 in all.

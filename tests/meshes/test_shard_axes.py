@@ -131,7 +131,9 @@ def test_shards_round_with_their_own_noise_and_replicas_with_the_same(name):
         (lambda: optx.chain(optx.dgc(axis_name="x"), shard_axes="x"), "an axis of its own"),
         (
             lambda: by_hand(
-                optx.chain(optax.chain(optx.chain(shard_axes=AXES))), tree(0), [tree(1)]
+                optx.chain(optax.chain(optx.chain(shard_axes=AXES)), shard_axes=()),
+                tree(0),
+                [tree(1)],
             ),
             "hides shard_axes",
         ),

@@ -108,8 +108,9 @@ def test_each_workers_moments_change_their_format(run):
 def test_a_run_moves_between_local_steps_and_an_exchange_at_every_step(run):
     init, _, params, state = run
     dense_init, dense_step = optx.data_parallel(loss_fn, inner(), mesh_of(4))
-    with pytest.warns(UserWarning, match="outer optimizer's momentum or residual"):
-        dense = optx.convert_state(state, dense_init, params)
+    with pytest.raises(ValueError, match="outer optimizer's momentum or residual"):
+        optx.convert_state(state, dense_init, params)
+    dense = optx.convert_state(state, dense_init, params, discard=True)
     assert_same_bits(dense, jax.tree.map(lambda x: x[0], state.inner))
     params, dense, _ = dense_step(params, dense, {k: x[0] for k, x in rounds(1)[0].items()})
     assert optx.metrics(dense_init, dense)["steps"] == 7

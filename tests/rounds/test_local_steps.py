@@ -81,13 +81,13 @@ def test_optax_serves_on_both_sides_and_is_guarded():
 
 def test_a_worker_whose_parameters_blow_up_counts_as_standing_still():
     root = lambda g, state, params=None: (-jnp.sqrt(g), state)
-    inner, mesh = optx.GradientTransformation(lambda _: (), root), mesh_of(2)
-    init, step = optx.local_steps(lambda w, x: w * x[0], inner, optx.sgd(1.0), mesh, every=2)
+    inner = optx.chain(optx.GradientTransformation(lambda _: (), root), check_updates=False)
+    init, step = optx.local_steps(lambda w, x: w * x[0], inner, optx.sgd(1.0), mesh_of(2), every=2)
     w, state, _ = step(0.0, init(0.0), np.float32([[4, 1], [4, -1]]))
     assert (w, state.took_part.tolist()) == (-2, [True, False])
     assert "Worker 1: 2 steps taken" in (text := optx.explain(state, w))
     assert "missed: 1, the latest included" in text
-    assert "check_updates=True" in text
+    assert "convert_state" in text
 
 
 @pytest.mark.parametrize("name", OUTERS)

@@ -184,9 +184,10 @@ def test_accumulate_exchanges_each_workers_weighted_mean():
         assert_close(updates, mean, atol=1e-5)
     assert optx.report(state).skipped == 2
 
-    # Outside the conditional, which runs only on an update, there is just the guard's verdict.
+    # Outside the conditional, which runs only on an update, there is just the guard's verdict, and
+    # whether the window has an example.
     lowered = update.lower(history[0], state, batch_weight=weights[0])
-    assert collectives(lowered, always=True) == [("all-reduce", 4 * (3 + 3))]
+    assert collectives(lowered, always=True) == [("all-reduce", 4 * (3 + 3 + 1))]
 
 
 def test_the_scale_backs_off_only_if_a_worker_with_data_overflows():

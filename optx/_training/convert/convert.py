@@ -1,6 +1,5 @@
 """Fill a new transform's state with the values of an old one."""
 
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import boxed_like
+from optx._base.checks import Check
 from optx._base.meshes import on_host, placed
 from optx._base.trees import Tree, is_record, leaf_name, trainable
 from optx._core.entry import as_stage
@@ -25,13 +25,13 @@ _WINDOWS = {"AccumulateState": "weight", "MultiStepsState": "mini_step"}
 _NOT_MOMENTS = "MasterState", "NormsState", *_WINDOWS
 
 
-def convert_state(state: Any, tx: Any, params: Tree) -> Any:
+def convert_state(state: Any, tx: Any, params: Tree, *, discard: bool = False) -> Any:
     """A state for `tx` that goes on from `state`, which belongs to another transform.
 
     Moments, master weights and residuals are carried by the path of their parameter, and rounded to
     the new format. Counts, the loss scale, the gates' statistics and the skip record are carried
     too. Whatever is new starts as `tx.init` makes it. A value that could come from several places
-    is an error. A moment that is replaced by another kind, or a lost residual, gives a warning.
+    is an error. So is the loss of a moment or of waiting gradients, unless `discard` allows it.
 
     Call it outside `jit`. `state` is left as it is, and shares no buffer with the result.
 
@@ -43,6 +43,8 @@ def convert_state(state: Any, tx: Any, params: Tree) -> Any:
             residuals, and under `local_steps` from the inner state of one old worker. Like `state`,
             it may also be a Flax `TrainState` or `nnx.Optimizer`.
         params: The parameters as they are now, and as `tx.init` would get them.
+        discard: Go on even if moments, waiting micro-batches or residuals are lost, or if new
+            leaves join a running Adam with no moments of their own.
 
     Examples:
         >>> params, old = jnp.ones((64, 64)), optx.adam()
@@ -71,8 +73,12 @@ def convert_state(state: Any, tx: Any, params: Tree) -> Any:
         return with_nodes(new, [nodes[slot.path] for slot in slots(new, params)])
 
     result = carried_in_rounds(carried, state, fresh, params, lost)
-    for message in dict.fromkeys(lost):
-        warnings.warn(f"convert_state: {message}", stacklevel=2)
+    if not Check("convert_state").flag("discard", discard) and lost:
+        listed = "".join(f"\n  {message}" for message in dict.fromkeys(lost))
+        raise ValueError(
+            f"convert_state: the new state would not go on whole from the old one.{listed}\n"
+            "To go on all the same, pass discard=True."
+        )
     return result
 
 
@@ -189,7 +195,7 @@ def _check_readable(state: Any, matching: Matching) -> None:
 
 
 def _losses(matching: Matching, keys: set[Key]) -> Iterator[str]:
-    """What the new run will lack, unless it is plain that the user wants it so."""
+    """A sentence for each part of the old state that is lost. A frozen leaf's state needs none."""
     used = {(source, place) for (_, place), source in matching.sources.items()}
     fresh = {
         (part, place)

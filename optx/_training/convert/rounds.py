@@ -17,7 +17,7 @@ from optx._storage.slots import Slot, slots
 def carried_in_rounds(
     carried: Callable[[Any, Any], Any], old: Any, new: Any, params: Tree, lost: list[str]
 ) -> Any:
-    """`carried(old, new)`, where either may belong to `local_steps`. Warnings go into `lost`.
+    """`carried(old, new)`, where either may belong to `local_steps`. Losses go into `lost`.
 
     A new worker takes over one old worker's inner state whole, since a mean of states need not be a
     valid state. The state of a plain transform stands for one worker's.

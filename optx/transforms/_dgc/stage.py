@@ -131,6 +131,11 @@ class DGC(Stage):
         self.phases, self.placement = phases, Placement(exchanges=True, axis_name=axis_name)
         self.residual_decay, self.compressors = residual_decay, list(dict.fromkeys(phases.values()))
         self.state_type = DGCState if axis_name is None else DGCWorkerState
+        decay = 1.0 if residual_decay is None else residual_decay
+        self.settings = {"momentum": momentum, "residual_decay": decay}
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return size / (1 - values["momentum"])
 
     def _compressed(self, tree: Tree) -> Tree:
         return drop(tree, set(paths(tree)) - set(self.compression.compressed(tree)))
@@ -142,8 +147,8 @@ class DGC(Stage):
         return self.state_type(zero_count(), u, v)
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
-        # `check_updates` runs the stages twice, and a second exchange would double the traffic.
-        return ctx.once(self._step, flow, state)
+        # A second exchange after a trial would double the traffic.
+        return ctx.once(lambda: (self._step(flow, state, ctx), None), flow, state)
 
     def _step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.placement.axis_name)

@@ -1,0 +1,66 @@
+"""Check our own stages before they run, from scalars alone, at no cost in passes over the tree.
+
+Such a stage stays finite if its settings are in range and its input is not too large. So the guard
+checks the settings, and follows a bound on the size of the updates from stage to stage.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import Tracer
+from jax.sharding import AbstractMesh, use_abstract_mesh
+
+from optx._base.checks import rate_at
+from optx._base.numerics import zero_count
+from optx._core.protocol import Passes, Stage
+from optx._core.record import SETTINGS, Fault
+from optx._core.trial import largest_update
+
+
+def forecast(
+    stage: Stage, state: Any, norm: jax.Array, measured: Callable[[Stage], jax.Array | None]
+) -> tuple[jax.Array, jax.Array]:
+    """The fault of the first setting that is out of range, and whether the updates could overflow.
+
+    `measured` gives the size of a stage's updates in the trial, or None if it had none.
+    """
+    fault = Fault.NONE.code
+
+    def size_after(stage: Stage, state: Any, size: jax.Array) -> jax.Array:
+        nonlocal fault
+        values = {}
+        for name, setting in stage.settings.items():
+            count = state.count if callable(setting) else None
+            values[name] = rate_at(stage.name, setting, count, norm.dtype)
+            if not isinstance(setting, float):
+                code = Fault.SETTING.code + list(SETTINGS).index(name)
+                fault = jnp.where((fault == 0) & ~SETTINGS[name].holds(values[name]), code, fault)
+        held = [(child, own) for _, child, own in stage.inner_states(state)]
+        if stage.placement.passes is Passes.SOME_LEAVES:
+            return functools.reduce(jnp.maximum, [size_after(*pair, size) for pair in held])
+        for pair in held:
+            size = size_after(*pair, size)
+        return stage.size_after(size, values) if (known := measured(stage)) is None else known
+
+    fits = size_after(stage, state, norm) <= largest_update(norm.dtype)
+    return fault, ~fits
+
+
+def check_first_step(stage: Stage) -> None:
+    """Refuse a schedule that is not finite at count 0, since the run could never leave that."""
+    for held in stage.walk():
+        for name, setting in held.settings.items():
+            if not callable(setting):
+                continue
+            # The schedule is evaluated now, even if `init` is traced inside a `shard_map`.
+            with jax.ensure_compile_time_eval(), use_abstract_mesh(AbstractMesh((), ())):
+                first = rate_at(held.name, setting, zero_count(), float)
+            if not isinstance(first, Tracer) and not math.isfinite(first):
+                raise ValueError(
+                    f"{held.name}: the schedule for {name} is {first} at count 0, which is the "
+                    "first update. To divide by the count, use count + 1."
+                )

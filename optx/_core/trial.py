@@ -1,0 +1,140 @@
+"""The trial: a first run of the stages, which finds the faults that the gradients do not show.
+
+Its results are reduced to a few flags, and are then dropped. The stages run again with the final
+verdict, and so can overwrite their state in place.
+"""
+
+import functools
+from collections.abc import Callable, Collection, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._base import xla
+from optx._base.numerics import keep, spoiled
+from optx._base.trees import Path, Tree, find, is_trainable, registered
+from optx._core.record import Fault
+
+# The trial reduces each element to a byte. That is the exponent of its update, as float32 stores
+# it, unless one of these codes applies.
+_BAD_STATE, _BAD_UPDATE = np.uint8(254), np.uint8(255)
+# An update below this exponent, 2**100 in float32, cannot overflow any weight that it is added to.
+_TOO_LARGE = 227
+
+
+class Trial:
+    """Collects the faults of one step. Any of them makes the guard skip the whole step."""
+
+    def __init__(self, leaves: list[Path], stages: Collection[object]) -> None:
+        self.stages, self.left = stages, len(stages)  # The stages to try, and how many are to come.
+        self.bad_updates: dict[Path, Any] = dict.fromkeys(leaves or [()], False)
+        self.bad_state: Any = False
+        self.vetoed: Any = False  # Whether a chain that another library wraps has skipped.
+        self.seen: Any = False  # Whether any stage so far has had a fault.
+        self.blames_window: Any = False
+        self.sizes: list[jax.Array] = []  # For each stage that was tried, a bound on its updates.
+        self.replays: list[Callable[..., Any]] = []  # See `Context.once`.
+
+    def veto(self, skipped: jax.Array) -> None:
+        self.vetoed |= skipped
+        self.seen |= skipped
+
+    def check(self, updates: Tree, new: Any, old: Any, live: jax.Array | None, dtype: Any) -> None:
+        """Note what a stage has made that is not finite. Unless `live`, that means nothing."""
+        self.left -= 1
+        codes = dict(_codes(updates, new, old)) | {None: jnp.zeros((), jnp.uint8)}
+        worst = keep(live, jnp.stack(list(codes.values())), jnp.zeros(len(codes), jnp.uint8))
+        for path, code in zip(codes, jnp.unstack(worst), strict=True):
+            if path in self.bad_updates:
+                self.bad_updates[path] |= code == _BAD_UPDATE
+        self.bad_state |= (worst == _BAD_STATE).any()
+        self.seen |= worst.max() >= _BAD_STATE
+        self.sizes.append(_with_exponent(jnp.minimum(worst.max(), _TOO_LARGE - 1) + 1, dtype))
+
+    def blame(self, seen_before: Any, state: Any, shows_children: bool) -> None:
+        """Note whether the first fault arose in this stage, if it collects a window of gradients.
+
+        A wrapper that shows its children answers for itself alone, since each of them is asked too.
+        """
+        windows = registered(emptied_if_closed)
+        if isinstance(state, windows) if shows_children else find(state, windows):
+            self.blames_window |= jnp.logical_and(self.seen, jnp.logical_not(seen_before))
+
+    def agreed(
+        self, too_large: jax.Array, anywhere: Callable[[jax.Array], jax.Array]
+    ) -> tuple[jax.Array, jax.Array, jax.Array]:
+        """The step's fault, each leaf's, and whether a window is to blame, over all devices."""
+        flags = self.vetoed, self.bad_state, too_large, self.blames_window
+        flags = anywhere(jnp.stack([*self.bad_updates.values(), *flags]))
+        bad_updates, (vetoed, bad_state, too_large, blamed) = flags[:-4], flags[-4:]
+        fault = jnp.where(bad_state, Fault.STATE.code, Fault.TOO_LARGE.code_if(too_large))
+        fault = jnp.where(bad_updates.any() | vetoed, Fault.UPDATE.code, fault)
+        return fault, Fault.UPDATE.code_if(bad_updates), blamed
+
+
+def largest_update(dtype: Any) -> jax.Array:
+    return _with_exponent(np.uint8(_TOO_LARGE), dtype)
+
+
+def _with_exponent(code: Any, dtype: Any) -> jax.Array:
+    """The smallest number of `dtype` whose first eight bits after the sign are `code`."""
+    bits = 8 * np.dtype(dtype).itemsize
+    return lax.bitcast_convert_type(jnp.asarray(code, f"uint{bits}") << (bits - 9), dtype)
+
+
+def _codes(updates: Tree, new: Any, old: Any) -> Iterator[tuple[Any, jax.Array]]:
+    """The worst code of each update by its path, and of each other array of the state.
+
+    An array of the state that lies like an update is checked with it, so that one kernel does both.
+    """
+    leaves = dict(jax.tree.leaves_with_path(updates))
+    beside: dict[Path, list[Any]] = {path: [] for path in leaves}
+    pairs = zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old), strict=True)
+    for i, ((path, after), before) in enumerate(pairs):
+        if after is before or not is_trainable(after):
+            continue
+        ends = (path[start:] for start in range(len(path) + 1))
+        owner = next((e for e in ends if e in leaves and leaves[e].shape == after.shape), None)
+        if owner is None:
+            yield i, _worst(jnp.zeros_like(after, jnp.float32), [(after, before)])
+        else:
+            beside[owner].append((after, before))
+    for path, update in leaves.items():
+        yield path, _worst(update, beside[path])
+
+
+@jax.jit
+def _worst(update: jax.Array, states: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    size = jnp.abs(lax.stop_gradient(update))
+    bits = 8 * size.dtype.itemsize
+    code = (lax.bitcast_convert_type(size, f"uint{bits}") >> (bits - 9)).astype(jnp.int32)
+    is_bad = code >= _TOO_LARGE
+    for new, old in states:
+        code = jnp.where(spoiled(new, old), int(_BAD_STATE), code)
+    return xla.largest_byte(jnp.where(is_bad, int(_BAD_UPDATE), code))
+
+
+@functools.singledispatch
+def emptied_if_closed(before: object, after: Any, flag: jax.Array) -> Any:
+    """`before` without its micro-batches, if `flag` and the step to `after` used them up.
+
+    A stage that collects a window of micro-batches for a later update registers this for its state.
+    """
+    return before
+
+
+def has_window(state: Any) -> bool:
+    return bool(find(state, registered(emptied_if_closed)))
+
+
+def without_closed_windows(old: Any, new: Any, drop: jax.Array) -> Any:
+    """`old`. If `drop` is true, the windows that closed on the way to `new` are emptied in it.
+
+    If a window's mean makes a stage fail, rolling back would keep the micro-batches that caused the
+    failure, and every later attempt to close the window could fail too.
+    """
+    is_window = lambda node: isinstance(node, registered(emptied_if_closed))
+    return jax.tree.map(lambda *pair: emptied_if_closed(*pair, drop), old, new, is_leaf=is_window)
