@@ -58,6 +58,18 @@ def ready_for_gpu_benchmark(has_card):
     return backend.strip() == ("gpu" if has_card else "cpu")
 
 
+def installed_cuda_extras(home, extras):
+    """The extras of the CUDA plugins that other tasks have installed in this environment.
+
+    A plugin works only with its own version of jax. An install may change that version, and pip
+    changes the plugin along with it only if the install names the plugin's extra.
+    """
+    plugins = home.glob("lib/*/site-packages/jax_cuda*_plugin-*.dist-info")
+    found = {path.name.split("_")[1] for path in plugins}
+    # The h100 extra names the CUDA 13 plugin already, and leaves out its large libraries.
+    return sorted(found - {"cuda13"} if "h100" in extras else found)
+
+
 def environment(extras, jax):
     """The Python of an environment that has optx with these extras."""
     # The GPU compiler gets an environment of its own, as JAX warns of it where there is no card.
@@ -72,7 +84,8 @@ def environment(extras, jax):
     if not stamp.exists():
         print(f"Installing optx[{','.join(extras)}] into {home.name} ...", flush=True)
         pins = [f"jax=={jax}", f"jaxlib=={jax}"] if jax else []
-        call(python, "-m", "pip", "install", "--quiet", "-e", f".[{','.join(extras)}]", *pins)
+        wanted = ",".join(dict.fromkeys([*extras, *installed_cuda_extras(home, extras)]))
+        call(python, "-m", "pip", "install", "--quiet", "-e", f".[{wanted}]", *pins)
         stamp.touch()
     return python
 
@@ -98,6 +111,8 @@ def main():
         parser.error(f"optx needs Python 3.11 or newer, and this is {sys.version.split()[0]}")
     extra, uses_gpu, command = TASKS[args.task]
     cuda = uses_gpu and cuda_extra()
+    if not uses_gpu:  # Another task may have installed a CUDA plugin in the same environment.
+        os.environ.setdefault("JAX_PLATFORMS", "cpu")
     if args.h100:
         if args.task not in ("test", "bench"):
             parser.error(f"--h100 is for test and bench, not for {args.task}")

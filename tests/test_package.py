@@ -49,6 +49,35 @@ def test_the_set_up_picks_the_cuda_that_the_driver_and_the_cards_allow(
     assert ("runs on the CPU" in capsys.readouterr().err) == (extra is None)
 
 
+@pytest.mark.parametrize(
+    ("plugins", "arguments", "wanted"),
+    [
+        ([], ["test"], ".[test]"),
+        ([12], ["test"], ".[test,cuda12]"),
+        ([12, 13], ["docs"], ".[docs,cuda12,cuda13]"),
+        ([12, 13], ["--h100", "test"], ".[test,h100,cuda12]"),
+    ],
+)
+def test_a_task_without_a_gpu_keeps_jax_and_an_installed_cuda_plugin_a_pair(
+    plugins, arguments, wanted, tmp_path, monkeypatch
+):
+    home = tmp_path / ".venv-{}.{}{}".format(*sys.version_info[:2], "-h100" * ("h100" in wanted))
+    packages = home / "lib" / "python" / "site-packages"
+    packages.mkdir(parents=True)
+    for version in plugins:
+        (packages / f"jax_cuda{version}_plugin-0.12.2.dist-info").mkdir()
+    (home / "ready").touch()
+    (tmp_path / "pyproject.toml").touch()
+    calls = []
+    monkeypatch.setattr(run, "ROOT", tmp_path)
+    monkeypatch.setattr(run, "call", lambda *command, **_: calls.append(command))
+    monkeypatch.setattr(os, "environ", {})
+    monkeypatch.setattr(sys, "argv", ["run.py", *arguments])
+    run.main()
+    assert calls[0][-1] == wanted
+    assert os.environ["JAX_PLATFORMS"] == "cpu"
+
+
 @pytest.mark.full
 def test_the_gpu_benchmark_runs_small_on_a_cpu_and_installs_nothing():
     offline = os.environ | {"PIP_NO_INDEX": "1", "JAX_PLATFORMS": "cpu"}
