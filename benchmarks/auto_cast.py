@@ -98,7 +98,7 @@ def _renamed(params):
 def pretrained():
     from examples import gpt2
 
-    params, config, tokenizer = gpt2.load()
+    params, config, tokenizer, _ = gpt2.load()
     tokens = gpt2.sample_tokens(tokenizer, rows=4, length=128)
     inputs, labels = tokens[:, :-1], tokens[:, 1:]
     logits = partial(gpt2.forward, config=config)

@@ -3,6 +3,8 @@
 import argparse
 import functools
 import itertools
+import sys
+import tempfile
 from pathlib import Path
 
 import jax
@@ -14,8 +16,10 @@ from sklearn.model_selection import train_test_split
 from tqdm import trange
 
 import optx
+from examples.errors import explained
 
 STEPS, BATCH, CORRUPT_STEP = 2000, 64, 700
+HALF = {"level": "O2", "dtype": "float16"}
 
 
 def load():
@@ -28,8 +32,8 @@ def load():
 def init_params(key, sizes=(64, 256, 256, 10)):
     layers = []
     for a, b in itertools.pairwise(sizes):
-        key, own = jax.random.split(key)
-        layers.append({"w": jax.random.normal(own, (a, b)) * (2 / a) ** 0.5, "b": jnp.zeros(b)})
+        key, draw = jax.random.split(key)
+        layers.append({"w": jax.random.normal(draw, (a, b)) * (2 / a) ** 0.5, "b": jnp.zeros(b)})
     return layers
 
 
@@ -53,8 +57,8 @@ def train(x, y):
         optx.nadam(optx.warmup_cosine(3e-3, 50, STEPS)),
     )
     # The weights become float16, and the optimizer keeps their float32 masters.
-    params, tx = optx.amp.decorate(init_params(jax.random.key(0)), tx, level="O2")
-    half_loss = optx.amp.auto_cast(loss_fn, level="O2")
+    params, tx = optx.amp.decorate(init_params(jax.random.key(0)), tx, **HALF)
+    half_loss = optx.amp.auto_cast(loss_fn, **HALF)
     state = tx.init(params)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -93,19 +97,30 @@ def plot(losses, reports, path):
     bottom.set_yscale("log", base=2)
     bottom.set(xlabel="step", ylabel="loss scale")
     bottom.legend()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=120)
+    with explained(f"Cannot write {path}", "Name another --plot."):
+        figure.savefig(path, dpi=120)
+
+
+def check_plot_path(path):
+    """Refuse a path that the plot cannot be saved to, before the training and not after it."""
+    with explained(f"Cannot write {path}", "Name another --plot."):
+        formats = Figure().canvas.get_supported_filetypes()
+        if path.is_dir() or path.suffix[1:].lower() not in formats:
+            sys.exit(f"--plot must name an image file, such as digits.png, and {path} is not one.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
 
 
 def main(argv=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, default=Path("out/digits.png"), help="file to write")
     path = parser.parse_args(argv).plot
+    check_plot_path(path)
 
     x, y, x_test, y_test = load()
     print(f"Training on {jax.devices()[0].device_kind}.", flush=True)
     params, state, (losses, reports) = train(x, y)
-    predictions = optx.amp.auto_cast(logits, level="O2")(params, x_test).argmax(axis=1)
+    predictions = optx.amp.auto_cast(logits, **HALF)(params, x_test).argmax(axis=1)
     accuracy = np.mean(predictions == y_test)
     print(optx.explain(state, params))
     print(f"Accuracy on {len(y_test)} held-out digits: {accuracy:.1%}")

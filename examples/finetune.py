@@ -13,8 +13,7 @@ import numpy as np
 from tqdm import trange
 
 import optx
-from examples import gpt2, runs
-from examples.text_file import read_text
+from examples import checkpoints, gpt2, gpt2_files, out_folder, runs, text_file, tokens
 
 
 def parse(argv):
@@ -22,9 +21,9 @@ def parse(argv):
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, runs.positive(int)
-    add("text", type=Path, help="a text file, in UTF-8 or UTF-16")
+    add("text", type=Path, help=text_file.HELP)
     add("--out", type=Path, default=Path("out/finetune"), help="for checkpoints and the result")
-    add("--model", default="distilbert/distilgpt2", help="a GPT-2 model's hub name or folder")
+    add("--model", default=gpt2_files.DEFAULT, help="a GPT-2 model's hub name or folder")
     add("--steps", type=count, default=100, help="steps in all, of --accumulate micro-batches each")
     add("--accumulate", type=count, default=4, help="micro-batches in an update")
     add("--batch", type=count, default=1, help="passages in a micro-batch")
@@ -32,21 +31,6 @@ def parse(argv):
     add("--rate", type=runs.positive(float), default=5e-5, help="the learning rate")
     add("--save-every", type=count, default=20, help="steps between checkpoints")
     return parser.parse_args(argv)
-
-
-def prepare(args):
-    """The model, and the text as tokens to train on and as held-out passages."""
-    text = read_text(args.text)
-    try:
-        params, config, tokenizer = gpt2.load(args.model)
-    except OSError as error:
-        raise ValueError(f"Cannot load the model {args.model}: {error}") from None
-    if args.length > config["n_positions"]:
-        raise ValueError(f"--length must be {config['n_positions']} at most for this model.")
-    tokens = np.array(tokenizer.encode(text).ids, np.int32)
-    split = runs.split(args, tokens, most=8)
-    runs.claim_folder(args, ("model", "accumulate", "batch", "length", "rate"), tokens)
-    return params, config, *split
 
 
 def transform(args):
@@ -57,15 +41,12 @@ def transform(args):
     return optx.amp.master_weights(optx.accumulate(update, args.accumulate), extra_bits=8)
 
 
-def main(argv=None):
-    args = parse(argv)
-    try:
-        params, config, tokens, held_out = prepare(args)
-    except (ValueError, OSError) as error:
-        sys.exit(str(error))
-    params, tx = optx.amp.decorate(params, transform(args), level="O2", dtype="bfloat16")
+def train(args, model, run, training, held_out):
+    """Train up to step `args.steps`, and return the float32 weights."""
+    params, tx = optx.amp.decorate(model.params, transform(args), level="O2", dtype="bfloat16")
     state = tx.init(params)
-    loss_fn = optx.amp.auto_cast(functools.partial(gpt2.loss, config=config), dtype="bfloat16")
+    plain_loss = functools.partial(gpt2.loss, config=model.config)
+    loss_fn = optx.amp.auto_cast(plain_loss, dtype="bfloat16")
     evaluate = jax.jit(loss_fn)
 
     @functools.partial(jax.jit, donate_argnums=(0, 1))
@@ -74,13 +55,20 @@ def main(argv=None):
         updates, state = tx.update(grads, state, params)
         return optx.apply_updates(params, updates), state, loss
 
-    with runs.checkpoints(args, (params, state)) as (done, (params, state), save):
+    with checkpoints.resumed(args, (params, state)) as (done, (params, state), save):
+        if not done and (args.out / "model").exists():
+            sys.exit(
+                f"{args.out} holds a trained model but no checkpoint to go on from, so this run "
+                "would replace that model. Name another --out."
+            )
+        # The checkpoint fits this model, so an older run.json can now gain the model's identity.
+        out_folder.record(args.out, run)
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
 
         progress = trange(done, args.steps, initial=done, total=args.steps, unit="step")
         for step in progress:
             losses = []
-            for batch in runs.passages(tokens, args, step, (args.accumulate, args.batch)):
+            for batch in runs.passages(training, args, step, (args.accumulate, args.batch)):
                 params, state, loss = micro_step(params, state, batch)
                 losses.append(loss)
             progress.set_postfix_str(f"loss {np.mean(losses):.3f}")
@@ -88,7 +76,24 @@ def main(argv=None):
 
     print(f"Held-out loss at step {args.steps}: {evaluate(params, held_out):.4f}")
     print(optx.explain(state, params))
-    gpt2.save(optx.amp.master_params(state, params), args.model, args.out / "model")
+    return optx.amp.master_params(state, params)
+
+
+def main(argv=None):
+    args = parse(argv)
+    pieces = text_file.read_pieces(args.text)
+    checkpoints.check_path(args.out)
+    model = gpt2_files.load(args.model)
+    if args.length > model.config["n_positions"]:
+        sys.exit(f"--length must be {model.config['n_positions']} at most for this model.")
+    text = tokens.from_tokenizer(pieces, model.tokenizer, vocabulary=len(model.params["wte"]))
+    training, held_out = runs.split(args, text, most=8)
+
+    run = {name: getattr(args, name) for name in ("model", "accumulate", "batch", "length", "rate")}
+    run |= {"text": tokens.digest(text)} | gpt2_files.identity(model)
+    inputs = [args.text, model.paths["config.json"].parent, *model.paths.values()]
+    with out_folder.claim(args.out, run, inputs, outputs=["checkpoints", "model"]):
+        gpt2_files.save(train(args, model, run, training, held_out), model, args.out / "model")
     print(f"Saved the float32 model to {args.out / 'model'}")
 
 

@@ -6,60 +6,16 @@
 The first run downloads distilgpt2 (350 MB) from huggingface.co.
 """
 
-import json
 import math
 from functools import partial
-from pathlib import Path
 from pydoc_data.topics import topics
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from huggingface_hub import hf_hub_download
-from safetensors.numpy import load_file, save_file
-from tokenizers import Tokenizer
 
 import optx.amp
-
-
-def fetch(name, file):
-    """The path of one of a model's files. `name` is a folder, or a name on the Hugging Face hub."""
-    return str(Path(name, file)) if Path(name).is_dir() else hf_hub_download(name, file)
-
-
-def load(name="distilbert/distilgpt2"):
-    """The parameters, configuration and tokenizer of a GPT-2 model."""
-    config = json.loads(Path(fetch(name, "config.json")).read_text())
-    if config.get("model_type") != "gpt2":
-        raise ValueError(f"{name} is not a GPT-2 model. Try distilbert/distilgpt2.")
-    stored = load_file(fetch(name, "model.safetensors"))
-    arrays = {key.removeprefix("transformer."): array for key, array in stored.items()}
-
-    def layer(prefix):
-        return {part: jnp.asarray(arrays[f"{prefix}.{part}"]) for part in ("weight", "bias")}
-
-    parts = ("ln_1", "attn.c_attn", "attn.c_proj", "ln_2", "mlp.c_fc", "mlp.c_proj")
-    params = {
-        "wte": jnp.asarray(arrays["wte.weight"]),
-        "wpe": jnp.asarray(arrays["wpe.weight"]),
-        "h": [{part: layer(f"h.{i}.{part}") for part in parts} for i in range(config["n_layer"])],
-        "ln_f": layer("ln_f"),
-    }
-    tokenizer = Tokenizer.from_file(fetch(name, "tokenizer.json"))
-    # From tokenizers 1.0, only a compiled tokenizer can encode.
-    return params, config, tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
-
-
-def save(params, like, folder):
-    """Write a folder for `load`, with the configuration and tokenizer of the model `like`."""
-    arrays = {}
-    for path, x in jax.tree.leaves_with_path(params):
-        name = jax.tree_util.keystr(path, simple=True, separator=".")
-        arrays[f"transformer.{name}" + ".weight" * (len(path) == 1)] = np.asarray(x)
-    folder.mkdir(parents=True, exist_ok=True)
-    save_file(arrays, folder / "model.safetensors", {"format": "pt"})
-    for file in ("config.json", "tokenizer.json"):
-        (folder / file).write_bytes(Path(fetch(like, file)).read_bytes())
+from examples.gpt2_files import load
 
 
 def forward(params, tokens, config):
@@ -106,10 +62,10 @@ def sample_tokens(tokenizer, rows, length):
 
 
 def main():
-    params, config, tokenizer = load()
+    params, config, tokenizer, _ = load()
     tokens = sample_tokens(tokenizer, rows=2, length=128)
     plain = partial(loss, config=config)
-    mixed = optx.amp.auto_cast(plain)
+    mixed = optx.amp.auto_cast(plain, dtype="float16")
     print(optx.amp.describe(mixed, params, tokens))
     print(f"loss in float32:      {jax.jit(plain)(params, tokens):.4f}")
     print(f"loss under auto_cast: {jax.jit(mixed)(params, tokens):.4f}")

@@ -15,12 +15,10 @@ import jax
 import numpy as np
 import optax
 from flax import nnx
-from matplotlib.figure import Figure
 from tqdm import tqdm
 
 import optx
-from examples import llama, runs
-from examples.text_file import read_text
+from examples import checkpoints, llama, loss_log, out_folder, runs, text_file, tokens
 
 
 def parse(argv):
@@ -28,7 +26,7 @@ def parse(argv):
         description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
     add, count = parser.add_argument, runs.positive(int)
-    add("text", type=Path, nargs="?", help="a text file; without one, Python's language reference")
+    add("text", type=Path, nargs="?", help=f"{text_file.HELP}, or else Python's own reference")
     add("--out", type=Path, default=Path("out/pretrain"), help="for checkpoints and the plot")
     add("--steps", type=count, default=600, help="steps in all")
     add("--batch", type=count, default=48, help="passages in a step, over all workers")
@@ -43,29 +41,22 @@ def parse(argv):
     return parser.parse_args(argv)
 
 
-def prepare(args):
-    """The mesh, and the text as bytes to train on and as held-out passages."""
+def mesh_for(args):
+    """The mesh of workers and shards. It also sets the default of --micro-batches."""
     devices = jax.device_count()
     shards = args.shards or math.gcd(2, devices, args.heads)
     if devices % shards or args.heads % shards:
-        raise ValueError(f"--shards must divide the {devices} devices and the {args.heads} heads.")
+        sys.exit(f"--shards must divide the {devices} devices and the {args.heads} heads.")
     every = args.local_steps
     if every and (args.steps % every or args.save_every % every):
-        raise ValueError(f"--local-steps {every} must divide both --steps and --save-every.")
+        sys.exit(f"--local-steps {every} must divide both --steps and --save-every.")
     if every and (args.micro_batches or 1) > 1:
-        raise ValueError("--local-steps runs a worker's batch whole. Leave --micro-batches out.")
+        sys.exit("--local-steps runs a worker's batch whole. Leave --micro-batches out.")
     args.micro_batches = args.micro_batches or (1 if every else 2)
     if args.batch % (parts := devices // shards * args.micro_batches):
-        raise ValueError(
-            f"--batch must be a multiple of {parts}, the micro-batches of all workers."
-        )
-    text = read_text(args.text) if args.text else "\n".join(topics.values())
-    tokens = np.frombuffer(text.encode(), np.uint8).astype(np.int32)
-    split = runs.split(args, tokens, most=64)
-    names = "steps", "batch", "length", "layers", "heads", "rate", "local_steps"
-    runs.claim_folder(args, names, tokens)
+        sys.exit(f"--batch must be a multiple of {parts}, the micro-batches of all workers.")
     # Unlike jax.make_mesh, this also works for the devices of several hosts.
-    return jax.sharding.Mesh(np.reshape(jax.devices(), (-1, shards)), ("data", "model")), *split
+    return jax.sharding.Mesh(np.reshape(jax.devices(), (-1, shards)), ("data", "model"))
 
 
 def transform(args):
@@ -93,20 +84,7 @@ def trainer(args, loss_fn, mesh):
     return init, lambda params, state, batches: step(params, state, batches[0])
 
 
-def plot(folder):
-    # A resumed run has logged some steps twice, and the later line counts.
-    losses, figure = dict(np.loadtxt(folder / "losses.txt", ndmin=2)), Figure()
-    figure.add_subplot(xlabel="step", ylabel="loss").plot(list(losses), list(losses.values()))
-    figure.savefig(folder / "loss.png")
-    print(f"Saved the plot to {folder / 'loss.png'}")
-
-
-def main(argv=None):
-    args = parse(argv)
-    try:
-        mesh, tokens, held_out = prepare(args)
-    except (ValueError, OSError) as error:
-        sys.exit(str(error))
+def train(args, mesh, training, held_out):
     print("{data} workers of {model} devices each.".format(**mesh.shape))
     with jax.set_mesh(mesh):
         graph, params = nnx.split(llama.Llama(args.layers, args.heads * llama.HEAD, nnx.Rngs(0)))
@@ -120,16 +98,15 @@ def main(argv=None):
     step, evaluate = jax.jit(step, donate_argnums=(0, 1)), jax.jit(loss_fn)
 
     start, workers = (params, init(params)), args.local_steps and mesh.shape["data"]
-    with (
-        runs.checkpoints(args, start, workers) as (done, (params, state), save),
-        (args.out / "losses.txt").open("a", buffering=1) as log,
-    ):
+    with checkpoints.resumed(args, start, workers) as (done, (params, state), save):
+        loss_log.drop_unfinished_line(args.out)
         if workers and len(state.missed) != workers:
             state = optx.convert_state(state, init, params)
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
         with tqdm(initial=done, total=args.steps, unit="step") as progress:
             for i in range(done, args.steps, every):
-                batches = [runs.passages(tokens, args, i + j, (args.batch,)) for j in range(every)]
+                numbers = range(i, i + every)
+                batches = [runs.passages(training, args, n, (args.batch,)) for n in numbers]
                 params, state, losses = step(params, state, np.stack(batches))
                 losses, found = np.ravel(losses), jax.device_get(optx.metrics(init, state))
                 progress.update(every)
@@ -137,13 +114,27 @@ def main(argv=None):
                     f"loss {losses[-1]:.3f}, norm {found['grad_norm']:.2f}, "
                     f"AdamW's rate {found['learning_rate/adamw']:.1e}, skipped {found['skipped']}"
                 )
-                for number, loss in enumerate(losses, i + 1):
-                    print(number, float(loss), file=log)
+                loss_log.append(args.out, enumerate(losses, i + 1))
                 save(i + every, (params, state))
 
     print(f"Held-out loss at step {args.steps}: {evaluate(params, held_out):.4f}")
     print(optx.explain(state, params))
-    plot(args.out)
+
+
+def main(argv=None):
+    args = parse(argv)
+    mesh = mesh_for(args)
+    pieces = text_file.read_pieces(args.text) if args.text else ["\n".join(topics.values())]
+    checkpoints.check_path(args.out)
+    text = tokens.from_bytes(pieces)
+    training, held_out = runs.split(args, text, most=64)
+
+    names = "steps", "batch", "length", "layers", "heads", "rate", "local_steps"
+    run = {name: getattr(args, name) for name in names} | {"text": tokens.digest(text)}
+    inputs, outputs = [args.text] if args.text else [], ["checkpoints", loss_log.LOG, loss_log.PLOT]
+    with out_folder.claim(args.out, run, inputs, outputs):
+        train(args, mesh, training, held_out)
+        loss_log.plot(args.out)
 
 
 if __name__ == "__main__":

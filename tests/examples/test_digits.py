@@ -13,3 +13,23 @@ def test_it_learns_through_overflows_and_a_corrupt_batch(tmp_path, capsys):
     assert (~reports.finite & np.isfinite(losses)).any()
     assert "The last skip was call" in capsys.readouterr().out
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("notes.txt", "must name an image file"),
+        ("plot", "must name an image file"),
+        ("folder.png", "must name an image file"),
+        ("notes.txt/plot.png", "Cannot write .*plot.png"),
+    ],
+)
+def test_a_plot_that_cannot_be_saved_is_refused_before_training(
+    name, message, tmp_path, monkeypatch
+):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "folder.png").mkdir()
+    monkeypatch.delattr(digits, "train")
+    with pytest.raises(SystemExit, match=message):
+        digits.main(["--plot", str(tmp_path / name)])
+    assert (tmp_path / "notes.txt").read_text() == "mine"

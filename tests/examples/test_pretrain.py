@@ -1,8 +1,11 @@
 """The pre-training example, at a small size."""
 
+import hashlib
+import json
 import os
 import re
 
+import numpy as np
 import pytest
 
 from examples import pretrain
@@ -40,6 +43,28 @@ def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(way, tm
     assert (cut / "loss.png").read_bytes().startswith(b"\x89PNG")
     with pytest.raises(SystemExit, match="another steps"):
         pretrain.main([*SMALL, "--out", str(cut)])
+
+
+@pytest.mark.full
+def test_a_released_run_resumes_and_its_cut_log_is_mended(tmp_path, capsys):
+    text, out = tmp_path / "text.txt", tmp_path / "out"
+    text.write_text("the café is open\n" * 40, "utf-8")
+    command = [*SMALL, str(text), "--steps", "10", "--out", str(out)]
+    pretrain.main(command)
+    last, log = held_out(capsys.readouterr().out)[1], (out / "losses.txt").read_text()
+
+    digest = hashlib.sha256(np.int32(list(text.read_text("utf-8").encode()))).hexdigest()
+    sizes = {"steps": 10, "batch": 16, "length": 16, "layers": 2, "heads": 2}
+    released = sizes | {"rate": 0.02, "local_steps": None, "text": digest}
+    (out / "run.json").write_text(json.dumps(released))
+    (out / "losses.txt").write_text(log + "1")
+    pretrain.main(command)
+    assert held_out(capsys.readouterr().out) == [last, last]
+    assert (out / "losses.txt").read_text() == log
+
+    (out / "losses.txt").write_text(log + "not numbers\n")
+    with pytest.raises(SystemExit, match=r"losses\.txt is damaged"):
+        pretrain.main(command)
 
 
 @pytest.mark.parametrize(
