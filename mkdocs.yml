@@ -8,6 +8,7 @@ theme:
 nav:
   - Guide: index.md
   - Recipes: recipes.md
+  - Examples: examples.md
   - Gates: gates.md
   - auto_cast: auto-cast.md
   - Compact state: compact-state.md

@@ -84,5 +84,7 @@ def check_owner(folder, run):
         sys.exit(f"{path} was not written by this example. {ELSEWHERE}")
     if changed := [name for name in before if before[name] != run.get(name)]:
         words = {"weights": "set of weights in --model", "config": "config.json in --model"}
+        if "model" in run:  # The digest is of the tokens, which the model's tokenizer makes.
+            words["text"] = "text or tokenizer"
         what = " and ".join(words.get(name, name) for name in changed)
         sys.exit(f"{folder} holds a run with another {what}. {ELSEWHERE}")

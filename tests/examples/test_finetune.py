@@ -188,7 +188,7 @@ def test_a_missing_or_truncated_file_of_the_model(file, share):
         run()
 
 
-def test_the_tokenizers_truncation_and_padding_do_not_change_the_text():
+def test_a_tokenizers_truncation_and_padding_do_not_change_the_text():
     cut = {"max_length": 64, "stride": 0, "strategy": "LongestFirst", "direction": "Right"}
     pad = {"strategy": {"Fixed": 5000}, "direction": "Right", "pad_to_multiple_of": None}
     pad |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "\n"}
