@@ -143,6 +143,15 @@ def test_other_derivatives_are_refused_with_the_remedy(name, compile):
         compile(DERIVATIVES[name](float8(lambda w: layer(w, X).sum())))(W)
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint, TRANSFORMS["scan"]])
+@pytest.mark.parametrize("inner", [0, 1])
+def test_a_gradient_penalty_is_refused(inner, wrap):
+    slope = jax.grad(lambda w, x: float8(wrap(layer))(w, x).sum(), inner)
+    penalty = lambda w, x: jnp.square(slope(w, x)).sum()
+    with pytest.raises(TypeError, match=r"does not support a second derivative"):
+        jax.make_jaxpr(jax.grad(penalty, 1 - inner))(W, X)
+
+
 def test_a_forward_mode_jacobian_is_refused():
     with pytest.raises(TypeError, match="forward-mode"):
         jax.jit(jax.jacfwd(float8(layer)))(W, X)
@@ -224,6 +233,18 @@ def test_by_default_only_large_matmuls_take_it():
 def test_bad_settings(options, message):
     with pytest.raises(ValueError, match=message):
         auto_cast(layer, **options)
+
+
+@pytest.mark.parametrize("constant", ["", "x", "w", "xw"])
+def test_tiny_operands_give_their_product(constant):
+    tiny = jnp.full((16, 16), 1e-17)
+
+    def both_passes(given):
+        x, w = (tiny if name in constant else given for name in "xw")
+        y, pull_back = jax.vjp(lambda x: float8(jnp.matmul)(x, w), x)
+        return y, *pull_back(x)
+
+    np.testing.assert_allclose(jax.jit(both_passes)(tiny), 16e-34, 1e-5)
 
 
 def test_zeros_give_zeros():

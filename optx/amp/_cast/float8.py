@@ -15,7 +15,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_derivatives import zero_from_primal
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
@@ -38,16 +37,14 @@ class _Spec(NamedTuple):
     operands: tuple[Any, Any]  # Their types.
 
 
-@jax.custom_jvp
-def quantize(x: jax.Array) -> Quantized:
-    """`x` in e4m3. The derivative passes through the `x` that `matmul` takes beside it."""
-    return _quantize(x, jnp.float8_e4m3fn)
-
-
-@functools.partial(quantize.defjvp, symbolic_zeros=True)
-def _quantize_jvp(primals: tuple[Any], _: Any) -> tuple[Quantized, Any]:
-    result = _quantize(*primals, jnp.float8_e4m3fn)
-    return result, jax.tree.map(lambda x: zero_from_primal(x, symbolic_zeros=True), result)
+def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> Quantized:
+    """`x` in `dtype`. The derivative passes through the `x` that `matmul` takes beside it."""
+    x = lax.convert_element_type(lax.stop_gradient(x), FLOAT32)
+    # The lower bound serves an array of zeros, and `maximum` lets a NaN through.
+    scale = jnp.maximum(jnp.abs(x).max() / float(jnp.finfo(dtype).max), np.finfo(FLOAT32).tiny)
+    # If the scale were a constant, XLA would merge the two multiplications in `_product`.
+    scale = lax.optimization_barrier(scale)
+    return Quantized(lax.convert_element_type(x * (1 / scale), dtype), scale)
 
 
 def matmul(
@@ -59,24 +56,17 @@ def matmul(
     return _matmul(spec, [_reverse_mode_only(x) for x in operands], list(quantized))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _quantize(x: jax.Array, dtype: Any) -> Quantized:
-    x = lax.convert_element_type(x, FLOAT32)
-    # The lower bound serves an array of zeros, and `maximum` lets a NaN through.
-    scale = jnp.maximum(jnp.abs(x).max() / float(jnp.finfo(dtype).max), np.finfo(FLOAT32).tiny)
-    return Quantized(lax.convert_element_type(x * (1 / scale), dtype), scale)
-
-
-@_quantize.defjvp
-def _refuse_second_derivative(*_: Any) -> NoReturn:
-    _refuse("a second derivative")
+def _first_order_only(quantized: Quantized, source: jax.Array) -> Quantized:
+    """`quantized`, with an error for a derivative by `source`, which would otherwise be zero."""
+    return quantized._replace(scale=_scale_p.bind(quantized.scale, source))
 
 
 def _product(a: Quantized, b: Quantized, axes: Any, dtype: np.dtype, **options: Any) -> jax.Array:
     """XLA turns a dot of float8 arrays into a float8 GEMM, so the scales are applied afterwards."""
     numbers = axes, ((), ())
     y = lax.dot_general(a.values, b.values, numbers, preferred_element_type=FLOAT32, **options)
-    return (y * (a.scale * b.scale)).astype(dtype)
+    # The product of the scales can underflow where the result does not, so apply one at a time.
+    return (y * a.scale * b.scale).astype(dtype)
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
@@ -85,8 +75,7 @@ def _matmul(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) 
 
 
 def _forward(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> Any:
-    del operands  # They are here only to receive the gradients.
-    lhs, rhs = quantized
+    lhs, rhs = quantized = list(map(_first_order_only, quantized, operands))
     # For a float8 GEMM, the default precision allows fast accumulation, and the highest forbids it.
     options = {"precision": lax.Precision.DEFAULT, "out_sharding": spec.out_sharding}
     # The dot stands here, and not behind `_matmul`, so that a checkpoint's policy can save it.
@@ -94,7 +83,7 @@ def _forward(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized])
 
 
 def _backward(spec: _Spec, saved: list[Quantized], cotangent: jax.Array) -> Any:
-    g = _quantize(cotangent, jnp.float8_e5m2)
+    g = _first_order_only(quantize(cotangent, jnp.float8_e5m2), cotangent)
     free = [
         [axis for axis in range(aval.ndim) if axis not in axes]
         for aval, axes in zip(spec.operands, spec.contracted, strict=True)
@@ -139,6 +128,15 @@ _tangent_p.def_impl(_refuse_forward_mode)
 mlir.register_lowering(_tangent_p, _refuse_forward_mode)
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 batching.defvectorized(_tangent_p)
+
+# An identity on its first input, which refuses a derivative by either input. A `custom_jvp` would
+# not do, because JAX may drop its rule when it differentiates a `scan`.
+_scale_p = Primitive("optx_float8_scale")
+_scale_p.def_abstract_eval(lambda scale, _: scale)
+_scale_p.def_impl(lambda scale, _: scale)
+mlir.register_lowering(_scale_p, lambda _, scale, source: [scale])
+ad.primitive_jvps[_scale_p] = lambda *_: _refuse("a second derivative")
+batching.primitive_batchers[_scale_p] = lambda args, axes: (_scale_p.bind(*args), axes[0])
 
 
 @jax.custom_jvp
