@@ -146,9 +146,9 @@ def _large_transformers(layers):
     loss, by_hand = partial(models.transformer_loss, heads=12), partial(BY_HAND, heads=12)
     return {
         "float32": (loss, full, batch),
-        "O1": (auto_cast(loss), full, batch),
+        "O1": (auto_cast(loss, dtype="float16"), full, batch),
         "by hand, float32 stream": (partial(by_hand, stream="float32"), full, batch),
-        "O2": (auto_cast(loss, level="O2"), half, batch),
+        "O2": (auto_cast(loss, dtype="float16", level="O2"), half, batch),
         "by hand, all half": (by_hand, half, batch),
     }
 
@@ -175,7 +175,7 @@ def _compile_row(build, layers, rounds, warmup=0, **rivals):
         build(jax.value_and_grad(loss), params, batch)
 
     plain = models.transformer_loss
-    losses = {"float32": plain, "auto_cast": auto_cast(plain), **rivals}
+    losses = {"float32": plain, "auto_cast": auto_cast(plain, dtype="float16"), **rivals}
     runs = {name: partial(afresh, loss) for name, loss in losses.items()}
     base, *others = harness.interleave(runs, rounds, warmup).values()
     ratios = (f"{harness.ratio(seconds, base):.2f}" for seconds in others)

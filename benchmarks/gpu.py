@@ -172,7 +172,8 @@ def training():
         params = init()
         return stepping(train, (params, contender.tx.init(params)), jax.device_put(batch))
 
-    ours = Contender(guarded(optx.adam(1e-3))), optx.amp.auto_cast(models.transformer_loss)
+    cast = optx.amp.auto_cast(models.transformer_loss, dtype="float16")
+    ours = Contender(guarded(optx.adam(1e-3))), cast
     theirs = guarded_optax(), models.transformer_loss_cast_by_hand
     times = {
         "optx, auto_cast": seconds(lambda: runner(*ours)),

@@ -1,16 +1,20 @@
 """Which op runs in which dtype, and the values that come of it."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
 
-from optx.amp import auto_cast, full_precision
+from optx import amp
+from optx.amp import full_precision
 from tests.amp.traced import assert_close, dtypes, find, matmuls, normal, results
 
 X, W, B = normal(4, 8), normal(8, 8, seed=1) / 3, normal(8, seed=2)
 F16, F32 = "float16", "float32"
+auto_cast = functools.partial(amp.auto_cast, dtype=F16)  # Its narrow range shows the most faults.
 levels = pytest.mark.parametrize("level", ["O1", "O2"])
 halves = pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 
@@ -88,9 +92,10 @@ def test_a_positional_encoding_does_not_hold_later_matmuls_in_float32(level, exp
     assert matmuls(jax.grad(fn), W, X, X) == [F16] * 5
 
 
-def test_o2_narrows_arrays_but_not_running_statistics():
-    fn = auto_cast(lambda a: (0.75 * a).max(), level="O2")
-    assert (dtypes("mul", fn, X), dtypes("mul", fn, B)) == ([F16], [F32])
+def test_o2_narrows_only_arithmetic_that_has_a_half_operand():
+    fn = auto_cast(lambda a, b: (a * b).max(), level="O2")
+    found = [dtypes("mul", fn, X, X.astype(dtype)) for dtype in (F32, F16, "bfloat16")]
+    assert found == [[F32], [F16], [F32]]
 
 
 def test_a_precision_that_the_author_set_is_kept():
@@ -323,7 +328,6 @@ def test_custom_lists_move_ops_both_ways():
         ({"level": "O3", "enable": False}, "'O1' or 'O2'"),
         ({"dtype": jnp.float32}, "float16 or bfloat16"),
         ({"dtype": "fp16"}, "float16 or bfloat16, got 'fp16'"),
-        ({"dtype": None}, "float16 or bfloat16"),
         ({"enable": "no"}, "True or False"),
         ({"custom_black_list": ["matmull"]}, "(?s)Did you mean 'matmul'.*conv2d"),
         ({"custom_white_list": [jnp.exp]}, "custom_white_list has the unknown op.*mean 'exp'"),

@@ -1,16 +1,19 @@
 """auto_cast rounds nothing that an expert who casts by hand would keep."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import nnx
 from jax import P, lax
 
-from optx.amp import auto_cast
+from optx import amp
 from tests.amp.traced import assert_close, dtypes, matmuls, normal, results, saved_bytes
 
 F16, BF16, F32 = "float16", "bfloat16", "float32"
+auto_cast = functools.partial(amp.auto_cast, dtype=F16)  # Its narrow range shows the most faults.
 levels = pytest.mark.parametrize("level", ["O1", "O2"])
 halves = pytest.mark.parametrize("dtype", [F16, BF16])
 
@@ -115,6 +118,64 @@ def test_a_wide_layer_before_a_sine_keeps_low_operands():
     assert (matmuls(fn, *args), results(fn, *args)) == ([F16], [F32])
 
 
+def signal_left():
+    """A diffusion model's schedule. It starts at 0.9999, which both half dtypes round to 1."""
+    return jnp.cumprod(1 - jnp.linspace(1e-4, 0.02, 1000))
+
+
+def noised(abar, t, noise, w):
+    return (jnp.sqrt(1 - abar[t][:, None]) * noise) @ w
+
+
+def with_rule(wrap):
+    def call(abar, t, noise, w):
+        fn = wrap(noised)
+        if wrap is jax.custom_jvp:
+            fn.defjvp(lambda p, dp: (noised(*p), noised(*p[:3], dp[3])))
+        else:
+            backward = lambda p, g: (None, None, None, noised(*p[:3], jnp.eye(1)).T @ g)
+            fn.defvjp(lambda *p: (noised(*p), p), backward)
+        return fn(abar, t, noise, w)
+
+    return call
+
+
+NOISING = {
+    "an argument": noised,
+    "closed over": lambda _, *rest: noised(jnp.asarray(SIGNAL_LEFT), *rest),
+    "computed inside": lambda _, *rest: noised(signal_left(), *rest),
+    "a table of rank 2": lambda abar, t, x, w: (jnp.sqrt(1 - abar[:, None])[t] * x) @ w,
+    "no root": lambda abar, t, x, w: ((1 - abar[t][:, None]) * 100 * x) @ w,
+    "scan": lambda abar, t, *rest: lax.map(lambda t: noised(abar, t, *rest), t[None])[0],
+    "cond": lambda *args: lax.cond(args[1][0] == 0, noised, lambda *a: -noised(*a), *args),
+    "checkpoint": jax.checkpoint(noised),
+    "custom_jvp": with_rule(jax.custom_jvp),
+    "custom_vjp": with_rule(jax.custom_vjp),
+}
+SIGNAL_LEFT = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)).astype(F32)
+
+
+@halves
+@pytest.mark.parametrize("name", NOISING)
+def test_o2_does_not_round_an_op_that_has_no_half_operand(name, dtype):
+    cast = auto_cast(NOISING[name], dtype=dtype, level="O2")
+    fn = lambda w, *args: cast(*args, w).sum()
+    args = jnp.ones((1, 1), dtype), SIGNAL_LEFT, np.zeros(1, "int32"), jnp.ones((1, 1))
+    both = jax.jit(lambda *args: (fn(*args), jax.grad(fn)(*args).astype(F32)[0, 0]))
+    np.testing.assert_allclose(both(*args), 0.01, 5e-3)
+
+
+def test_float32_arithmetic_at_o2_saves_only_half_precision_activations():
+    def fn(w, x, gain):
+        h = jnp.tanh(x * gain) + 1
+        return jax.nn.gelu(h + h @ w).sum()
+
+    w, x = normal(4, 4), normal(64, 4)
+    # Beside the arguments, it needs h for the matmul, and the two inputs of the sum.
+    limit = 2 * x.nbytes + 2 * (w.size + 3 * x.size)
+    assert saved_bytes(auto_cast(fn, level="O2"), w, x, x) <= limit
+
+
 @pytest.mark.lenient
 @halves
 def test_running_statistics_of_any_rank_stay_float32(dtype):
@@ -154,19 +215,21 @@ def test_a_half_function_gets_the_float32_that_it_asks_for(name, level):
 
 
 DATA = normal(4, 4)
-dense = lambda w, x: linen.Dense(4, use_bias=False, dtype=F32).apply({"params": {"kernel": w}}, x)
-PROMOTED = {
-    "closed-over data": lambda w: jnp.tanh(DATA @ w) @ w,
-    "a NumPy scalar": lambda w: jnp.tanh(w * np.sqrt(16) @ w) @ w,
-    "a state of zeros": lambda w: jnp.tanh(jnp.zeros((4, 4)) @ w + w) @ w,
-    "Flax's dtype": lambda w: dense(w, jnp.tanh(dense(w, w))),
-}
 
 
 @pytest.mark.lenient
-@pytest.mark.parametrize("name", PROMOTED)
-def test_type_promotion_is_no_request_for_float32(name):
-    assert matmuls(auto_cast(PROMOTED[name], level="O2"), DATA.astype(F16)) == [F16, F16]
+def test_a_matmul_with_closed_over_data_is_no_request_for_float32():
+    fn = lambda w: jnp.tanh(DATA @ w) @ w
+    assert matmuls(auto_cast(fn, level="O2"), DATA.astype(F16)) == [F16, F16]
+
+
+def promote_to_f32(x):
+    return x.astype(F32)
+
+
+def test_a_request_for_float32_holds_whatever_its_function_is_called():
+    fn = lambda x, w: jnp.tanh(promote_to_f32(x) @ promote_to_f32(w))
+    assert matmuls(auto_cast(fn, dtype=BF16), X.astype(BF16), W.astype(BF16)) == [F32]
 
 
 def test_a_function_that_asks_for_float32_everywhere_gets_a_warning_and_a_remedy():

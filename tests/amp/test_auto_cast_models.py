@@ -1,6 +1,7 @@
 """What auto_cast accepts: pytrees, closures, mutation, and models from other libraries."""
 
 import dataclasses
+import functools
 
 import equinox as eqx
 import jax
@@ -10,11 +11,12 @@ import pytest
 from flax import linen, nnx
 
 from benchmarks import models
-from optx.amp import auto_cast
+from optx import amp
 from tests.amp.traced import assert_close, dtypes, matmuls, normal
 
 X, W = normal(8, 4), normal(4, 4, seed=1)
 F16 = "float16"
+auto_cast = functools.partial(amp.auto_cast, dtype=F16)  # Its narrow range shows the most faults.
 
 
 def flat(tree):

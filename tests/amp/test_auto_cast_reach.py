@@ -1,6 +1,7 @@
 """Kernels that need their own dtypes, and calls that auto_cast can or cannot enter."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -11,11 +12,13 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.custom_batching import custom_vmap
 from jax.experimental import pallas, xla_metadata
 
-from optx.amp import auto_cast, describe, full_precision
+from optx import amp
+from optx.amp import describe, full_precision
 from tests.amp.traced import assert_close, dtypes, matmuls, normal, saved_bytes
 
 X, W = normal(8, 4), normal(4, 4, seed=1)
 F16, BF16, F32 = "float16", "bfloat16", "float32"
+auto_cast = functools.partial(amp.auto_cast, dtype=F16)  # Its narrow range shows the most faults.
 pytestmark = pytest.mark.filterwarnings("error:auto_cast")
 
 
@@ -29,12 +32,16 @@ def cudnn(monkeypatch):
     """A stand-in for cuDNN's attention, which needs a GPU. Returns the dtypes that it was given."""
     seen, plain = [], jax.nn.dot_product_attention
 
-    def stand_in(q, k, v, bias, *, implementation=None):
+    def stand_in(q, k, v, bias, *, mask=None, implementation=None):
         if implementation == "cudnn":
             if q.dtype == F32:
                 raise NotImplementedError("Q must be fp16/bf16/fp8_e4m3fn/fp8_e5m2, got float32")
             seen.extend(x.dtype.name for x in (q, k, v, bias))
-        return plain(*(x.astype(F32) for x in (q, k, v, bias))).astype(q.dtype)
+            if mask is not None:  # JAX adds a boolean mask to the bias, in half precision.
+                hidden = -(2.0**15) if q.dtype == F16 else -(2.0**41)
+                with full_precision():  # The real kernel gets the sum in the traced dtype too.
+                    bias, mask = bias + jnp.where(mask, 0, hidden).astype(q.dtype), None
+        return plain(*(x.astype(F32) for x in (q, k, v, bias)), mask=mask).astype(q.dtype)
 
     monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
     yield seen
@@ -54,6 +61,15 @@ def test_cudnn_attention_gets_half_inputs(cudnn, wrap, dtype):
         kernel(W / 2, X)
 
 
+def test_cudnn_attention_with_a_large_bias_and_a_boolean_mask_stays_finite(cudnn):
+    bias = np.where(np.tri(8, k=-1), 0, -1e9).astype(F32)[None, None]
+    mask = (np.arange(8) > 0)[None, None, :, None] & (np.arange(8) < 6)  # Both hide all of row 0.
+    model = lambda **options: lambda w, x: attention(w, x, bias=bias, mask=mask, **options)
+    actual = auto_cast(model(implementation="cudnn"))(W / 2, X)
+    assert np.isfinite(actual).all()
+    assert_close(actual[1:], model()(W / 2, X)[1:])
+
+
 @jax.custom_vjp
 def half_only(x):
     if x.dtype not in (F16, BF16):
@@ -65,9 +81,18 @@ half_only.defvjp(lambda x: (half_only(x), None), lambda _, g: (2 * g,))
 
 
 def test_another_half_only_kernel_gets_half_inputs():
-    fn = lambda kernel: lambda w, x: jax.nn.logsumexp(kernel(x @ w) @ w)
+    fn = lambda kernel: lambda w, x: jnp.square(kernel(x @ w) @ w).sum()
     actual = jax.value_and_grad(auto_cast(fn(half_only)))(W, X)
     assert_close(actual, jax.value_and_grad(fn(lambda h: 2 * h))(W, X))
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+def test_a_half_only_kernel_does_not_get_the_models_constants_rounded(wrap):
+    model = lambda kernel: wrap(lambda x: x - 0.999 * kernel(x) / 2)  # In bfloat16, 0.999 is 1.
+    with pytest.raises(TypeError, match=r"round the function's constants.*wrap that one call"):
+        auto_cast(model(half_only), dtype=BF16)(X)
+    cured = auto_cast(model(amp.auto_cast(half_only)), dtype=BF16)
+    np.testing.assert_allclose(cured(jnp.ones(2)), 0.001, 1e-3)
 
 
 def test_a_half_only_kernel_that_is_out_of_reach_gets_the_remedy():

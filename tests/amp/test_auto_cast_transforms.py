@@ -1,5 +1,7 @@
 """auto_cast around and inside JAX's transformations, control flow and custom derivatives."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -9,11 +11,12 @@ from jax.ad_checkpoint import checkpoint_name
 from jax.experimental import io_callback
 from jax.sharding import AxisType, NamedSharding
 
-from optx.amp import auto_cast
+from optx import amp
 from tests.amp.traced import assert_close, dtypes, find, matmuls, normal, saved_bytes
 
 X, W = normal(8, 4), normal(4, 4, seed=1) / 2
 F16, F32 = "float16", "float32"
+auto_cast = functools.partial(amp.auto_cast, dtype=F16)  # Its narrow range shows the most faults.
 
 
 def mesh(kind=AxisType.Auto):

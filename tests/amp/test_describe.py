@@ -36,7 +36,8 @@ def test_rows_give_the_line_the_dtype_and_the_reason():
         (line(model, 5), "float32", "custom_black_list", 0, {"exp": 1}),
         (line(model, 5), "float32", "black list", 0, {"reduce_sum": 1}),
     ]
-    assert describe(auto_cast(model), X, W).rows[2][1:3] == ("float32", "a constant does not fit")
+    narrow = describe(auto_cast(model, dtype="float16"), X, W)
+    assert narrow.rows[2][1:3] == ("float32", "a constant does not fit")
     assert table.low_share == 0.8
 
 

@@ -19,7 +19,7 @@ from optx.amp._cast.plan import argument, plan
 from optx.amp._cast.policy import FLOAT32, WHITE, Policy, check_level, half_dtype
 from optx.amp._cast.program import Need, Op, Program, castable
 from optx.amp._cast.scopes import mark
-from optx.amp._cast.source import Source, source
+from optx.amp._cast.source import Source, default_dtype, source
 from optx.amp._cast.tracing import Call
 
 P = ParamSpec("P")
@@ -31,7 +31,7 @@ _MIN_FLOAT8_DIM = 1024
 def auto_cast(
     fn: Callable[P, R],
     *,
-    dtype: DTypeLike = jnp.float16,
+    dtype: DTypeLike | None = None,
     level: str = "O1",
     enable: bool = True,
     custom_white_list: OpList = (),
@@ -52,10 +52,12 @@ def auto_cast(
             even with leaves that are not arrays. If it was written for half precision and gets only
             that, whatever it computes in float32 stays in float32.
         dtype: float16, which needs a loss scale to train, bfloat16, or "float8". The last is
-            bfloat16, except that large matmuls run on 8-bit floats. It needs no loss scale.
+            bfloat16, except that large matmuls run on 8-bit floats. It needs no loss scale. By
+            default a call takes float16 if `fn` or an argument holds a float16 array, or if it is
+            inside an `auto_cast` that runs in float16. Any other call takes bfloat16.
         level: The optimization level, as in Paddle and NVIDIA's Apex. At "O1", arithmetic such as
-            an addition takes the widest dtype among its inputs. At "O2" it runs in half precision,
-            and the parameters are usually stored that way too; see `decorate`.
+            an addition takes the widest dtype among its inputs. At "O2" it runs in half precision
+            if an input does, and the parameters are usually stored that way too; see `decorate`.
         enable: If false, `fn` runs as written, even inside another `auto_cast`.
         custom_white_list: More ops to run in half precision: JAX primitives, their names, or the
             names that Paddle or torch gives them.
@@ -69,8 +71,8 @@ def auto_cast(
     Examples:
         >>> x, w = jnp.full((1, 2), 1 / 3), jnp.ones((2, 1))
         >>> y = optx.amp.auto_cast(jnp.matmul)(x, w)
-        >>> y.dtype.name, y.item()  # From operands in float16.
-        ('float32', 0.66650390625)
+        >>> y.dtype.name, y.item()  # From operands in bfloat16.
+        ('float32', 0.66796875)
 
     Reference:
         Micikevicius et al. (2018), https://arxiv.org/abs/1710.03740. The levels and lists follow
@@ -86,14 +88,15 @@ def auto_cast(
     if not isinstance(enable, bool | np.bool_):
         raise ValueError(f"auto_cast: enable must be True or False, got {enable!r}.")
     low, least = _dtypes(dtype, min_float8_dim)
-    policy = Policy(low, level, *resolve(custom_white_list, custom_black_list), least)
+    lists = resolve(custom_white_list, custom_black_list)
 
     @functools.wraps(fn, updated=())
     def cast_fn(*args: P.args, **kwargs: P.kwargs) -> R:
         if not enable:
             with jax.named_scope(mark("disabled")):
                 return fn(*args, **kwargs)
-        found = source(Call(fn, args, kwargs), policy)
+        call = Call(fn, args, kwargs)
+        found = source(call, Policy(low or default_dtype(call), level, *lists, least))
         program, dtypes = _planned(found)
         for message in _warnings(list(_all_ops(program))):
             warnings.warn(message, stacklevel=2)
@@ -105,13 +108,13 @@ def auto_cast(
     return cast_fn
 
 
-def _dtypes(dtype: DTypeLike, min_float8_dim: int) -> tuple[np.dtype, int | None]:
-    """The half-precision dtype, and the least size of a float8 matmul if there are to be any."""
+def _dtypes(dtype: DTypeLike | None, min_float8_dim: int) -> tuple[np.dtype | None, int | None]:
+    """The half-precision dtype if one is given, and the least size of a float8 matmul, if any."""
     least = Check("auto_cast").integer("min_float8_dim", min_float8_dim, 1, _MIN_FLOAT8_DIM)
     if isinstance(dtype, str) and dtype == "float8":
         return np.dtype(jnp.bfloat16), least
     advice = "For 8-bit floats, give the string 'float8'. For float32, use enable=False."
-    low = half_dtype("auto_cast", dtype, advice)
+    low = None if dtype is None else half_dtype("auto_cast", dtype, advice)
     if least != _MIN_FLOAT8_DIM:
         raise ValueError(f"auto_cast: min_float8_dim is for dtype='float8', but dtype is {low}.")
     return low, None
@@ -150,6 +153,7 @@ def _warnings(ops: list[Op]) -> Iterator[str]:
     in_float32 = lambda op: any(castable(atom.aval) is FLOAT32 for atom in op.eqn.invars)
     if len(matmuls) > 1 and all(op.reason == "asked" and in_float32(op) for op in matmuls):
         yield (
-            "auto_cast leaves every matmul in float32, since the function casts its half-precision "
-            "arguments to that. To narrow them all the same, pass custom_white_list=['matmul']."
+            "auto_cast leaves every matmul in float32, since the function casts or promotes its "
+            "half-precision arguments to that. To narrow them all the same, pass "
+            "custom_white_list=['matmul']."
         )

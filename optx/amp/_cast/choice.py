@@ -139,9 +139,9 @@ def _other(op: Op, floats: list[Value], policy: Policy) -> Choice:
         return policy.low, "bias"
     if policy.level == "O1" or widest == policy.low or Need.KEPT in result.needs:
         return widest, "follows"
-    if result.aval.ndim < 2 and all(kind.dtype != policy.low for kind in arrays):
-        # Narrowing a scalar or a vector saves little memory.
-        return widest, "small"
+    if all(kind.dtype != policy.low for kind in arrays):
+        # The inputs are in memory already, so narrowing them would lose digits and save no reads.
+        return widest, "no_half"
     return policy.low, "level"
 
 

@@ -120,7 +120,7 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
         >>> table = optx.amp.describe(optx.amp.auto_cast(loss), jnp.ones((4, 2)), jnp.ones((8, 4)))
         >>> for row in table.rows:
         ...     print(row.dtype, row.why, row.ops)
-        float16 white list, float32 result {'dot_general': 1}
+        bfloat16 white list, float32 result {'dot_general': 1}
         float32 black list {'exp': 1, 'reduce_sum': 1}
         >>> table.low_share
         1.0

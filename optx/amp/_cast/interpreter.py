@@ -17,6 +17,7 @@ from optx.amp._cast.policy import FLOAT32, Policy
 from optx.amp._cast.program import Kind, Need, Op, Program, castable, is_jax_function
 from optx.amp._cast.recompute import Stretch, stretches
 from optx.amp._cast.scopes import mark
+from optx.amp._cast.source import enclosing_dtype
 
 
 class Interpreter:
@@ -48,6 +49,8 @@ class Interpreter:
 
     def _run_checkpointed(self, stretch: Stretch, arrays: Arrays) -> None:
         known = {value: arrays.held[value] for value in stretch.inputs}
+        # The checkpoint stores its inputs, so narrow first those that it would narrow anyway.
+        known |= {value: cast(known[value], self.policy.low) for value in stretch.low_inputs}
         traced = [value for value in known if isinstance(known[value], Tracer)]
         if not traced:  # Then nothing here is being differentiated.
             return self._run_ops(stretch.ops, arrays)
@@ -150,7 +153,8 @@ class Interpreter:
         """
         held = [castable(jax.typeof(x)) for x in inputs]
         kinds = [Kind(dtype, wide=dtype == FLOAT32) for dtype in held]
-        closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
+        with enclosing_dtype(self.policy.low):
+            closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
         policy = self.policy._replace(level="O1", in_rule=True, for_half=False)
         outputs = self.run(plan(closed, kinds, policy, needs), inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs), closed.out_avals

@@ -44,7 +44,7 @@ _FOLDS = {
 _MOST_CONSTANTS = 8
 
 # A result that is float32 for one of these reasons is not marked wide, so later ops may narrow it.
-_NOT_BINDING = names("follows small constant")
+_NOT_BINDING = names("follows no_half constant")
 
 # JAX caches a loop's compiled code by the identity of its body, so eager calls must reuse ours.
 _planned_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 FLOAT32 = np.dtype(np.float32)
-HALVES = (np.dtype(np.float16), np.dtype(jnp.bfloat16))
+HALVES = FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 
 
 def names(text: str) -> frozenset[str]:
@@ -31,7 +31,8 @@ BLACK = names("""
     psum psum_invariant reduce_scatter
 """)
 
-# These run in the widest dtype among their inputs at O1, and in half precision at O2.
+# These run in the widest dtype among their inputs at O1, and in half precision at O2 if one of
+# their inputs is.
 ARITHMETIC = names("add add_any sub mul div neg abs max min clamp select_n tanh erf erfc")
 
 # These run in the widest dtype among their inputs at both levels. They only move, pick or compare
@@ -77,7 +78,7 @@ REASONS = {
     "written": "custom code: as written",
     "product": "a product that is summed",
     "quotient": "divides by an array",
-    "small": "scalars and vectors only",
+    "no_half": "no half-precision input",
     "constant": "constants only",
     "precision": "sets its own precision",
     "outer": "contracts nothing",

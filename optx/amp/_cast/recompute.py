@@ -18,6 +18,7 @@ _CHEAP = (ARITHMETIC | BLACK | EXACT | names("convert_element_type iota and or n
     device_put sharding_constraint reshard top_k name
 """)
 _NONLINEAR = BLACK - names("reduce_sum reduce_window_sum cumsum")
+_LINEAR = names("add add_any sub neg select_n")
 
 
 class Stretch(NamedTuple):
@@ -28,6 +29,7 @@ class Stretch(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     narrowed: list[Value]  # The float32 outputs that a half-precision matmul reads.
+    low_inputs: list[Value]  # The computed inputs that every reader here narrows.
 
 
 def stretches(program: Program) -> Iterator[Stretch]:
@@ -42,13 +44,21 @@ def stretches(program: Program) -> Iterator[Stretch]:
         end += len(ops)
         made = dict.fromkeys(value for op in ops for value in op.outputs)
         read = dict.fromkeys(value for op in ops for value in op.inputs)
+        kept = {value for op in ops for value in op.inputs if not _narrows(op, value)}
         yield Stretch(
             ops,
             recompute=cheap and any(map(_stores_float32, ops)),
             inputs=[value for value in read if value not in made],
             outputs=[value for value in made if last_read.get(value, -1) >= end],
             narrowed=[value for value in made if value in read_low],
+            low_inputs=[value for value in read if value not in made and value not in kept],
         )
+
+
+def _narrows(op: Op, value: Value) -> bool:
+    """Whether `op` narrows a computed input as it is, with no broadcast that comes first."""
+    is_computed = value.kind.origin is None and value.kind.dtype == FLOAT32
+    return op.reason == "level" and is_computed and value.aval.shape == op.outputs[0].aval.shape
 
 
 def _is_cheap(op: Op) -> bool:
@@ -63,5 +73,8 @@ def _stores_float32(op: Op) -> bool:
     """Whether autodiff would store a float32 array for the backward pass of `op`."""
     if op.bodies:
         return any(map(_stores_float32, op.bodies[0].ops))
+    if op.reason == "no_half" and op.outputs[0].aval.ndim > 1:
+        arrays = [value for value in op.inputs if value.kind.constant is None]
+        return len(arrays) > 1 if op.name in ("mul", "div") else op.name not in _LINEAR
     nonlinear = op.name in _NONLINEAR or (op.name == "mul" and op.reason == "black")
     return nonlinear and op.dtype == FLOAT32 and op.inputs[0].aval.ndim > 0

@@ -39,7 +39,7 @@ def full_precision() -> Generator[None]:
         ...     with optx.amp.full_precision():
         ...         return q @ k.T
         >>> q = jnp.full((1, 4), 200.0)  # 160000 is beyond float16.
-        >>> optx.amp.auto_cast(scores)(q, q).item()
+        >>> optx.amp.auto_cast(scores, dtype="float16")(q, q).item()
         160000.0
     """
     with jax.named_scope(mark("full_precision")):

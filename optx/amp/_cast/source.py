@@ -17,15 +17,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.jaxprs import AnyJaxpr
-from optx.amp._cast.policy import FLOAT32, HALVES, Policy
+from optx.amp._cast.policy import BFLOAT16, FLOAT16, FLOAT32, HALVES, Policy
 from optx.amp._cast.tracing import Call, Traced, is_float, trace
-from optx.amp._cast.written import has_kernel, is_for_half, same_ops
+from optx.amp._cast.written import has_half_constant, has_kernel, is_for_half, same_ops
 
 # A function that does not take some dtype says so with one of these.
 _REFUSALS = TypeError, ValueError, AssertionError, NotImplementedError
 
-# This is part of the key of JAX's caches, so that a trace that casts cuDNN's inputs stays apart.
-_cudnn_dtype = jax.make_user_context(default_value=None)
+# The half-precision dtype of the `auto_cast` that is tracing its function, if any. It is part of
+# the key of JAX's caches, so a trace that depends on it is never reused under another dtype.
+enclosing_dtype = jax.make_user_context(default_value=None)
 _replacing = threading.RLock()
 
 
@@ -37,22 +38,39 @@ class Source(NamedTuple):
     policy: Policy
 
 
+def default_dtype(call: Call) -> np.dtype:
+    """float16 if the call holds it already, and else bfloat16, which needs no loss scale."""
+    arrays = (
+        x for x in jax.tree.leaves(call) if isinstance(x, jax.Array | np.ndarray | np.generic)
+    )
+    # An enclosing `auto_cast` shows its float16 values to this one as float32, so ask it too.
+    dtypes = {enclosing_dtype.value, *(x.dtype for x in arrays)}
+    return FLOAT16 if FLOAT16 in dtypes else BFLOAT16
+
+
 def source(call: Call, policy: Policy) -> Source:
+    with enclosing_dtype(policy.low):
+        return _source(call, policy)
+
+
+def _source(call: Call, policy: Policy) -> Source:
     dtypes = {jax.typeof(x).dtype for x in jax.tree.leaves(call) if is_float(x)}
     has_half = not dtypes.isdisjoint(HALVES)
     all_half = has_half and FLOAT32 not in dtypes
     knowing = lambda own: policy._replace(for_half=all_half and is_for_half(own.jaxpr))
     try:
-        wide = _in_float32(call, policy.low)
+        wide = _in_float32(call)
     except _REFUSALS as error:
         if has_half and (own := _attempt(call)):
             return Source(own, own.jaxpr, knowing(own))
-        if FLOAT32 in dtypes and (narrow := _attempt(call, policy.low)):
+        narrow = _attempt(call, policy.low) if FLOAT32 in dtypes else None
+        if narrow and not has_half_constant(narrow.jaxpr):
             return Source(narrow, None, policy._replace(narrowed=True))
-        if any(word in str(error) for word in ("fp16", "float16")):
+        if narrow or any(word in str(error) for word in ("fp16", "float16")):
             error.add_note(
-                "If a kernel takes only half precision, wrap that one call in an auto_cast of its "
-                "own, and pass it its arrays as arguments."
+                "auto_cast traces in float32, so as not to round the function's constants. If a "
+                "kernel takes only half precision, wrap that one call in an auto_cast of its own "
+                "and pass it its arrays as arguments, or cast those arrays with astype."
             )
         raise
     needs_own_dtypes = has_half and any(map(has_kernel, wide.jaxpr.eqns))
@@ -64,12 +82,12 @@ def source(call: Call, policy: Policy) -> Source:
     return Source(wide if same_ops(wide.jaxpr, own.jaxpr) else own, own.jaxpr, policy)
 
 
-def _in_float32(call: Call, low: np.dtype) -> Traced:
+def _in_float32(call: Call) -> Traced:
     try:
         return trace(call, FLOAT32)
     except NotImplementedError:  # This is how cuDNN's attention refuses float32.
         pass
-    with _casting_for_cudnn(low):
+    with _casting_for_cudnn():
         return trace(call, FLOAT32)
 
 
@@ -81,13 +99,13 @@ def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
 
 
 @contextlib.contextmanager
-def _casting_for_cudnn(low: np.dtype) -> Generator[None]:
-    """Make `jax.nn.dot_product_attention` cast its inputs to `low` when it uses cuDNN.
+def _casting_for_cudnn() -> Generator[None]:
+    """Make `jax.nn.dot_product_attention` cast its inputs to half precision when it uses cuDNN.
 
     It checks their dtype in Python, before any op is traced, so only a replacement can step in.
-    Other threads see no difference, because the dtype is local to this one.
+    A thread outside `auto_cast` sees no difference, because `enclosing_dtype` is None there.
     """
-    with _replacing, _cudnn_dtype(low):
+    with _replacing:
         original = jax.nn.dot_product_attention
         jax.nn.dot_product_attention = functools.partial(_attention, original)
         try:
@@ -105,10 +123,12 @@ def _attention(
     *rest: Any,
     **options: Any,
 ) -> Any:
-    low = _cudnn_dtype.value
+    low = enclosing_dtype.value
     if low is None or options.get("implementation") != "cudnn" or query.dtype != FLOAT32:
         return original(query, key, value, bias, *rest, **options)
-    if bias is not None:  # A mask of -1e9 must stay finite, or a fully masked row would be NaN.
-        bias = jnp.maximum(bias, -float(jnp.finfo(low).max)).astype(low)
+    if bias is not None:
+        # A bias of -1e9 must stay finite, or a fully masked row would be NaN. The bound leaves
+        # room for the -32768 that JAX adds in float16 where a boolean mask is false.
+        bias = jnp.maximum(bias, -float(jnp.finfo(low).max) / 4).astype(low)
     result = original(*(x.astype(low) for x in (query, key, value)), bias, *rest, **options)
     return jax.tree.map(lambda y: y.astype(FLOAT32), result)

@@ -13,7 +13,7 @@ from jax.core import Tracer
 from jax.extend.core import JaxprEqn
 
 from optx._base.jaxprs import AnyJaxpr, opened
-from optx.amp._cast.bodies import ENTERED, all_equations, bodies_of
+from optx.amp._cast.bodies import CUSTOM_RULES, ENTERED, all_equations, bodies_of
 from optx.amp._cast.policy import FLOAT32, HALVES, KERNELS, WHITE, names
 from optx.amp._cast.program import Op, Program, Value, castable, flatten
 
@@ -47,8 +47,8 @@ def same_ops(wide: AnyJaxpr, written: AnyJaxpr) -> bool:
 def is_for_half(written: AnyJaxpr) -> bool:
     """Whether a function that was given only half precision was also written for it.
 
-    A float32 model with half-precision parameters was not. All its matmuls read float32, and its
-    values are widened only by type promotion, in JAX's arithmetic or in Flax's layers.
+    It was not if all its matmuls read float32 and it widens nothing. A trace does not tell type
+    promotion from a cast that the author wrote, so both count as asking for float32.
     """
     equations = [inner for eqn in opened(written).eqns for inner in all_equations(eqn)]
     matmuls = [eqn for eqn in equations if eqn.primitive.name in WHITE]
@@ -57,14 +57,19 @@ def is_for_half(written: AnyJaxpr) -> bool:
 
 
 def _widens(eqn: JaxprEqn) -> bool:
-    """Whether an equation is a cast from half precision to float32 that its author spelled out."""
-    if eqn.primitive.name != "convert_element_type" or castable(eqn.invars[0].aval) not in HALVES:
-        return False
-    # Only the traceback tells the two apart. A cast inside one of JAX's jitted operators has that
-    # of the operator's call, which does not reach `convert_element_type`.
-    calls = [frame.function_name for frame in getattr(eqn.source_info.traceback, "frames", ())]
-    is_direct = any(call.endswith("convert_element_type") for call in calls)
-    return has_float32(eqn) and is_direct and not any(c.startswith("promote_") for c in calls)
+    """Whether an equation is a cast from half precision to float32."""
+    is_cast = eqn.primitive.name == "convert_element_type"
+    return is_cast and castable(eqn.invars[0].aval) in HALVES and has_float32(eqn)
+
+
+def has_half_constant(jaxpr: AnyJaxpr) -> bool:
+    """Whether tracing may have rounded a constant, outside of kernels and custom rules."""
+    program = flatten(jaxpr)
+    calls = (op.eqn for op in program.ops if op.name in ENTERED - CUSTOM_RULES)
+    found = any(
+        castable(value.aval) in HALVES and not value.aval.ndim for value in program.constants
+    )
+    return found or any(has_half_constant(body) for eqn in calls for body in bodies_of(eqn))
 
 
 def pair(program: Program, written: AnyJaxpr) -> None:
