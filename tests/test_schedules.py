@@ -26,3 +26,11 @@ def test_warmup_cosine_agrees_with_optax(warmup, end):
     counts = np.array([*range(60), 2**31 - 1], np.int32)
     theirs = optax.warmup_cosine_decay_schedule(0, 0.5, warmup, 50, end)
     assert_close(jax.jit(optx.warmup_cosine(0.5, warmup, 50, end))(counts), theirs(counts))
+
+
+@pytest.mark.parametrize(("warmup", "first"), [(0, 0.5), (1, 0), (10, 0)])
+def test_warmup_cosine_is_zero_before_it_starts(warmup, first):
+    schedule = optx.warmup_cosine(0.5, warmup, 50, end=0.1)
+    rates = jax.jit(schedule)(np.array([-(2**31), -500, -1, 0], np.int32))
+    assert [*rates.tolist(), schedule(-0.5)] == [0, 0, 0, first, 0]
+    assert not np.signbit(rates).any()

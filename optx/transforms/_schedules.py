@@ -45,6 +45,8 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[Scalar]) -> S
 def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar = 0.0) -> Schedule:
     """Rise in a line from 0 to `peak`, fall along half a cosine to `end`, and stay there.
 
+    At a negative count the rate is 0, so `schedule(count - 500)` starts 500 updates late.
+
     Args:
         peak: The learning rate at count `warmup_steps`.
         warmup_steps: The length of the rise. With 0 the first update runs at `peak`.
@@ -70,6 +72,6 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
         left = jnp.clip((total - t) / (total - warmup), 0, 1)
         # Write (1 + cos) / 2 as a squared sine, which keeps its precision as it nears zero.
         falling = bottom + (top - bottom) * jnp.square(jnp.sin(jnp.pi / 2 * left))
-        return jnp.where(t < warmup, top * t / max(warmup, 1), falling)
+        return jnp.where(t < warmup, top * jnp.maximum(t, 0) / max(warmup, 1), falling)
 
     return schedule
