@@ -1,4 +1,4 @@
-"""Loss spikes: a small language model with 1% of its batches corrupted, with and without a gate."""
+"""Loss spikes: what the gate saves a language model on corrupted text, and its false alarms."""
 
 import jax
 import numpy as np
@@ -100,5 +100,46 @@ def quality():
         print_table(f"{title}, {STEPS} steps", header, rows)
 
 
+def noise(rng, shape, spread=0.1):
+    return np.exp(spread * rng.standard_normal(shape))
+
+
+# Each gives gradient norms without a spike, for an array of step numbers with a row for each run.
+CLEAN = {
+    "Normal, 10%": lambda rng, t: rng.normal(1, 0.1, t.shape),
+    "Size of one normal number": lambda rng, t: abs(rng.standard_normal(t.shape)),
+    "Exponential": lambda rng, t: rng.exponential(size=t.shape),
+    "Log-normal, sigma 0.5": lambda rng, t: noise(rng, t.shape, 0.5),
+    "Student's t, 5 degrees, 10%": lambda rng, t: abs(1 + 0.1 * rng.standard_t(5, t.shape)),
+    "Falling as 1 / step": lambda rng, t: (1 + 50 / (t + 1)) * noise(rng, t.shape),
+    "Rising from 0 for 100 steps": lambda rng, t: np.minimum(t + 1, 100) * noise(rng, t.shape),
+    "Rising as a square": lambda rng, t: (1 + np.minimum(t / 30, 3) ** 2) * noise(rng, t.shape),
+    "Log-normal, sigma 1": lambda rng, t: noise(rng, t.shape, 1.0),
+}
+
+
+def clean_vetoes(runs, steps):
+    """For each shape of `CLEAN`, which steps of which runs `skip_spikes()` vetoes."""
+    tx = optx.chain(optx.skip_spikes())
+
+    def body(state, norm):
+        _, state = tx.update(norm, state)
+        return state, ~optx.report(state).finite
+
+    vetoes = jax.jit(jax.vmap(lambda norms: jax.lax.scan(body, tx.init(0.0), norms)[1]))
+    rng, t = np.random.default_rng(0), np.broadcast_to(np.arange(steps), (runs, steps))
+    return {name: np.asarray(vetoes(np.float32(draw(rng, t)))) for name, draw in CLEAN.items()}
+
+
+def false_alarms():
+    lengths = 20, 64, 200, 1000
+    rows = [
+        (name, *(f"{vetoed[:, :n].mean():.3%}" for n in lengths))
+        for name, vetoed in clean_vetoes(500, max(lengths)).items()
+    ]
+    header = "Norms", *(f"First {n} steps" for n in lengths)
+    print_table("Share of clean steps vetoed, over 500 runs", header, rows)
+
+
 if __name__ == "__main__":
-    main(__doc__, [quality])
+    main(__doc__, [quality, false_alarms])

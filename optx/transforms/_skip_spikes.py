@@ -19,6 +19,9 @@ from optx._core.record import Fault, SkipRecord
 # A value within this share of the mean is never a spike. Without such a margin, a run of equal
 # values would have a deviation of 0, and the slightest rise after it would be vetoed.
 _MARGIN = 0.01
+# The gate takes the first `_UNJUDGED` values as they come. Until it knows `_ENOUGH` values, their
+# deviation may be far too low by chance, so it widens the limit. Half a window caps both numbers.
+_UNJUDGED, _ENOUGH = 9, 64
 
 
 class _Finding(enum.IntEnum):
@@ -33,7 +36,9 @@ class _Finding(enum.IntEnum):
 class SpikeState(NamedTuple):
     # A ring buffer of the values of the steps that were taken. Its one key is `on`, for `explain`.
     history: dict[str, jax.Array]
-    written: jax.Array  # Values since the last fresh start, less whole laps after the first.
+    # How many values the window has received since it was last emptied. From `2 * window` on, this
+    # stays below `3 * window`, so it cannot overflow.
+    written: jax.Array
     streak: jax.Array  # Spikes since the last step that was taken.
     finding: jax.Array  # A `_Finding`, of the latest step that any gate vetoed.
     spike: jax.Array  # Of the latest spike: its value, and the mean, deviation and limit then.
@@ -49,9 +54,10 @@ def skip_spikes(
     """A gate that skips a step if its gradient norm, or its loss, is far above the recent ones.
 
     It vetoes a value that is more than `threshold` standard deviations above the mean of the last
-    `window` values, once half a window is known. Only steps that were taken count among those, so a
-    large spike hides no smaller one. A value within 1% of the mean is never a spike, and one that
-    is not finite is always vetoed. Put it at the head of the outermost chain, after any loss scale.
+    `window` values. Only steps that were taken count among those, so a large spike hides no smaller
+    one. It judges from the tenth step on, at first by a wider limit, and leaves out any spikes that
+    it finds among the first nine. A value within 1% of the mean is never a spike, and one that is
+    not finite is always vetoed. Put it at the head of the outermost chain, after any loss scale.
 
     Args:
         on: "grad_norm" for the unscaled global norm, or the name of a scalar extra argument of
@@ -91,6 +97,7 @@ class _SkipSpikes(Gate):
     def __init__(self, on: str, threshold: Scalar, window: int, max_consecutive: int) -> None:
         self.on, self.reads = on, () if on == "grad_norm" else (on,)
         self.threshold, self.window, self.max_consecutive = threshold, window, max_consecutive
+        self.unjudged, self.enough = (min(n, (window + 1) // 2) for n in (_UNJUDGED, _ENOUGH))
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> SpikeState:
         zeros = lambda length: jnp.zeros(length, scalar_dtype(params))
@@ -112,19 +119,32 @@ class _SkipSpikes(Gate):
     def _figures(self, state: SpikeState, evidence: Evidence) -> tuple[jax.Array, ...]:
         """This step's value, and the mean, standard deviation and limit that it is judged by."""
         value = jax.lax.stop_gradient(evidence.measured.get(self.on, evidence.norm))
-        known = jnp.arange(self.window, dtype=jnp.int32) < state.written
-        values = jnp.where(known, jax.lax.stop_gradient(state.history[self.on]), 0)
-        # Work in units of the largest value, so that no square overflows or underflows.
-        unit = jnp.clip(jnp.abs(values).max(), 2.0**-100, 2.0**100)
-        values, count = values / unit, cast(jnp.clip(state.written, 1, self.window), values.dtype)
-        mean = values.sum() / count
-        deviation = jnp.sqrt(jnp.where(known, jnp.square(values - mean), 0).sum() / count)
-        room = jnp.maximum(cast(self.threshold, mean.dtype) * deviation, _MARGIN * jnp.abs(mean))
-        return value, unit * mean, unit * deviation, unit * (mean + room)
+        history = jax.lax.stop_gradient(state.history[self.on])
+        slots = jnp.arange(self.window, dtype=jnp.int32)
+        known = slots < state.written
+        early = known & (slots < self.unjudged) & (state.written <= slots + self.window)
+        # Two values with the same count, mean and deviation stand in for all the judged ones.
+        count, mean, deviation = _moments(history, cast(known & ~early, history.dtype))
+        firsts, early = history[: self.unjudged], early[: self.unjudged]
+        values = jnp.append(firsts, jnp.stack([mean - deviation, mean + deviation]))
+
+        # Any early value may be a spike. So each is the cut of one row, which leaves out the early
+        # values that are as large. The first row has no cut.
+        cuts = jnp.append(jnp.inf, jnp.where(early, firsts, jnp.inf))
+        below = cast(early[None] & (firsts[None] < cuts[:, None]), history.dtype)
+        weights = jnp.hstack([below, jnp.full((len(cuts), 2), count / 2)])
+        count, mean, deviation = _moments(values[None], weights)
+        enough = jnp.where(cuts < jnp.inf, _ENOUGH, self.enough)
+        doubt = jnp.sqrt(jnp.maximum(enough / jnp.maximum(count, 1), 1))
+        room = doubt * cast(self.threshold, mean.dtype) * deviation
+        limit = mean + jnp.maximum(room, (_MARGIN + (doubt - 1)) * jnp.abs(mean))
+        # Take the lowest cut that is a spike to a majority of all values, or else the first row.
+        row = jnp.argmin(jnp.where((cuts > limit) & (2 * count > count[0]), cuts, jnp.inf))
+        return value, mean[row], deviation[row], limit[row]
 
     def judge(self, state: SpikeState, evidence: Evidence) -> jax.Array:
         value, _, _, limit = self._figures(state, evidence)
-        is_ready = state.written >= (self.window + 1) // 2
+        is_ready = state.written >= self.unjudged
         return evidence.vetoed_if(~jnp.isfinite(value) | (is_ready & (value > limit)))
 
     def advance(
@@ -135,7 +155,7 @@ class _SkipSpikes(Gate):
         written = state.written + 1
         taken = state._replace(
             history={self.on: jnp.where(slot, value, state.history[self.on])},
-            written=jnp.where(written - self.window == self.window, self.window, written),
+            written=jnp.where(written // 3 == self.window, written - self.window, written),
             streak=zero_count(),
         )
 
@@ -150,7 +170,21 @@ class _SkipSpikes(Gate):
             finding=cast(jnp.where(objects, finding, _Finding.NOTHING.value), jnp.int8),
             spike=jnp.where(is_spike, jnp.stack(figures), state.spike),
         )
-        return keep(final == 0, taken, keep(final == Fault.VETO.value, vetoed, state))
+        # A step without any gradient, such as an empty micro-batch, says nothing about the level.
+        counts = (final == 0) & ((value != 0) | (evidence.norm != 0))
+        return keep(counts, taken, keep(final == Fault.VETO.value, vetoed, state))
+
+
+def _moments(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """The total weight, the mean and the standard deviation, along the last axis."""
+    values, count = jnp.where(weights > 0, values, 0), weights.sum(-1)
+    average = lambda x: (weights * x).sum(-1) / jnp.maximum(count, 1)
+    # Work in units of the largest value, so that no square overflows or underflows. A fixed unit
+    # does for the mean, which a GPU can then compute in the same kernel as the largest value.
+    mean = 2.0**24 * average(values * 2.0**-24)
+    unit = jnp.clip(jnp.abs(values).max(-1), 2.0**-100, 2.0**100)
+    squares = jnp.square(values / unit[..., None] - (mean / unit)[..., None])
+    return count, mean, unit * jnp.sqrt(average(squares))
 
 
 @diagnose.register

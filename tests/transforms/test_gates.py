@@ -13,6 +13,7 @@ import pytest
 from flax import serialization
 
 import optx
+from benchmarks.spikes import clean_vetoes
 from optx import amp, chain, skip_if, skip_spikes
 from tests import workers
 from tests.helpers import assert_close, assert_same_bits, first_update, run, stateless, step_fn
@@ -44,14 +45,25 @@ def skips(tx, norms, state=None, **extra):
 
 def reference(values, threshold, window, max_consecutive):
     """The rule as the manual words it, on a Python list."""
-    taken, streak, skipped = [], 0, []
+
+    def limit(known, enough):
+        doubt, mean = max(enough / len(known), 1) ** 0.5, statistics.fmean(known)
+        return mean + max(doubt * threshold * np.std(known), (doubt - 0.99) * abs(mean))
+
+    def current_limit():
+        recent, early = taken[-window:], taken[max(len(taken) - window, 0) : unjudged]
+        for cut in sorted(early):
+            others = [x for x in early if x < cut] + recent[len(early) :]
+            if 2 * len(others) > len(recent) and cut > limit(others, 64):
+                return limit(others, 64)
+        return limit(recent, min(half, 64))
+
+    half = (window + 1) // 2
+    taken, streak, skipped, unjudged = [], 0, [], min(half, 9)
     for i, value in enumerate(values):
-        recent = taken[-window:]
         if not np.isfinite(value):
             skipped.append(i)
-        elif 2 * len(recent) >= window and value - statistics.fmean(recent) > max(
-            threshold * statistics.pstdev(recent), abs(statistics.fmean(recent)) / 100
-        ):
+        elif len(taken) >= unjudged and value > current_limit():
             skipped.append(i)
             streak += 1
             if streak == max_consecutive:
@@ -96,6 +108,39 @@ class TestSkipSpikes:
         tx = chain(skip_spikes(window=window), SGD)
         assert skips(tx, [*USUAL[:3], 50]) == []
         assert skips(tx, [*USUAL[:4], 50]) == [4]
+
+    @pytest.mark.parametrize("window", [18, 128, 1000])
+    def test_it_judges_from_the_tenth_step(self, window):
+        tx = chain(skip_spikes(window=window), SGD)
+        assert skips(tx, [*USUAL[:8], 4, 1]) == []
+        assert skips(tx, [*USUAL[:9], 4]) == [9]
+
+    @pytest.mark.parametrize("gave_in", [False, True])
+    @pytest.mark.parametrize(
+        "early",
+        [
+            {},
+            {3: 1e6},
+            {0: 1e12},
+            {8: 30},
+            {0: 1e6, 1: 1e6, 2: 1e6, 3: 1e6},
+            {1: 1e2, 4: 1e8, 7: 1e4},
+        ],
+        ids=str,
+    )
+    def test_early_spikes_hide_no_later_one(self, early, gave_in):
+        later = {9: 20, 40: 1e6, 60: 3, 131: 2.5, 150: 1e4}
+        norms = [(early | later).get(i, x) for i, x in enumerate(USUAL)]
+        state, _ = feed(SCALED, np.float32([1e-3] * 184 + [1] * 16))
+        assert skips(SCALED, norms, state if gave_in else None) == list(later)
+
+    def test_early_spikes_that_are_the_majority_hide_none_once_they_are_outnumbered(self):
+        assert skips(SCALED, [*[1e6] * 7, *USUAL[:8], 50, *USUAL[:184]]) == [15]
+
+    def test_it_vetoes_few_clean_steps_of_short_runs(self):
+        vetoes = clean_vetoes(100, 100)
+        del vetoes["Log-normal, sigma 1"]  # Its largest values are spikes by any usual measure.
+        assert {name: v.mean() for name, v in vetoes.items() if v.mean() > 0.002} == {}
 
     def test_it_guards_a_new_level_once_it_has_learnt_that(self):
         norms = [*USUAL, *(100 * x for x in USUAL[:80]), 500]
@@ -200,6 +245,12 @@ class TestTogether:
         tx = chain(skip_spikes(window=4), optx.accumulate(SGD, 4))
         params, state = run(tx, 0.0, [1.0, 2.0, 90.0, 3.0, 2.0])
         assert (params, *optx.report(state)[:2]) == (-2, 4, 1)
+
+    @pytest.mark.parametrize("on", ["grad_norm", "loss"])
+    def test_an_empty_micro_batch_stays_out_of_the_window(self, on):
+        tx = chain(skip_spikes(on=on, max_consecutive=2), optx.accumulate(SGD, 4))
+        norms = np.ravel([(x, 0) for x in [*USUAL[:70], 3, 3, 3]])
+        assert skips(tx, norms, loss=norms, batch_weight=norms > 0) == [140, 142]
 
     def test_a_bad_weight_outranks_a_veto(self):
         tx = chain(skip_spikes(window=4), optx.accumulate(SGD, 4))
