@@ -13,6 +13,7 @@ NAMES = [
     "any_optimizer",
     "spread",
     "spikes",
+    "loss_scale",
     "gpu",
     "import_time",
     "soak",

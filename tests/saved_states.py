@@ -49,6 +49,8 @@ FORMATS = {
     "int8_in_one_box": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "int8_in_two_boxes": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "gates": (optx.chain(SCALE, *GATES, optx.sgd(RATE)), jnp.float32, 4),
+    # It is saved in the middle of a rebound.
+    "rebound": (optx.chain(amp.dynamic_loss_scale(64), optx.sgd(RATE)), jnp.float32, 4),
     "compact": (
         optx.compact(optx.adam(RATE), mu="bfloat16", nu="int8"),
         jnp.float32,
@@ -116,6 +118,9 @@ def save(name):
     carry, step = trainer(name)
     for seed in (2, 3, 4, *[np.nan] * (hasattr(carry[1], "record") or name == "local_steps")):
         carry = step(*carry, seed)
+    if name == "rebound":
+        for seed in (np.nan, np.nan, np.nan, 6):
+            carry = step(*carry, seed)
     if name == "gates":
         spike = jax.tree.map(lambda p: jnp.full_like(p, 640), carry[0])
         carry = carry[0], FORMATS[name][0].update(spike, carry[1], limit=2.0)[1]
@@ -124,10 +129,8 @@ def save(name):
     (FOLDER / f"{name}.pickle").write_bytes(
         pickle.dumps((saved, jax.device_get(step(*carry, 5)[0])), 4)
     )
-    if name == "nadam":
-        (FOLDER / "loss_scale.json").write_text(
-            json.dumps(amp.state_dict(carry[1]), indent=1) + "\n"
-        )
+    if file := {"nadam": "loss_scale.json", "rebound": "rebound.json"}.get(name):
+        (FOLDER / file).write_text(json.dumps(amp.state_dict(carry[1]), indent=1) + "\n")
 
 
 if __name__ == "__main__":

@@ -39,7 +39,7 @@ def test_a_changing_loss_scale_and_a_skip_leave_the_trajectory_alone(scaled):
     params, state = train(step, zeros(), init(zeros()), [*history[:4], bad, *history[4:]])
     means, _ = simulate(history, **SETTINGS)
     assert_close(params, jax.tree.map(lambda *steps: -0.5 * sum(steps), *means), atol=1e-5)
-    assert (optx.report(state).skipped, optx.report(state).loss_scale) == (1, 32)
+    assert (optx.report(state).skipped, optx.report(state).loss_scale) == (1, 64)
 
 
 def test_a_restored_run_has_the_same_bits(scaled):

@@ -98,7 +98,7 @@ def test_optimizer(name):
 
 
 def scale_history(finite, **settings):
-    tx = optx.chain(amp.dynamic_loss_scale(**settings))
+    tx = optx.chain(amp.dynamic_loss_scale(**settings, rebound=False))
 
     def body(state, good):
         _, state = tx.update(jnp.where(good, 0.0, jnp.inf), state)
@@ -128,7 +128,7 @@ def test_loss_scale(name):
 def test_a_peers_state_dict_continues_its_run(peer):
     saved = json.loads((DATA / "scaler_state_dicts.json").read_text())[peer]
     data, done = np.load(DATA / f"{saved['case']}.npz"), saved["after_steps"]
-    tx = optx.chain(amp.dynamic_loss_scale())
+    tx = optx.chain(amp.dynamic_loss_scale(rebound=False))
     state = amp.load_state_dict(tx.init(0.0), saved["state_dict"])
     if peer == "paddle":
         assert amp.state_dict(state) == saved["state_dict"]

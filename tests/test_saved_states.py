@@ -112,6 +112,16 @@ def test_a_saved_loss_scale_dict():
     assert loaded.loss_scale.bad_steps == 1
 
 
+def test_a_saved_rebound_goes_on():
+    (fresh, step), ((params, state), _) = trainer("rebound"), opened("rebound")
+    loaded = amp.load_state_dict(fresh[1], json.loads((FOLDER / "rebound.json").read_text()))
+    assert_same_bits(loaded.loss_scale, state.loss_scale)
+    assert optx.report(state).loss_scale == 8
+    for seed in range(5):
+        params, state = step(params, state, seed)
+    assert optx.report(state).loss_scale == 32
+
+
 def test_a_new_pickle_names_no_private_module():
     params = catalog.mixed_tree()
     states = [jax.eval_shape(optx.chain(tx).init, params) for tx in catalog.TRANSFORMS.values()]

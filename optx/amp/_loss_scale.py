@@ -1,5 +1,6 @@
 """Loss scales: the gate that unscales the gradients, and adapts the scale to overflows."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -7,9 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import Check, Range
-from optx._base.numerics import cast, increment, keep, scalar_dtype
+from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype
 from optx._base.state_classes import state_class
-from optx._base.trees import Tree
+from optx._base.trees import Tree, is_trainable
 from optx._core.entry import transformation
 from optx._core.gate import Diagnosis, Evidence, LossScaleGate, diagnose, is_stuck
 from optx._core.protocol import Flow, GradientTransformation
@@ -20,6 +21,16 @@ SCALE = Range("in [2**-126, 2**126]", lambda x: 2.0**-126 <= x <= 2.0**126)
 GROWTH = Range("finite and > 1", lambda x: 1 < x < 2.0**127 and np.float32(x) > 1)
 BACKOFF = Range("in (0, 1)", lambda x: 0 < x < 1 and np.float32(x) < 1)
 
+# The rebound's debt says how far the scale is below where it should return to, in eighths of a
+# doubling. Scattered overflows start a rebound at a larger debt than those that come in a row. That
+# lets the scale sink far enough for real overflows to stop, which bad batches do not.
+_DOUBLING, _DEBT_IN_A_ROW, _DEBT_SCATTERED, _MAX_DEBT = 8, 18, 39, 2**11 - 1
+# While less than a doubling is owed, an overflow within `_SOON` good steps of the last is taken to
+# be real, and adds no debt. After `_CALM` good steps in a row, the scale is taken to be right.
+_SOON, _CALM = 32, 1000
+_TRIES = 2  # A rebound survives one overflow, since that may be one more bad batch.
+MEMORIES, _COUNTS = 4 * (_MAX_DEBT + 1), 2**18  # Their product fits an int32.
+
 
 @state_class()
 class LossScaleState(NamedTuple):
@@ -28,7 +39,8 @@ class LossScaleState(NamedTuple):
     Attributes:
         scale: What the next loss is multiplied by.
         good_steps: Good steps since the last overflow or growth.
-        bad_steps: Overflows since the last good step or backoff.
+        bad_steps: Overflows since the last good step or backoff. While the rebound has something to
+            remember, this is negative and holds that too. `state_dict` gives the plain count.
         dynamic: False for a static scale, which never moves.
 
     The other fields are the arguments of `dynamic_loss_scale`.
@@ -46,6 +58,17 @@ class LossScaleState(NamedTuple):
     dynamic: jax.Array
 
 
+def unpacked(bad_steps: Any) -> tuple[jax.Array, jax.Array]:
+    """The count of overflows, and the rebound's memory, which is `4 * debt + tries`."""
+    memory, count = jnp.divmod(jnp.maximum(-bad_steps, 0), _COUNTS)
+    return jnp.maximum(count, bad_steps), memory
+
+
+def packed(count: Any, memory: Any) -> jax.Array:
+    """Both as one `bad_steps`. The state cannot gain a field, or old checkpoints would not open."""
+    return jnp.where((memory > 0) & (count < _COUNTS), -(memory * _COUNTS + count), count)
+
+
 def dynamic_loss_scale(
     init_scale: float = 2.0**16,
     *,
@@ -55,6 +78,7 @@ def dynamic_loss_scale(
     backoff_interval: int = 1,
     min_scale: float = 1.0,
     max_scale: float = 2.0**24,
+    rebound: bool = True,
 ) -> GradientTransformation:
     """The first stage of a chain: unscale the gradients, and adapt the scale to overflows.
 
@@ -70,6 +94,10 @@ def dynamic_loss_scale(
         backoff_interval: See `backoff_factor`. Every bad step is skipped, whatever this is.
         min_scale: Backoff stops here. At least 2**-126.
         max_scale: Growth that would pass this keeps the scale instead. At most 2**126.
+        rebound: Win back what bad batches cost the scale. If overflows go on although the scale
+            falls, it climbs back within a few good steps, unless it overflows twice on the way. A
+            step whose `loss=`, an optional argument of `update`, is not finite is no overflow.
+            False is the rule of Paddle and torch, bit for bit, and ignores `loss`.
 
     Examples:
         >>> tx = optx.chain(optx.amp.dynamic_loss_scale(1024), optx.sgd(1.0))
@@ -92,7 +120,8 @@ def dynamic_loss_scale(
         check.integer("growth_interval", growth_interval, 1, 2000),
         check.integer("backoff_interval", backoff_interval, 1, 1),
     )
-    return transformation(_LossScale(check.call, (scale, 0, 0, *settings, low, high, True)))
+    fields = (scale, 0, 0, *settings, low, high, True)
+    return transformation(_LossScale(check.call, fields, check.flag("rebound", rebound)))
 
 
 def static_loss_scale(scale: float) -> GradientTransformation:
@@ -114,8 +143,9 @@ def inverse(state: LossScaleState, tree: Tree) -> jax.Array:
 
 
 class _LossScale(LossScaleGate):
-    def __init__(self, name: str, fields: tuple[Any, ...]) -> None:
+    def __init__(self, name: str, fields: tuple[Any, ...], rebound: bool = True) -> None:
         self.name, self.start = name, LossScaleState(*fields)
+        self.rebound, self.reads = rebound, ("loss",) if rebound and self.start.dynamic else ()
 
     def first_state(self) -> LossScaleState:
         dtypes = {float: jnp.float32, int: jnp.int32, bool: jnp.bool}
@@ -124,24 +154,61 @@ class _LossScale(LossScaleGate):
     def unscale(self, grads: Tree, state: LossScaleState) -> Flow:
         return Flow(grads, inverse(state, grads))
 
+    def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
+        losses = filter(is_trainable, jax.tree.leaves([extra.get(name) for name in self.reads]))
+        finite = all_of(*(jnp.isfinite(loss).all() for loss in losses))
+        return {} if finite is None else {"bad_loss": ~finite}
+
     def advance(
         self, state: LossScaleState, evidence: Evidence, own: jax.Array, final: jax.Array
     ) -> LossScaleState:
         ok, overflowed = final == 0, (final == Fault.OVERFLOW.value) | (final == Fault.NAN.value)
-        good = jnp.where(ok, increment(state.good_steps), 0)
-        bad = jnp.where(ok, 0, increment(state.bad_steps))
-        grow, shrink = good >= state.growth_interval, bad >= state.backoff_interval
+        bad, memory = unpacked(state.bad_steps)
+        good, bad = jnp.where(ok, increment(state.good_steps), 0), jnp.where(ok, 0, increment(bad))
+        climbing = self.rebound and memory % 4 > 0
+        grow = (good >= state.growth_interval) & jnp.logical_not(climbing)
+        shrink = bad >= state.backoff_interval
         grown = state.scale * state.growth_factor
         shrunk = jnp.maximum(state.scale * state.backoff_factor, state.min_scale)
         scale = jnp.where(grow & (grown <= state.max_scale), grown, state.scale)
-        moved = (
-            jnp.where(shrink, shrunk, scale),
-            jnp.where(grow, 0, good),
-            jnp.where(shrink, 0, bad),
-        )
-        # A step that was skipped for another cause says nothing about the scale.
-        scale, good, bad = keep(state.dynamic & (ok | overflowed), moved, state[:3])
+        scale = jnp.where(shrink, shrunk, scale)
+        scale, memory = _rebound(state, memory, scale, ok, shrink) if self.rebound else (scale, 0)
+        moved = scale, jnp.where(grow, 0, good), packed(jnp.where(shrink, 0, bad), memory)
+        # A step that was skipped for another cause says nothing about the scale. Nor does one whose
+        # loss is not finite on some worker, since the loss is computed before it is scaled.
+        bad_loss = cast(evidence.measured.get("bad_loss", False), bool)
+        scale, good, bad = keep(state.dynamic & (ok | overflowed) & ~bad_loss, moved, state[:3])
         return state._replace(scale=scale, good_steps=good, bad_steps=bad)
+
+
+def _rebound(
+    old: LossScaleState, memory: jax.Array, scale: jax.Array, ok: jax.Array, shrink: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    """The scale and the memory after a step, for which the plain rule has chosen `scale`."""
+    debt, tries = jnp.divmod(memory, 4)  # A rebound is under way while it has tries left.
+    gap = old.good_steps  # This is 0 right after an overflow.
+    # The leading bits of a float32 are close to its logarithm, and exact under doubling.
+    level = lambda x: jax.lax.bitcast_convert_type(x, jnp.int32) >> 20
+    fall = level(old.scale) - level(scale)
+
+    # After a good step, a rebound repays an eighth of the debt, rounded up to whole doublings.
+    doublings = jnp.where(tries > 0, jnp.minimum((debt // _DOUBLING + 7) // 8, 30), 0)
+    raised = jnp.minimum(scale * cast(1 << doublings, jnp.float32), old.max_scale)
+    rests = doublings == 0
+    left = jnp.where(rests & (gap >= _CALM), 0, debt + fall - _DOUBLING * doublings)
+    after_good = raised, left, jnp.where(rests, 0, tries)
+
+    # A lone overflow is owed back with interest. That makes up for the bad batches that are taken
+    # for real overflows, and for the growth that never comes while they keep resetting the count.
+    interest = jnp.where(shrink & (gap > 0), jnp.maximum(fall // 4, 1), 0)
+    debt += jnp.where((gap > 0) & (gap < _SOON) & (debt < _DOUBLING), 0, fall + interest)
+    starts = (tries == 0) & (debt > jnp.where(gap == 0, _DEBT_IN_A_ROW, _DEBT_SCATTERED))
+    failed = (tries > 0) & (gap > 0)
+    tries = jnp.where(starts, _TRIES, tries - cast(failed, jnp.int32))
+    after_overflow = scale, jnp.where(failed & (tries == 0), 0, debt), tries
+
+    scale, debt, tries = keep(ok, after_good, after_overflow)
+    return scale, 4 * jnp.clip(debt, 0, _MAX_DEBT) + tries
 
 
 @diagnose.register
@@ -152,9 +219,13 @@ def _overflow(state: LossScaleState, record: SkipRecord, so_far: Diagnosis) -> D
     if not state.dynamic:
         lower = "try a lower static scale, or dynamic_loss_scale()."
         return so_far._replace(remedy=f"{lower} Then {remedy}")
+    if record.consecutive_skipped and state.good_steps:  # An overflow would have reset the count.
+        cause = "the loss was not finite either, so the loss scale was left alone"
+        return so_far._replace(causes=(*so_far.causes, cause))
     if state.scale > state.min_scale:
         return so_far._replace(
-            outlook=f"{streak}, and the loss scale is backing off. If the skips go on down to "
+            outlook=f"{streak}, and the loss scale is backing off, unless update was given a loss "
+            "that is not finite. In that case, or if the skips go on down to "
             f"min_scale={float(state.min_scale):g}, {remedy}"
         )
     stuck = f"The run is stuck: {streak}, with the loss scale at min_scale. To free it, {remedy}"

@@ -1,5 +1,6 @@
 """A loss scale as a plain dict, with Paddle's keys."""
 
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ from jax.core import Tracer
 from optx._base.boxes import boxed_like
 from optx._base.checks import Check
 from optx._base.trees import find, replace
-from optx.amp._loss_scale import BACKOFF, GROWTH, SCALE, LossScaleState
+from optx.amp._loss_scale import BACKOFF, GROWTH, MEMORIES, SCALE, LossScaleState, packed, unpacked
 from optx.amp._scaling import find_scale
 
 # For each field of the state, its key in the dict.
@@ -39,6 +40,8 @@ def state_dict(state: Any) -> dict[str, Any]:
 
     The values are plain Python, so the dict goes through JSON. As in Paddle, `scale` is a sequence
     of one number. The bounds `min_scale` and `max_scale` have no key, and are not saved.
+    What the rebound remembers has no key either. It is added to `decr_ratio` from the 12th digit
+    on, which Paddle rounds away and `load_state_dict` reads back.
 
     Examples:
         >>> state = optx.chain(optx.amp.dynamic_loss_scale(1024)).init(0.0)
@@ -47,10 +50,15 @@ def state_dict(state: Any) -> dict[str, Any]:
     """
     scale = _require_scale("state_dict", state)
     saved = {key: np.asarray(getattr(scale, field)).item() for field, key in _PADDLE.items()}
-    for key in ("incr_ratio", "decr_ratio"):
-        # Save 0.8 rather than 0.800000011920929. Both load as the same float32.
-        saved[key] = float(str(np.float32(saved[key])))
-    return {**saved, "scale": [saved["scale"]]}
+    bad, memory = map(int, unpacked(saved["decr_count"]))
+    up, down = _shortest(saved["incr_ratio"]), _shortest(saved["decr_ratio"])
+    ratios = {"incr_ratio": up, "decr_ratio": down + memory * math.ulp(down)}
+    return {**saved, **ratios, "scale": [saved["scale"]], "decr_count": bad}
+
+
+def _shortest(ratio: float) -> float:
+    """0.8 rather than 0.800000011920929. Both load as the same float32."""
+    return float(str(np.float32(ratio)))
 
 
 def load_state_dict(state: Any, d: Mapping[str, Any]) -> Any:
@@ -79,6 +87,10 @@ def load_state_dict(state: Any, d: Mapping[str, Any]) -> Any:
             f"load_state_dict: scale must be between min_scale={low} and max_scale={high}, got "
             f"{fields['scale']}. Build the dynamic_loss_scale with bounds that hold it."
         )
+    down = _shortest(fields["backoff_factor"])
+    memory = round((fields["backoff_factor"] - down) / math.ulp(down))
+    if 0 < memory < MEMORIES:  # Any other difference is that of a ratio such as 1 / 3.
+        fields["bad_steps"] = int(packed(fields["bad_steps"], memory))
     like = lambda name: jnp.full_like(getattr(old, name), fields[name])
     new = old._replace(**{name: like(name) for name in fields})
     return replace(state, LossScaleState, [boxed_like(find(state, LossScaleState)[0], new)])

@@ -1,3 +1,4 @@
+import functools
 import json
 import pickle
 
@@ -7,7 +8,9 @@ import numpy as np
 import pytest
 
 import optx
+from benchmarks import loss_scale as benchmark
 from optx import amp
+from tests import workers
 from tests.helpers import (
     assert_close,
     assert_same_bits,
@@ -127,6 +130,168 @@ def test_mistaken_arguments():
     ]:
         with pytest.raises(TypeError, match=message):
             call()
+
+
+PLAIN = scaled_sgd()
+GOOD, BAD = [np.inf], [0.0]
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _scan(tx, state, limits, fault):
+    def body(state, limit):
+        scale = state.loss_scale.scale
+        _, state = tx.update(jnp.where(scale > limit, fault, scale), state)
+        return state, state.loss_scale.scale
+
+    return jax.lax.scan(body, state, limits)
+
+
+def feed(limits, state=None, *, fault=np.nan, tx=PLAIN, **settings):
+    """The last state and each step's scale. A step overflows if the scale is above its limit."""
+    # The settings live in the state, so one compiled loop serves them all.
+    state = scaled_sgd(**settings).init(0.0) if state is None else state
+    state, scales = _scan(tx, state, np.float32(limits), np.float32(fault))
+    return state, np.asarray(scales)
+
+
+SETTINGS = [
+    {},
+    {"min_scale": 2.0**-126},
+    {"init_scale": 2.0**24},
+    {"init_scale": 1000, "min_scale": 3, "max_scale": 1000},
+    {"backoff_factor": 0.9, "growth_factor": 1.1},
+    {"backoff_factor": 0.01},
+    {"backoff_interval": 3},
+    {"growth_interval": 2**31 - 1},
+]
+
+
+class TestRebound:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def simulate():
+        return benchmark.simulator()
+
+    @pytest.mark.parametrize("one_in", [200, 100])
+    def test_scattered_bad_batches_leave_the_scale_high(self, one_in, simulate):
+        scales, _ = simulate(benchmark.bad_batches(one_in)(np.random.default_rng(1), (8, 20_000)))
+        assert min(np.median(scales[:, :n], 1).min() for n in (5000, 20_000)) >= 4096
+
+    @pytest.mark.parametrize("name", benchmark.OVERFLOWS)
+    def test_real_overflows_cost_few_steps(self, name, simulate):
+        limits = benchmark.OVERFLOWS[name](np.random.default_rng(1), (8, 20_000))
+        scales, skipped = simulate(limits)
+        assert skipped.mean(1).max() < 0.015
+        assert skipped[limits > 0].mean() < 0.003
+        # It does not buy that with a needlessly low scale: one step in 200 bears no more than this.
+        bearable = np.quantile(limits[limits > 0], 0.005)
+        assert np.median(scales) > bearable / 16
+
+    @pytest.mark.parametrize("settings", SETTINGS, ids=str)
+    def test_it_is_back_50_steps_after_a_burst(self, settings):
+        start = settings.get("init_scale", 2**16)
+        for before, burst in [(0, 16), (100, 16), (100, 5), (100, 300)]:
+            for fault in np.nan, np.inf:
+                limits = GOOD * before + BAD * burst + GOOD * (500 - before - burst)
+                _, scales = feed(limits, fault=fault, **settings)
+                assert scales[before + burst - 1] < start
+                assert start / 4.5 < scales[before + burst + 49] <= 2 * start
+
+    @pytest.mark.parametrize("second", [1, 16])
+    def test_it_survives_more_bad_batches_on_the_way_back(self, second):
+        _, scales = feed((BAD * 16 + GOOD * 3 + BAD * second + GOOD * 500)[:500])
+        assert scales[85] == scales[-1] == 2**16
+
+    @pytest.mark.parametrize("growth_interval", [1, 5, 100])
+    def test_under_fast_growth_it_skips_little_more_than_the_plain_rule(self, growth_interval):
+        plain = scaled_sgd(rebound=False)
+        states = [feed([9] * 5000, tx=tx, growth_interval=growth_interval) for tx in (PLAIN, plain)]
+        ours, theirs = (int(optx.report(state).skipped) for state, _ in states)
+        assert ours <= 1.2 * theirs + 10
+
+    def test_a_scale_that_the_plain_rule_has_run_down_recovers(self):
+        limits = (GOOD * 199 + BAD) * 25
+        state, scales = feed(limits, tx=scaled_sgd(rebound=False))
+        assert scales[-1] == 1
+        for _ in range(5):
+            state, scales = feed(limits, state)
+        assert np.median(scales) >= 4096
+
+    def test_without_it_the_rest_of_a_rebound_is_dropped(self):
+        state, _ = feed(BAD * 500)
+        _, scales = feed(GOOD * 500, state, tx=scaled_sgd(rebound=False))
+        assert scales.max() == 1
+
+    @pytest.mark.parametrize("settings", [{}, {"backoff_factor": 1 / 3, "backoff_interval": 3}])
+    def test_it_resumes_after_any_step(self, settings):
+        tx = scaled_sgd(**settings)
+        state = fresh = tx.init(0.0)
+        for limit in BAD * 16 + GOOD * 2 + BAD + GOOD * 2:
+            state, _ = feed([limit], state)
+            saved = json.loads(json.dumps(amp.state_dict(state)))
+            assert_same_bits(amp.load_state_dict(fresh, saved).loss_scale, state.loss_scale)
+            # Paddle compares each count with `==`, and rounds the ratio to float32.
+            assert saved.keys() == amp.state_dict(fresh).keys()
+            assert 0 <= saved["decr_count"] < saved["decr_every_n_nan_or_inf"]
+            assert 0 <= saved["incr_count"] < saved["incr_every_n_steps"]
+            assert np.float32(saved["decr_ratio"]) == fresh.loss_scale.backoff_factor
+        assert_same_bits(optx.convert_state(state, tx, 0.0), state)
+
+    @pytest.mark.parametrize("ratio", [1 / 3, 0.8, float(np.float32(0.8)), 1e-50])
+    def test_a_peers_dict_brings_no_debt(self, ratio):
+        saved = amp.state_dict(PLAIN.init(0.0)) | {"decr_ratio": ratio}
+        assert amp.load_state_dict(PLAIN.init(0.0), saved).loss_scale.bad_steps == 0
+
+    def test_a_derivative_through_a_rebound(self):
+        def final(x):
+            def body(state, fault):
+                return PLAIN.update(amp.scale_loss(x, state) + fault, state, loss=x)[::-1]
+
+            return jax.lax.scan(body, PLAIN.init(0.0), np.float32([np.inf] * 4 + [0] * 6))[1].sum()
+
+        assert jax.jit(jax.grad(final))(2.0) == -6
+
+
+class TestBadLoss:
+    @pytest.mark.parametrize(
+        "loss",
+        [float("nan"), np.float16("inf"), jnp.bfloat16(-np.inf), np.float32([1, np.nan])],
+        ids=str,
+    )
+    def test_it_leaves_the_scale_and_its_counters(self, loss):
+        before, _ = feed(GOOD)
+        for grad in np.nan, np.inf, 1.0:
+            _, state = PLAIN.update(grad, before, loss=loss)
+            assert_same_bits(state.loss_scale, before.loss_scale)
+            assert optx.report(state).skipped == int(grad != 1)
+        text = optx.explain(PLAIN.update(np.nan, before, loss=loss)[1], 0.0)
+        assert "the loss was not finite either" in text
+        assert "backing off" not in text
+
+    @pytest.mark.parametrize("loss", [None, 1, 2.0, np.float16([6e4, 6e4]), {"a": 1.0}], ids=str)
+    def test_with_any_other_loss_an_overflow_counts(self, loss):
+        _, state = PLAIN.update(np.inf, feed(GOOD)[0], loss=loss)
+        assert optx.report(state).loss_scale == 2**15
+        assert "the loss was not finite" not in optx.explain(state, 0.0)
+
+    def test_the_peers_rule_ignores_it(self):
+        _, state = scaled_sgd(rebound=False).update(np.nan, PLAIN.init(0.0), loss=np.nan)
+        assert optx.report(state).loss_scale == 2**15
+
+    @pytest.mark.parametrize("how", ["shard_map", "unchecked"])
+    def test_one_workers_loss_holds_the_scale_on_all(self, how):
+        exchange = optx.dgc(min_size=4, sparsity=(0.5,), axis_name=workers.AXIS)
+        tx = optx.chain(amp.dynamic_loss_scale(8), exchange)
+        state, update = workers.by_hand(tx, jnp.zeros(4), 2, how)
+        _, state = update(np.full((2, 4), np.nan, "f"), state, loss=np.float32([1, np.nan]))
+        assert [shard.data for shard in state.loss_scale.scale.addressable_shards] == [8, 8]
+
+    def test_data_parallel_supplies_it(self):
+        init, step = optx.data_parallel(lambda w, x: w * x[0], scaled_sgd(8), workers.mesh_of(2))
+        w, state, _ = step(jnp.ones(()), init(jnp.ones(())), np.float32([1, np.nan]))
+        assert (optx.report(state).skipped, optx.report(state).loss_scale) == (1, 8)
+        _, state, _ = step(w, state, np.float32([1, 1e38]))
+        assert optx.report(state).loss_scale == 4
 
 
 class TestStateDict:

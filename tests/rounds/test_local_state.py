@@ -41,7 +41,7 @@ def run():
 def test_report_metrics_and_explain_cover_all_workers(run):
     init, _, params, state = run
     steps, skipped, streak, finite, _, scale = optx.report({"any tree": state})
-    assert (steps, skipped, streak, finite, scale) == (21, 3, 3, False, 8)
+    assert (steps, skipped, streak, finite, scale) == (21, 3, 3, False, 64)
     found = jax.jit(lambda state: optx.metrics(init, state))(state)
     assert {np.shape(x) for x in found.values()} == {()}
     assert (found["skipped"], found["missed_rounds"], found["updated"]) == (3, 1, True)
@@ -51,7 +51,7 @@ def test_report_metrics_and_explain_cover_all_workers(run):
     lines = optx.explain(state, params).splitlines()
     assert lines[:2] == [
         "4 workers: 21 steps taken, 3 skipped.",
-        "Worker 1: 3 steps taken, 3 skipped. The loss scale is 8.",
+        "Worker 1: 3 steps taken, 3 skipped. The loss scale is 64.",
     ]
     assert "    ['w']: NaN" in lines
     assert lines[-1] == "Outer optimizer: 2 rounds taken, none skipped."

@@ -65,7 +65,7 @@ def test_it_follows_the_simulation_through_bad_steps_and_bad_rounds(name):
     assert_close(params, expected, atol=1e-5)
     np.testing.assert_allclose(losses, expected_losses, rtol=1e-5)
     each = optx.report(state.inner)
-    assert (each.skipped.tolist(), each.loss_scale.tolist()) == ([4, 3, 3, 6], [4, 8, 8, 1])
+    assert (each.skipped.tolist(), each.loss_scale.tolist()) == ([4, 3, 3, 6], [64] * 4)
     assert state.missed.tolist() == [1, 1, 1, 2]
 
 
