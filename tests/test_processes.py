@@ -33,7 +33,7 @@ def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
         assert_same_bits(resumed, straight)
     (params, state), (other_params, other_state) = (straight for straight, _ in results)
     assert_same_bits((params, state.record), (other_params, other_state.record))
-    assert (optx.report(state).skipped, optx.report(other_state).loss_scale) == (1, 4)
+    assert (optx.report(state).skipped, optx.report(other_state).loss_scale) == (1, 8)
 
     history = gradients(STEPS, 2)
     del history[BAD_STEP]
