@@ -97,6 +97,7 @@ def entries(lib):
         "master_weights_8": amp.master_weights(lib.sgd(0.1), extra_bits=8),
         "chain": lib.chain(own_stage, lib.scale(0.1)),
         "chain_checked": lib.chain(own_stage, lib.adam(eps=EPS), check_updates=True),
+        "chain_unchecked": lib.chain(own_stage, lib.scale(0.1), check_updates=False),
         # These let the trees below pass, and veto one that has a `SPIKE` in it.
         "skip_spikes": lib.chain(lib.skip_spikes(window=4, threshold=1000), lib.sgd(0.1)),
         "skip_if": lib.chain(lib.skip_if(lambda norm: norm > SPIKE / 2), lib.sgd(0.1)),
@@ -105,6 +106,9 @@ def entries(lib):
             amp.dynamic_loss_scale(4, growth_interval=2),
             lib.clip_by_global_norm(1),
             lib.nadam(eps=EPS),
+        ),
+        "no_rebound": lib.chain(
+            amp.dynamic_loss_scale(4, growth_interval=2, rebound=False), lib.sgd(0.1)
         ),
     }
 

@@ -69,12 +69,14 @@ FORMATS = {
     "dgc_with_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_without_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),
+    # `decorate` gives this one master weights, and a guard with no chain in it.
+    "decorated": (optx.adam(RATE), jnp.float32, 4),
     # This is the inner transform of `local_steps`.
     "local_steps": (optx.chain(SCALE, optx.adam(RATE)), jnp.float32, 4),
 }
 
 
-def _loss(params, x):
+def linear_loss(params, x):
     return sum(jnp.sum(params[k] * x[k][0]) for k in params)
 
 
@@ -82,25 +84,31 @@ def in_rounds():
     """The `init` and the `step` of the format "local_steps"."""
     send = optx.dgc(**DGC, momentum=0, residual_decay=0.9, wire="packed", axis_name="x")
     outer, mesh = optx.chain(send, optx.sgd(1, momentum=0.5)), jax.make_mesh((2,), ("x",))
-    return optx.local_steps(_loss, FORMATS["local_steps"][0], outer, mesh, every=2)
+    return optx.local_steps(linear_loss, FORMATS["local_steps"][0], outer, mesh, every=2)
+
+
+def wave(seed, *shape):
+    """A fixed formula, as a generator's stream may change between versions of NumPy."""
+    return np.sin(seed + np.arange(np.prod(shape)) ** 2.0).reshape(shape)
+
+
+def rows_of(width, seed):
+    return {"w": np.float32(wave(seed, 2, 4, width)), "b": np.float32(wave(seed, 2, 3))}
 
 
 def trainer(name):
     """Fresh parameters and state, and `step(params, state, seed)` on a gradient from `seed`."""
     tx, dtype, width = FORMATS[name]
-    # A fixed formula, as a generator's stream may change between versions of NumPy.
-    wave = lambda seed, *shape: np.sin(seed + np.arange(np.prod(shape)) ** 2.0).reshape(shape)
     params = {"w": jnp.asarray(wave(0, 4, width), dtype), "b": jnp.float32(wave(1, 3))}
-    rows = lambda seed: {
-        "w": np.float32(wave(seed, 2, 4, width)),
-        "b": np.float32(wave(seed, 2, 3)),
-    }
+    rows = lambda seed: rows_of(width, seed)
+    if name == "decorated":
+        params, tx = amp.decorate(params, tx, level="O2")
     if name == "local_steps":
         init, step = in_rounds()
         both = lambda seed: jax.tree.map(lambda *x: np.stack(x), rows(seed), rows(seed + 9))
         return (params, init(params)), lambda p, s, seed: step(p, s, both(seed))[:2]
     if name == "dgc_workers":
-        init, step = optx.data_parallel(_loss, tx, jax.make_mesh((2,), ("x",)))
+        init, step = optx.data_parallel(linear_loss, tx, jax.make_mesh((2,), ("x",)))
         return (params, init(params)), lambda p, s, seed: step(p, s, rows(seed))[:2]
 
     def boxed(tree):

@@ -16,23 +16,25 @@ from optx import amp
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, bits, mostly_full, snippets
 from tests.processes import ROOT, python
-from tests.saved_states import FOLDER, FORMATS, trainer
+from tests.saved_states import FOLDER, FORMATS, linear_loss, rows_of, trainer
 
 
 def opened(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
-@pytest.fixture(scope="module")
-def restore_version_1():
-    """The migration, exactly as the manual gives it."""
-    (snippet,) = (s for s in snippets(ROOT / "docs" / "compact-state.md") if "def restore_" in s)
-    exec(snippet, names := {})
-    return names["restore_version_1"]
+def migration(name):
+    """A function, exactly as the changelog gives it."""
+    (snippet,) = (s for s in snippets(ROOT / "CHANGELOG.md") if f"def {name}(" in s)
+    exec(snippet, names := {"jax": jax, "optx": optx})
+    return names[name]
+
+
+restore_version_1 = migration("restore_version_1")
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_saved_state(name, restore_version_1):
+def test_a_saved_state(name):
     (fresh, step), (saved, then) = trainer(name), opened(name)
     data = (FOLDER / f"{name}.msgpack").read_bytes()
     if name == "int8_in_one_box":
@@ -72,9 +74,7 @@ def test_saved_remainders_keep_their_meaning_and_count_in_the_next_step(name):
 
 @pytest.mark.lenient
 @pytest.mark.parametrize("library", ["linen", "nnx"])
-def test_orbax_opens_int8_moments_that_version_1_kept_in_one_box(
-    library, restore_version_1, tmp_path
-):
+def test_orbax_opens_int8_moments_that_version_1_kept_in_one_box(library, tmp_path):
     tx, ((params, saved), _) = FORMATS["int8_in_one_box"][0], opened("int8_in_one_box")
     if library == "nnx":  # As `tx.init(nnx.state(model))` made it.
         is_box = lambda node: isinstance(node, linen.Partitioned)
@@ -103,6 +103,54 @@ def test_the_buffers_that_version_1_kept_for_frozen_leaves_can_be_dropped(tmp_pa
     for carry in restored, converted:
         assert jax.tree.structure(carry) == jax.tree.structure(fresh)
         assert_close(step(*carry, 5)[0], then, rtol=0, atol=1e-6)
+
+
+def restorer(library, name, tmp_path):
+    """A function that loads the optimizer state of a saved format into a target."""
+    (params, saved), _ = opened(name)
+    if library == "flax":
+        data = (FOLDER / f"{name}.msgpack").read_bytes()
+        return lambda target: serialization.from_bytes((params, target), data)[1]
+    files = ocp.StandardCheckpointer()
+    files.save(tmp_path / "state", saved)
+    files.wait_until_finished()
+    return functools.partial(files.restore, tmp_path / "state")
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("library", ["pickle", "flax", "orbax"])
+@pytest.mark.parametrize("builder", ["data_parallel", "decorate"])
+def test_a_state_from_before_its_step_had_a_guard(builder, library, tmp_path):
+    name = {"data_parallel": "adam", "decorate": "bfloat16_16"}[builder]
+    bare, ((params, saved), then) = FORMATS[name][0], opened(name)
+    if builder == "data_parallel":
+        new, step = optx.data_parallel(linear_loss, bare, jax.make_mesh((2,), ("x",)))
+        advance = lambda state, rows: step(params, state, rows)[:2]
+    else:
+        new = amp.decorate(params, bare, level="O2")[1]
+
+        def advance(state, rows):
+            updates, state = new.update(jax.tree.map(lambda x: x[0], rows), state, params)
+            return optx.apply_updates(params, updates), state
+
+    state = saved
+    if library != "pickle":
+        state = migration("restore_unguarded")(restorer(library, name, tmp_path), bare, new, params)
+        assert_same_bits(state.inner, saved)
+    twice = lambda seed: jax.tree.map(lambda x: x[[0, 0]], rows_of(4, seed))
+    assert_close(advance(state, twice(5))[0], then, rtol=0, atol=1e-6)
+    after, skipped = advance(state, twice(np.nan))
+    assert_same_bits((after, skipped.inner), (params, saved))
+
+
+def test_an_open_window_that_holds_a_workers_mean_weight():
+    tx, mesh = optx.accumulate(optx.sgd(1), 2), jax.make_mesh((4,), ("x",))
+    weight = lambda batch: batch.size
+    _, step = optx.data_parallel(lambda w, x: w * x.mean(), tx, mesh, batch_weight=weight)
+    # Four tokens of gradient 10 on four workers were saved with a weight of 1.
+    _, saved = tx.update(np.float32(10), tx.init(0.0), batch_weight=1)
+    state = migration("reweigh_windows")(saved, 4)
+    assert step(np.float32(0), state, np.zeros(4, "f"))[0] == -5
 
 
 def test_a_saved_loss_scale_dict():

@@ -97,6 +97,7 @@ class _SkipSpikes(Gate):
     def __init__(self, on: str, threshold: Scalar, window: int, max_consecutive: int) -> None:
         self.on, self.reads = on, () if on == "grad_norm" else (on,)
         self.threshold, self.window, self.max_consecutive = threshold, window, max_consecutive
+        self.settings = {"threshold": threshold}
         self.unjudged, self.enough = (min(n, (window + 1) // 2) for n in (_UNJUDGED, _ENOUGH))
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> SpikeState:
