@@ -31,8 +31,12 @@ def test_updates_below_the_gap_add_up(tx):
     assert mean(run(tx, ONES, [ONES] * 100)[0]) == pytest.approx(0.9, abs=2e-3)
 
 
+def added_by_hand(param, update):
+    return (param.astype("f") + update).astype(param.dtype)
+
+
 @pytest.mark.parametrize("dtype", [*HALF, jnp.float8_e4m3fn, jnp.float8_e5m2])
-@pytest.mark.parametrize("apply", [optx.apply_updates, lambda p, u: (p.astype("f") + u).astype(p)])
+@pytest.mark.parametrize("apply", [optx.apply_updates, added_by_hand])
 def test_a_sum_goes_to_one_of_its_two_neighbours_without_bias(dtype, apply):
     info, rng = jnp.finfo(dtype), np.random.default_rng(0)
     # Powers of two, across which the gap changes, subnormals, and both signs.

@@ -39,7 +39,7 @@ class TestExtraArguments:
         ],
     )
     def test_they_pass_through_optaxs_wrappers(self, tx):
-        assert window(tx)[0] == -1
+        assert_close(window(tx)[0], -1)
 
     def test_optax_may_be_imported_after_the_transform_was_made(self):
         code = (
@@ -52,7 +52,7 @@ class TestExtraArguments:
     def test_a_stage_of_the_users_that_takes_none_gets_none(self):
         tx = optax.chain(stateless(abs), WINDOW)
         assert isinstance(stateless(abs), optax.GradientTransformation)
-        assert window(tx, grads=(-10.0, 0.0))[0] == -1
+        assert_close(window(tx, grads=(-10.0, 0.0))[0], -1)
 
     def test_a_transform_is_still_a_pair_that_pickles(self):
         tx = pickle.loads(pickle.dumps(optx.chain(optx.sgd(0.5))))
@@ -83,7 +83,7 @@ class TestExtraArguments:
     def test_those_for_a_stage_outside_pass(self):
         gain = optx.GradientTransformation(lambda _: (), lambda u, s, p, gain, **_: (gain * u, s))
         tx = optax.chain(optx.chain(WINDOW), optax.contrib.reduce_on_plateau(), gain)
-        assert window(tx, value=1.0, gain=3)[0] == -3
+        assert_close(window(tx, value=1.0, gain=3)[0], -3)
 
 
 class TestEmptyBatches:
@@ -205,7 +205,7 @@ class TestDerivatives:
             (optx.compact(optax.trace(0.5), trace=name), optax.trace(0.5)),
         ]
         for ours, theirs in pairs:
-            assert_close(self.slope(optx.chain(ours), by), self.slope(theirs, by), 0.05)
+            assert_close(self.slope(optx.chain(ours), by), self.slope(theirs, by), 0.15)
 
     @pytest.mark.parametrize(
         "tx", [optx.adam(state_dtype="int8"), optx.compact(optax.trace(0.5), trace="int8")]

@@ -18,6 +18,9 @@ from tests.helpers import assert_close, assert_same_bits, bits, mostly_full, sni
 from tests.processes import ROOT, python
 from tests.saved_states import FOLDER, FORMATS, linear_loss, rows_of, trainer
 
+# Half parameters may round the other way. The noise of compact state is no part of the format.
+LOOSE = {"bfloat16_16": 4e-3, "masters": 5e-4, "decorated": 4e-3}
+
 
 def opened(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
@@ -52,9 +55,7 @@ def test_a_saved_state(name):
 
     params, _ = step(*restored, 5)
     assert bits(params) != bits(restored[0])
-    # Half parameters may round the other way. The noise of compact state is no part of the format.
-    loose = 2e-3 if "int8" in name else {"bfloat16_16": 4e-3, "masters": 5e-4}.get(name, 1e-6)
-    assert_close(params, then, rtol=0, atol=loose)
+    assert_close(params, then, rtol=0, atol=2e-3 if "int8" in name else LOOSE.get(name, 1e-6))
 
 
 @pytest.mark.parametrize("name", ["bfloat16_16", "int8_8"])
@@ -136,11 +137,11 @@ def test_a_state_from_before_its_step_had_a_guard(builder, library, tmp_path):
     state = saved
     if library != "pickle":
         state = migration("restore_unguarded")(restorer(library, name, tmp_path), bare, new, params)
-        assert_same_bits(state.inner, saved)
+        assert_same_bits(jax.tree.leaves(state.inner), jax.tree.leaves(saved))
     twice = lambda seed: jax.tree.map(lambda x: x[[0, 0]], rows_of(4, seed))
-    assert_close(advance(state, twice(5))[0], then, rtol=0, atol=1e-6)
+    assert_close(advance(state, twice(5))[0], then, rtol=0, atol=LOOSE.get(name, 1e-6))
     after, skipped = advance(state, twice(np.nan))
-    assert_same_bits((after, skipped.inner), (params, saved))
+    assert_same_bits(jax.tree.leaves((after, skipped.inner)), jax.tree.leaves((params, saved)))
 
 
 def test_an_open_window_that_holds_a_workers_mean_weight():

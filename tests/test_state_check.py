@@ -32,12 +32,7 @@ def test_any_damaged_leaf_is_named(name, damage):
     for path, _ in leaves[6:]:  # The record's first six scalars are alike in every entry.
         state = structure.unflatten([DAMAGE[damage](x) if p == path else x for p, x in leaves])
         # Of another library's state only the leaves are known, so a missing one has no name.
-        foreign = damage == "missing" and name in (
-            "chain",
-            "chain_checked",
-            "compact_int8",
-            "optax",
-        )
+        foreign = damage == "missing" and name.startswith(("chain", "compact_int8", "optax"))
         message = re.escape(f"state{jax.tree_util.keystr(path)} is ")
         with pytest.raises(ValueError, match=message + r"|is a tree of \d arrays" * foreign):
             jax.eval_shape(tx.update, params, state, params)

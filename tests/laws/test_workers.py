@@ -10,7 +10,7 @@ from jax import lax
 import optx
 from optx import amp
 from tests import catalog
-from tests.helpers import assert_close, assert_mostly_close, mostly_full
+from tests.helpers import assert_close, mostly_full
 from tests.workers import AXIS, mesh_of
 
 pytestmark = pytest.mark.lenient
@@ -84,9 +84,7 @@ def test_collectives_in_the_loss(loss_fn, options):
     loss, grads = jax.value_and_grad(loss_fn)(start, batch(0), lambda x: x)
     params, _, actual = trained(loss_fn, tx, start, [batch(0)], 4, **options)
     assert_close(actual, loss)
-    jax.tree.map(
-        assert_mostly_close, jax.tree.map(np.subtract, start, params), grads, {"b": 1e-5, "w": 1e-3}
-    )
+    assert_close(jax.tree.map(np.subtract, start, params), grads, 1e-4, 3e-7)
 
 
 @pytest.mark.parametrize("head", [[], [optx.dgc(momentum=0, axis_name=AXIS)]], ids=len)

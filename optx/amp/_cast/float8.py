@@ -18,6 +18,7 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from optx._base import xla
 from optx.amp._cast.policy import FLOAT32
 
 
@@ -43,7 +44,7 @@ def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> Quantized:
     # The lower bound serves an array of zeros, and `maximum` lets a NaN through.
     scale = jnp.maximum(jnp.abs(x).max() / float(jnp.finfo(dtype).max), np.finfo(FLOAT32).tiny)
     # If the scale were a constant, XLA would merge the two multiplications in `_product`.
-    scale = lax.optimization_barrier(scale)
+    scale = xla.unfolded(scale)
     return Quantized(lax.convert_element_type(x * (1 / scale), dtype), scale)
 
 
