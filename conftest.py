@@ -21,11 +21,6 @@ def pytest_addoption(parser):
         help="also run the installs, notebooks and kills, and the widest sweeps in full",
     )
     parser.addoption(
-        "--every-host",
-        action="store_true",
-        help="with --full, train each pair of transforms in every Flax and Equinox set-up, not one",
-    )
-    parser.addoption(
         "--require-h100",
         action="store_true",
         help="fail the tests of the H100's program, instead of skipping them, if they cannot run",

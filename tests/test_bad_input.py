@@ -166,3 +166,9 @@ TYPE_ERRORS = {
 def test_mistake(message):
     with pytest.raises(ValueError if message in VALUE_ERRORS else TypeError, match=message):
         (VALUE_ERRORS | TYPE_ERRORS)[message]()
+
+
+@pytest.mark.parametrize("build", [lambda s: optx.adam(b1=s), optx.clip_by_global_norm])
+def test_a_schedule_for_another_setting_is_sent_to_inject_hyperparams(build):
+    with pytest.raises(TypeError, match=r"schedule it through optax\.inject_hyperparams"):
+        build(lambda count: 0.5)

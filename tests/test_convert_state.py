@@ -1,5 +1,7 @@
 """A run goes on under another transform."""
 
+import collections
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -52,10 +54,6 @@ SAME_RULE = {
         optx.chain(optx.trace(0.1), optx.sgd(RATE, momentum=0.9)),
         optx.chain(optx.scale(1), optx.chain(optx.trace(0.1)), optax.sgd(RATE, 0.9)),
     ),
-    "a plain state": (
-        catalog.running_sum(),
-        optx.accumulate(optx.chain(optx.scale(1), catalog.running_sum()), 1),
-    ),
     "mid-window": (
         optx.accumulate(optx.adam(RATE), 2),
         optx.chain(optx.accumulate(optx.adam(RATE), lambda count: 1 + count.clip(max=1))),
@@ -84,7 +82,8 @@ def test_a_run_goes_on_as_it_would_have(name):
 def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(name):
     tx, tree = optx.chain(catalog.TRANSFORMS[name]), catalog.mixed_tree
     params, state = run(tx, tree(), [tree(1), poisoned(tree(2)), tree(3), tree(4)])
-    converted = optx.convert_state(state, tx, params)
+    # The state of these holds a plain tree, which does not say what made it.
+    converted = optx.convert_state(state, tx, params, old_tx=tx if "chain" in name else None)
     assert_same_bits(converted, state)
     jax.tree.map(lambda x: x.delete(), converted)
     assert not any(x.is_deleted() for x in jax.tree.leaves(state))
@@ -195,19 +194,27 @@ def test_leaves_may_come_and_go():
     params, state = run(old, random_tree(), BEFORE)
     fewer = optx.convert_state(state, new, {"w": params["w"]})
     assert_same_bits(fewer.inner[0].mu, {"w": state.inner[0].mu["w"]})
-    with pytest.raises(ValueError, match=r"nu\['b'\] starts at zero, but shares the count"):
-        optx.convert_state(fewer, new, params)
-    more = optx.convert_state(fewer, new, params, discard=True)
+    more = optx.convert_state(fewer, new, params)
     assert optx.report(run(new, params, AFTER, more)[1]).steps == 6
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        (optx.adam(), optax.lion(1.0), r"mu\['b'\] has no place.*another kind of moment"),
+        (
+            optx.adam(),
+            optax.lion(1.0),
+            r"mu\['b'\] has no place.*gathered from the gradients is lost",
+        ),
         (optax.amsgrad(1.0), optx.adam(amsgrad=True), r"nu_max\['b'\] has no place"),
         (optx.accumulate(optx.sgd(1), 2), optx.sgd(1), "micro-batches are lost"),
-        (optx.dgc(sparsity=(0.5,), min_size=4), optx.sgd(1), "not sent yet are lost"),
+        (optx.dgc(momentum=0, sparsity=(0.5,), min_size=4), optx.sgd(1), r"v\['w'\] has no place"),
+        (optx.adam(), optx.sgd(1), r"mu\['b'\] has no place"),
+        (optax.adam(1.0), optax.flatten(optax.adam(1.0)), r"mu\['b'\] has no place"),
+        (optax.flatten(optax.adam(1.0)), optax.sgd(1.0), "mu has no place"),
+        (optax.MultiSteps(optax.sgd(1), 4), optax.MultiSteps(optax.sgd(1), 2), "close its windows"),
+        (optax.sgd(1.0, 0.9), optax.sgd(RATE, 0.9), "does not know the number of updates"),
+        (optx.sgd(RATE), optx.adam(RATE), "from update 3 with no second moment"),
     ],
 )
 def test_a_loss_is_refused_unless_it_is_asked_for(old, new, message):
@@ -328,7 +335,8 @@ def test_a_count_within_a_window_is_neither_lent_nor_borrowed():
     _, state = run(optax.adam(1.0), params, BEFORE)
     assert optx.convert_state(state, optx.chain(optx.adam(), plateau), params).inner[1].count == 0
     _, state = plateau.update(params, plateau.init(params), value=1.0)
-    assert optx.convert_state(state, optx.sgd(RATE), params).count == 0
+    with pytest.raises(ValueError, match="does not know the number of updates"):
+        optx.convert_state(state, optx.sgd(RATE), params)
 
 
 def test_multi_steps_lends_its_update_count_and_its_open_window_is_said_to_be_lost():
@@ -340,12 +348,153 @@ def test_multi_steps_lends_its_update_count_and_its_open_window_is_said_to_be_lo
         optx.convert_state(run(old, params, BEFORE[:1], state)[1], new, params)
 
 
-def test_the_schedule_of_a_new_momentum_goes_on_and_that_of_a_new_adam_is_said_to_restart():
-    params, state = run(optax.lion(RATE), random_tree(), BEFORE)
-    with pytest.raises(ValueError, match="Adam's count and schedule"):
-        optx.convert_state(state, optx.adam(RATE), params)
-    counts = [
-        optx.convert_state(state, new, params, discard=True).count
-        for new in (optx.sgd(RATE, momentum=0.9), optx.adam(RATE))
-    ]
-    assert counts == [3, 0]
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        (optax.sgd(1.0, 0.9), optax.sgd(RATE, 0.9)),
+        (optax.rmsprop(1.0), optax.rmsprop(RATE)),
+        (optax.sgd(1.0), optx.sgd(RATE)),
+        (optax.adamw(1.0), optax.adamw(1.0, weight_decay=RATE)),
+        (optax.lion(1.0), optax.inject_hyperparams(optax.lion)(RATE)),
+    ],
+)
+def test_a_new_schedule_takes_the_runs_count(old, new):
+    params, state = run(optx.chain(old), random_tree(), [*BEFORE, poisoned(AFTER[0])])
+    converted = optx.convert_state(state, optx.chain(new), params)
+    assert {int(n) for _, n in optax.tree.get_all_with_path(converted, "count")} == {3}
+
+
+def test_so_does_one_for_the_window_if_the_old_window_is_known():
+    old, new = (optx.chain(optx.accumulate(optax.sgd(1), n)) for n in (2, lambda count: count))
+    params, state = run(old, random_tree(), BEFORE + AFTER[:2])
+    with pytest.raises(ValueError, match="does not know the number of updates"):
+        optx.convert_state(state, new, params)
+    assert optx.convert_state(state, new, params, old_tx=old).inner[0].inner.count == 2
+
+
+@pytest.mark.parametrize("lengths", [(4, 4), (4, 5), (5, 4)])
+@pytest.mark.parametrize("kind", ["MultiSteps", "apply_every"])
+def test_an_open_window_of_optaxs_that_fits_is_kept(kind, lengths):
+    build = lambda n: (
+        optax.MultiSteps(optax.scale(n), n) if kind[0] == "M" else optax.apply_every(n)
+    )
+    old, new = map(build, lengths)
+    _, state = run(old, 0.0, [1.0] * 3)
+    state = optx.convert_state(state, new, 0.0)
+    assert_close(run(new, 0.0, [1.0] * (lengths[1] - 3), state)[0], lengths[1])
+
+
+def longest_step(tx, params, state, grads):
+    """The longest step of the leaf "b", over 60 steps on the given gradients."""
+    step = lambda state, own: tx.update(own, state, params)[::-1]
+    return abs(jax.lax.scan(step, state, grads)[1]["b"]).max()
+
+
+@pytest.mark.parametrize("size", [1e-4, 1.0])
+@pytest.mark.parametrize("adam", [optx.adam, optax.adam, optax.adamw])
+def test_a_leaf_that_joins_late_takes_steps_of_the_usual_length(adam, size):
+    tx, params = optx.chain(adam(1.0)), {"b": jnp.zeros(3), "w": jnp.zeros(2)}
+    grads = lambda n, tree: jax.tree.map(lambda x: jnp.full((n, *x.shape), size), tree)
+    few = {"w": params["w"]}
+    step = lambda state, own: tx.update(own, state, few)[::-1]
+    state, _ = jax.lax.scan(step, tx.init(few), grads(5000, few))
+    state = optx.convert_state(state, tx, params)
+    assert 0.9 < longest_step(tx, params, state, grads(60, params)) < 1.25
+
+
+@pytest.mark.parametrize(
+    ("old", "least"), [(optx.chain(optx.sgd(1.0)), 0.9), (optx.sgd(1.0, momentum=0.9), 0.05)]
+)
+def test_a_new_adam_goes_on_with_the_schedule(old, least):
+    params, new = {"b": jnp.zeros(3)}, optx.adam(optx.warmup_cosine(1.0, 800, 10**6))
+    grads = lambda n: {"b": jnp.full((n, 3), 1e-3)}
+    state, _ = jax.lax.scan(lambda s, g: old.update(g, s)[::-1], old.init(params), grads(900))
+    state = optx.convert_state(state, new, params, discard=True)
+    assert_close(optx.metrics(new, state)["learning_rate"], 1, 1e-4)
+    assert least < longest_step(new, params, state, grads(60)) < 1.25
+
+
+def test_a_new_adam_without_a_schedule_starts_its_own_count():
+    params, state = run(optx.sgd(RATE), random_tree(), BEFORE)
+    assert optx.convert_state(state, optx.adam(), params).count == 0
+
+
+def test_a_leaf_that_optax_freezes_goes_without_asking():
+    params, state = run(optax.adam(1.0), random_tree(), BEFORE)
+    new = their_groups(optax.adam(1.0), optax.set_to_zero())
+    assert_same_bits(
+        optax.tree.get(optx.convert_state(state, new, params), "mu")["w"], state[0].mu["w"]
+    )
+    with pytest.raises(ValueError, match=r"mu\['b'\] has no place"):
+        optx.convert_state(state, their_groups(optax.adam(1.0), optax.sgd(1.0)), params)
+
+
+def test_settings_are_the_new_ones_unless_they_were_set_by_hand():
+    injected = lambda rate: optax.inject_hyperparams(optax.sgd)(rate, momentum=0.5)
+    params, state = run(injected(1.0), random_tree(), BEFORE)
+    rate = lambda tx, **kw: optx.convert_state(state, tx, params, **kw).hyperparams["learning_rate"]
+    assert_close([rate(injected(0.01)), rate(injected(0.01), old_tx=injected(1.0))], [0.01, 0.01])
+    state.hyperparams["learning_rate"] = jnp.float32(0.5)
+    assert rate(injected(1.0), old_tx=injected(1.0)) == 0.5
+
+
+class TestOneClassWithSeveralMeanings:
+    SMALL = tuple(jax.tree.map(lambda x: 1e-4 * x, BEFORE))
+
+    @pytest.mark.parametrize(
+        "pair",
+        [
+            (optax.adamax(1.0), optax.adam(1.0)),
+            (optax.adamaxw(1.0), optx.adamw(1.0)),
+            (optax.contrib.adopt(1.0), optx.adam(1.0)),
+            (optax.lars(1.0), optax.sgd(1.0, 0.9)),
+            (optax.chain(optax.scale(-1), optax.trace(0.9), optax.clip(9)), optx.trace(0.9)),
+        ],
+    )
+    def test_it_is_refused_in_both_directions(self, pair):
+        for old, new in (pair, pair[::-1]):
+            params, state = run(old, random_tree(), self.SMALL)
+            for old_tx in (None, old):
+                with pytest.raises(ValueError, match="may not mean the same"):
+                    optx.convert_state(state, new, params, old_tx=old_tx)
+            fresh = optx.convert_state(state, new, params, discard=True)
+            assert not any(x.any() for x in jax.tree.leaves(fresh) if x.ndim)
+
+    @pytest.mark.parametrize(
+        ("old", "new", "size"),
+        [
+            (optax.adam(1.0), optx.adam(1.0), 1e4),
+            (
+                optax.chain(optax.clip(9), optax.trace(0.9), optax.scale(-1)),
+                optx.sgd(1, momentum=0.9),
+                1,
+            ),
+            (catalog.running_sum(), optx.accumulate(optx.chain(catalog.running_sum()), 1), 1),
+        ],
+    )
+    def test_where_the_state_does_not_tell_old_tx_does(self, old, new, size):
+        params, state = run(old, random_tree(), jax.tree.map(lambda x: size * x, BEFORE))
+        with pytest.raises(ValueError, match="pass old_tx"):
+            optx.convert_state(state, new, params)
+        moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params, old_tx=old))
+        assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-4)
+
+    def test_unrelated_stages_of_a_users_are_not_matched(self):
+        def keeping(rule, box=lambda tree: tree):
+            update = lambda g, s, p=None: (g, box(jax.tree.map(rule, g)))
+            return optx.GradientTransformation(
+                lambda p: box(jax.tree.map(jnp.zeros_like, p)), update
+            )
+
+        their_class = collections.namedtuple("AdamState", "count mu nu")
+        namesake = keeping(abs, lambda tree: their_class(0, tree, tree))
+        for old, new in [(keeping(abs), keeping(jnp.square)), (namesake, optx.adam())]:
+            params, state = run(optx.chain(old), random_tree(), BEFORE)
+            for old_tx in (None, optx.chain(old)):
+                with pytest.raises(ValueError, match="has no place"):
+                    optx.convert_state(state, optx.chain(new), params, old_tx=old_tx)
+
+    def test_a_state_that_is_not_old_txs_is_refused(self):
+        params, state = run(optx.chain(optx.adam()), random_tree(), BEFORE)
+        with pytest.raises(TypeError, match="not the state of old_tx"):
+            optx.convert_state(state, optx.adam(), params, old_tx=optx.chain(optx.sgd(1)))

@@ -1,5 +1,6 @@
 """Our transforms inside a wrapper of optax's: each feature works, or the user is told why not."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
@@ -30,6 +31,23 @@ def test_hidden_master_weights_are_refused_and_the_remedy_works(wrapped):
         first_update(optx.chain(wrapped), [ONE])
     params, state = run(amp.master_weights(optx.chain(wrapped)), [ONE], [[ONE]] * 100)
     assert_close(amp.master_params(state, params), [0.9])
+
+
+def test_they_are_refused_in_a_jitted_update_that_has_been_traced_before():
+    masters = amp.master_weights(optx.sgd(1e-3))
+    jitted = optx.GradientTransformation(masters.init, jax.jit(masters.update))
+    run(jitted, jnp.ones(()), [jnp.ones(())])
+    for _ in range(2):
+        with pytest.raises(ValueError, match="hides master_weights"):
+            run(optx.chain(jitted), ONE, [ONE])
+
+
+def test_so_is_a_freeze():
+    groups, ones = optx.partition({0: optx.freeze(), 1: optx.sgd(1)}, [0, 1]), [jnp.ones(())] * 2
+    jitted = optx.GradientTransformation(groups.init, jax.jit(groups.update))
+    first_update(jitted, ones)
+    with pytest.raises(ValueError, match="hides a freeze"):
+        first_update(optx.chain(jitted), ones)
 
 
 def test_hidden_master_weights_that_would_hold_nothing_are_let_be():

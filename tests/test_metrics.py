@@ -196,3 +196,36 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             call()
+
+
+def test_a_batch_of_states_is_named_as_such():
+    tx = optx.chain(optx.sgd(lambda count: 0.1))
+    states = jax.vmap(tx.init)(jnp.ones(2))
+    with pytest.raises(ValueError, match=r"a batch of states, of shape \(2,\)"):
+        optx.metrics(tx, states)
+    assert jax.vmap(lambda state: optx.metrics(tx, state))(states)["learning_rate"].shape == (2,)
+
+
+def test_the_init_of_a_trainer_may_be_jitted():
+    mesh = jax.make_mesh((2,), ("x",))
+    init, _ = optx.local_steps(jnp.vdot, optx.sgd(0.5), optx.sgd(1), mesh, every=2)
+    assert optx.metrics(jax.jit(init), init(0.0))["learning_rate"] == 0.5
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("later", "rate"),
+    [
+        (optax.contrib.reduce_on_plateau(factor=0.01, patience=1), 0.001),
+        (optx.scale(0.01), 0.001),
+        (optax.scale(0.01), None),
+    ],
+)
+@pytest.mark.parametrize("first", [optx.sgd(0.1), optax.inject_hyperparams(optax.sgd)(0.1)])
+def test_the_rate_includes_later_factors_or_is_left_out(first, later, rate):
+    tx = optx.chain(first, later)
+    state = tx.init(0.0)
+    for _ in range(2):
+        updates, state = tx.update(1.0, state, 0.0, value=1.0)
+    assert updates == pytest.approx(-0.001)
+    assert optx.metrics(tx, state).get("learning_rate") == pytest.approx(rate)

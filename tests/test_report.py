@@ -89,3 +89,22 @@ def test_states_that_cannot_be_read():
         jax.jit(optx.explain)(state, GOOD)
     with pytest.raises(ValueError, match="batch of states"):
         optx.explain(jax.tree.map(lambda x: x[None], state), GOOD)
+
+
+def test_a_name_cannot_act_on_the_terminal():
+    name = "w\x1b[2J\nnext"
+    params = {name: jnp.nan}
+    key = jax.tree_util.GetAttrKey(name)
+    Model = type("Model", (), {"__init__": lambda self, x: setattr(self, "x", x)})
+    jax.tree_util.register_pytree_with_keys(
+        Model, lambda m: ([(key, m.x)], None), lambda _, x: Model(*x)
+    )
+    tx = optx.chain(optx.sgd(1))
+    texts = [
+        optx.explain(tx.update(params, tx.init(params))[1], own) for own in (params, Model(np.nan))
+    ]
+    exec(compile("fn = lambda x: x @ x", f"/{name}.py", "exec"), scope := {})
+    texts.append(str(optx.amp.describe(scope["fn"], jnp.ones((2, 2)))))
+    for text in texts:
+        assert "w\\x1b[2J\\nnext" in text
+        assert "\x1b" not in text

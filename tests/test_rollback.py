@@ -124,3 +124,13 @@ def test_equinox_batch_norm():
         before = bits(jax.tree.leaves(stats))
         state, stats = step(state, stats, gain * X)
         assert (bits(jax.tree.leaves(stats)) != before) == (gain == 1)
+
+
+@pytest.mark.parametrize("large", [np.int64(2**40 + 1), 2**40 + 1, np.array([0.1, 1e300])])
+def test_a_value_that_32_bits_cannot_hold_is_kept_whole_or_refused(large):
+    tx = optx.chain(optx.sgd(1.0))
+    good, bad = (tx.update(grad, tx.init(0.0))[1] for grad in (1.0, np.nan))
+    assert np.array_equal(optx.rollback(good, large, np.zeros_like(large)), large)
+    assert np.array_equal(optx.rollback(bad, np.zeros_like(large), large), large)
+    with pytest.raises(ValueError, match="round or wrap in 32 bits"):
+        jax.jit(lambda state: optx.rollback(state, large, np.zeros_like(large)))(good)

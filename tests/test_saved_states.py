@@ -174,7 +174,7 @@ def test_a_saved_rebound_goes_on():
 def test_a_new_pickle_names_no_private_module():
     params = catalog.mixed_tree()
     states = [jax.eval_shape(optx.chain(tx).init, params) for tx in catalog.TRANSFORMS.values()]
-    states += [optx.dgc(axis_name="x").init(0.0), optx.report(optx.chain().init(0.0))]
+    states += [optx.dgc(axis_name="x").init(0.0)]
     data = pickle.dumps(jax.tree.map(lambda _: 0, states))
     names = {word for _, word, _ in pickletools.genops(data) if isinstance(word, str)}
     assert {name for name in names if "optx" in name} == {"optx.states"}
@@ -185,18 +185,6 @@ def test_a_new_pickle_names_no_private_module():
 def test_an_old_pickle_loads_in_a_process_that_has_not_imported_optx(name):
     code = "import pickle, sys; print(type(pickle.load(open(sys.argv[1], 'rb'))[0][1]))"
     assert "optx.states." in python("-c", code, FOLDER / f"{name}.pickle")
-
-
-@pytest.mark.parametrize(
-    ("module", "name"),
-    [
-        ("_protocol", "GradientTransformation"),
-        ("_report", "Report"),
-        ("transforms._dgc.sparse", "SparseGrad"),
-    ],
-)
-def test_the_public_classes_load_under_their_old_modules(module, name):
-    assert pickle.loads(f"coptx.{module}\n{name}\n.".encode()) is getattr(optx, name)
 
 
 def test_saved_gates_still_know_their_window_and_their_veto():

@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from flax import nnx
+from jax.experimental import checkify
 
 import optx
 from benchmarks.any_optimizer import OTHERS, TEN
@@ -183,3 +184,93 @@ def test_each_device_of_a_shard_map_may_have_a_verdict_of_its_own():
     grads = jax.device_put(np.float32([np.nan, 3]), jax.NamedSharding(mesh, jax.P("x")))
     updates = jax.jit(jax.shard_map(first, mesh=mesh, out_specs=jax.P("x")))(grads)
     assert_close(updates, [0, -0.5], 1e-4)
+
+
+class TestAStepThatDoesNotCount:
+    """Between two updates, `accumulate` tells its stage so on a healthy step."""
+
+    def two_calls(self, update, wrap=jax.jit, grad=1.0):
+        tx = optx.chain(optx.accumulate(stage(update), 2))
+        call = wrap(lambda state: tx.update(jnp.float32(grad), state))
+        return call(call(tx.init(0.0))[1])[0]
+
+    @pytest.mark.parametrize("wrap", [jax.jit, lambda fn: fn], ids=["jit", "eager"])
+    def test_a_loop_does_not_get_the_old_state(self, wrap):
+        def update(grad, state, params=None):
+            state = state + grad * grad
+            # The loop gives up after 200 turns, so that this test cannot hang.
+            go_on = lambda carry: (carry[0] < 1) & (carry[1] < 200)
+            _, turns = jax.lax.while_loop(go_on, lambda c: (2 * c[0], c[1] + 1), (state, 0))
+            jax.debug.callback(lambda turns: seen.append(int(turns)), turns)
+            return grad * turns, state
+
+        seen = []
+        assert self.two_calls(update, wrap, 0.25) == 1
+        jax.effects_barrier()
+        assert seen == [4]
+
+    def test_nor_does_a_callback(self):
+        def update(grad, state, params=None):
+            state = state + grad * grad
+            solve = lambda a, b: np.linalg.solve(np.reshape(a, (1, 1)), np.reshape(b, 1))[0]
+            return jax.pure_callback(solve, grad, state, grad), state
+
+        assert self.two_calls(update, grad=2.0) == 0.5
+
+    @pytest.mark.parametrize(
+        "rule",
+        [
+            lambda g, s: g / s,
+            lambda g, s: jnp.log(s) * 0 + jax.jit(jnp.divide)(g, s),
+            lambda g, s: jnp.arange(2.0).at[s.astype(int) * 2 - 3].get(wrap_negative_indices=False),
+        ],
+    )
+    def test_checkify_finds_nothing_that_the_stage_alone_does_not(self, rule):
+        def checked(call):
+            def both(state):
+                error, result = jax.jit(checkify.checkify(call, checkify.all_checks))(state)
+                error.throw()
+                return result
+
+            return both
+
+        update = lambda grad, state, params=None: (rule(grad, state + grad), state + grad)
+        shared = lambda grad, state, params=None: (rule(grad, new := state + grad), new)
+        assert self.two_calls(shared, checked, 2.0) == update(2.0, jnp.float32(0))[0] == 1
+
+    @pytest.mark.parametrize("optimizer", [optax.adam, optax.rmsprop, optx.adam])
+    def test_the_derivative_by_the_rate(self, optimizer):
+        def moved(rate, tx=lambda rate: optx.chain(optx.accumulate(optimizer(rate), 2)), calls=2):
+            state, total = tx(rate).init(0.0), 0
+            for _ in range(calls):
+                updates, state = tx(rate).update(1.0, state)
+                total += updates
+            return total
+
+        assert_close(jax.jit(jax.grad(moved))(0.1), jax.grad(moved)(0.1, optimizer, 1), 1e-4)
+
+    @pytest.mark.parametrize("optimizer", [optax.nadam, optax.sgd, optx.nadam, optx.sgd])
+    def test_a_bad_step_adds_nothing_to_that_derivative(self, optimizer):
+        def moved(rate, grads):
+            tx = optx.chain(optimizer(rate))
+            step = lambda state, grad: tx.update(grad, state)[::-1]
+            return jax.lax.scan(step, tx.init(0.0), grads)[1].sum()
+
+        slope = jax.jit(jax.grad(moved))
+        assert_close(slope(0.1, jnp.array([np.nan, 1, np.inf])), slope(0.1, jnp.ones(1)))
+
+
+def test_a_stage_that_calls_relu_needs_no_more_scratch():
+    def update(grads, state, params=None):
+        state = jax.tree.map(lambda m, g: 0.9 * m + jax.nn.relu(g), state, grads)
+        return state, state
+
+    assert scratch(Contender(guarded(stage(update)))) < 1.5
+
+
+def test_the_argument_of_a_gate_does_not_reach_a_line_search():
+    loss_fn, w = lambda w: jnp.sum((w - 3) ** 2), jnp.zeros(2)
+    tx, (loss, grad) = optx.chain(optx.skip_spikes(on="loss"), optax.lbfgs()), (18.0, w - 6)
+    extra = {"value": loss, "grad": grad, "value_fn": loss_fn}
+    updates, _ = jax.jit(lambda state: tx.update(grad, state, w, loss=loss, **extra))(tx.init(w))
+    assert_close(updates, optax.lbfgs().update(grad, optax.lbfgs().init(w), w, **extra)[0])

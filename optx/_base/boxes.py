@@ -4,6 +4,7 @@ Linen's box is `Partitioned` and NNX's is `Variable`. Each is a pytree node with
 carry a sharding annotation: the name of a mesh axis, or None, for each axis of the array.
 """
 
+import sys
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -20,6 +21,11 @@ def is_nnx_box(node: Any) -> bool:
 
 def is_box(node: Any) -> bool:
     return is_nnx_box(node) or hasattr(node, "replace_boxed")
+
+
+def trace_refusal() -> tuple[type[Exception], ...]:
+    """The error with which Flax, if it is loaded, refuses to set a variable of another trace."""
+    return (errors.TraceContextError,) if (errors := sys.modules.get("flax.errors")) else ()
 
 
 def contents(box: Any) -> Any:
@@ -65,16 +71,21 @@ def leaf_key(path: Path) -> tuple[str, ...]:
 def replicated_along(box: Any, axis: int) -> Any:
     """A copy of `box` whose sharding annotation leaves `axis` unsharded."""
     cleared = lambda spec: tuple(None if i == axis else name for i, name in enumerate(spec))
-    if not is_nnx_box(box):
-        return box.replace(names=cleared(box.names)) if hasattr(box, "names") else box
-    box = boxed_like(box, box)
-    for key in ("out_sharding", "optimizer_sharding"):
-        spec = box.get_metadata().get(key)
-        if isinstance(spec, jax.NamedSharding):
-            box.set_metadata(key, spec.update(spec=jax.P(*cleared(spec.spec))))
-        elif spec:
-            box.set_metadata(key, cleared(spec))
-    return box
+
+    def changes(metadata: Mapping[str, Any]) -> dict[str, Any]:
+        specs = {key: metadata.get(key) for key in ("out_sharding", "optimizer_sharding")}
+        is_whole = lambda spec: isinstance(spec, jax.NamedSharding)
+        new = lambda x: x.update(spec=jax.P(*cleared(x.spec))) if is_whole(x) else cleared(x)
+        return {key: new(spec) for key, spec in specs.items() if spec}
+
+    if is_nnx_box(box):
+        box = boxed_like(box, box)
+        for pair in changes(box.get_metadata()).items():
+            box.set_metadata(*pair)
+        return box
+    if hasattr(box, "metadata"):  # This is the box of an NNX layer within a Linen model.
+        return box.replace(metadata={**box.metadata, **changes(box.metadata)})
+    return box.replace(names=cleared(box.names)) if hasattr(box, "names") else box
 
 
 def non_parameters(model: Tree) -> set[Path]:

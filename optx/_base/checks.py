@@ -61,6 +61,8 @@ class Check(NamedTuple):
         """
         if isinstance(value, jax.Array) and is_real_scalar(value):
             return value
+        if callable(value):
+            good = f"{good}, or schedule it through optax.inject_hyperparams"
         if not is_real_scalar(value):
             raise TypeError(self.fault(name, "a number or a JAX scalar", value, good))
         return self.plain(name, value, allowed, good)

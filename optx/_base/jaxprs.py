@@ -12,6 +12,10 @@ AnyJaxpr = Any
 CALLS = frozenset({"jit", "closed_call", "eval_jaxpr"})
 
 
+def words(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 def opened(jaxpr: AnyJaxpr) -> Jaxpr:
     return getattr(jaxpr, "jaxpr", jaxpr)
 

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
-from optx._base.trees import Tree
+from optx._base.trees import Tree, is_trainable
 
 INT32_MAX = 2**31 - 1
 
@@ -120,6 +121,13 @@ def without_derivative(x: jax.Array, error: str) -> jax.Array:
 @without_derivative.defjvp
 def _refuse_derivative(error: str, primals: Any, tangents: Any) -> Any:
     raise TypeError(error)
+
+
+def derivative_if(ok: jax.Array | None, x: Any) -> Any:
+    """`x`, with a derivative of exactly zero unless `ok`. XLA compiles this to nothing."""
+    if ok is None or not (isinstance(x, Tracer) and is_trainable(x)):
+        return x
+    return jnp.where(ok, x, jax.lax.stop_gradient(x)) if varying_axes(ok) <= varying_axes(x) else x
 
 
 def abs_square(x: jax.Array) -> jax.Array:

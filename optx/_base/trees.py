@@ -1,7 +1,7 @@
 """Pytree helpers, whose errors name the leaf at fault."""
 
-from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any, Protocol, TypeVar
+from collections.abc import Callable, Collection, Iterable
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,12 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def leaf_name(path: Path) -> str:
-    return jax.tree_util.keystr(path) or "the root leaf"
+    return printable(jax.tree_util.keystr(path)) or "the root leaf"
+
+
+def printable(text: str) -> str:
+    """`text`, with an escape for each character that a terminal would act on."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def paths(tree: Tree) -> list[Path]:
@@ -82,20 +87,6 @@ def replace(tree: Tree, kind: type | tuple[type, ...], nodes: Iterable[Any]) -> 
     """`tree` with `nodes` in place of those that `find` returns, in the same order."""
     is_kind, remaining = lambda node: isinstance(node, kind), iter(nodes)
     return jax.tree.map(lambda x: next(remaining) if is_kind(x) else x, tree, is_leaf=is_kind)
-
-
-class _Dispatches(Protocol):
-    @property
-    def registry(self) -> Mapping[Any, Any]: ...
-
-
-def registered(function: _Dispatches) -> tuple[type, ...]:
-    """The classes for which a `functools.singledispatch` function has its own implementation.
-
-    A lower layer uses this to find the state classes that answer `function`, without importing
-    them.
-    """
-    return tuple(cls for cls in function.registry if cls is not object)
 
 
 def names(path: Path) -> tuple[str, ...]:

@@ -275,6 +275,8 @@ def old_where_unchanged(unchanged: jax.Array, old: jax.Array, total: jax.Array) 
 
     Adding zero can only clear bits, so an OR puts them back. The select is slower under jax 0.10.
     """
+    if jnp.finfo(old.dtype).bits < 8:  # No integer has so few bits.
+        return jnp.where(unchanged, old, total)
     restored = _bits(total) | jnp.where(unchanged, _bits(old), 0)
     return lax.bitcast_convert_type(restored, old.dtype)
 

@@ -23,7 +23,7 @@ from optx._core.arguments import (
 )
 from optx._core.chain import Chain, WholeStep
 from optx._core.forecast import check_first_step
-from optx._core.foreign import Foreign, is_hidden, note_call
+from optx._core.foreign import Foreign
 from optx._core.gate import LossScaleGate
 from optx._core.guard import Guard
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage, Transform
@@ -75,7 +75,6 @@ class _Entry:
         self.body = Guard(stage) if is_guarded(stage) else stage
 
     def init(self, params: Tree) -> Any:
-        note_call(self.stage, None)
         check_first_step(self.stage)
         # Only the state's shapes matter to a caller who passes shapes, so zeros stand in for them.
         array = lambda x: jnp.zeros_like(x) if isinstance(x, jax.ShapeDtypeStruct) else x
@@ -97,7 +96,7 @@ class _Entry:
                 f"{call}: got a state in place of the gradients. "
                 "The order is tx.update(grads, state, params)."
             )
-        check_extras(self.stage, extra, is_outermost=self.has_chain and not is_hidden())
+        check_extras(self.stage, extra, is_outermost=self.has_chain and not placement.is_hidden())
         if self.body is not self.stage and not self.has_chain and not isinstance(state, GuardState):
             # This is the state of a whole step from before it had a guard.
             state = with_record(state, trainable(updates))
@@ -113,8 +112,10 @@ class _Entry:
 
         grads, params = _split_like_state(state, given, (grads, params))
         shards = Shards.along(placement.shard_axes_in(self.stage))
-        ctx = Context(params, given, extra, self.stage.frozen(given) | constants, shards=shards)
-        note_call(self.stage, ctx)
+        frozen = self.stage.frozen(given) | constants
+        claimed = frozenset(name for held in self.stage.walk() for name in held.reads)
+        ctx = Context(params, given, extra, frozen, claimed=claimed, shards=shards)
+        placement.check_hidden_call(self.stage, ctx)
         needs_shards = self.body is not self.stage or any(
             held.placement.takes_norms for held in self.stage.walk()
         )

@@ -1,6 +1,5 @@
 """Put the skip record into words, for a person."""
 
-import functools
 import operator
 from typing import Any
 
@@ -10,9 +9,10 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import without_boxes
+from optx._base.facts import having
 from optx._base.meshes import fetched
-from optx._base.trees import Path, Tree, find, leaf_name, registered, trainable
-from optx._core.gate import Diagnosis, diagnose, is_stuck
+from optx._base.trees import Path, Tree, find, leaf_name, printable, trainable
+from optx._core.gate import Diagnosis, is_stuck
 from optx._core.local_state import LocalState, local_state
 from optx._core.record import SETTINGS, Fault, GuardState, SkipRecord
 from optx._core.report import guard_state
@@ -32,7 +32,7 @@ _CHECK_THE_MODEL = (
     "optx.amp.full_precision(), or use bfloat16."
 )
 _CHECK_THE_STAGES = "check the schedules, and any stage that divides or takes a root."
-# Any other fault comes from a gate, and the gate's own `diagnose` puts it into words.
+# Any other fault comes from a gate, and the gate's own `explain_skip` puts it into words.
 _DIAGNOSES = {
     Fault.OVERFLOW: Diagnosis(
         ("the gradients held an inf, or were too large to square",), _CHECK_THE_MODEL
@@ -66,12 +66,6 @@ _DIAGNOSES = {
 _LEAF_CAUSES = {Fault.OVERFLOW: "inf or too large", Fault.NAN: "NaN", Fault.UPDATE: "bad update"}
 
 
-@functools.singledispatch
-def progress(state: object) -> str:
-    """A sentence on the updates so far. A stage that collects micro-batches registers this."""
-    raise NotImplementedError
-
-
 def explain(state: Any, params: Tree) -> str:
     """Say when the last skip was, which leaves caused it, whether the run is stuck, what to try.
 
@@ -95,21 +89,21 @@ def explain(state: Any, params: Tree) -> str:
         lines = _on_rounds(local, leaves)
     else:
         guard = guard_state("explain", state)
-        lines = _on_steps(guard, leaves, find(guard, registered(progress)))
+        lines = _on_steps(guard, leaves, having(guard, "progress"))
     if broken := [leaf_name(path) for path, p in leaves if not jnp.isfinite(p).all()]:
         lines.append(
             "These parameters are not finite. Restore a checkpoint, and lower the learning rate:"
         )
         lines += _listed(broken)
-    return "\n".join(lines)
+    return "\n".join(map(printable, lines))
 
 
 def _on_rounds(state: LocalState, leaves: Leaves) -> list[str]:
     """The lines for a run of local steps: on each worker that has skipped, and then on `outer`."""
     guard = guard_state("explain", state.inner)
-    windows = find(guard, registered(progress))
+    windows = having(guard, "progress")
     # Only what is small is fetched, since the other workers may be at the end of a slow link.
-    small = guard._replace(inner=find(guard.inner, registered(diagnose)))
+    small = guard._replace(inner=having(guard.inner, "explain_skip"))
     small, took_part, missed = jax.tree.map(fetched, (small, state.took_part, state.missed))
     skipped, calls = small.record.skipped, "micro-batches" if windows else "steps"
     total = f"{small.record.steps.sum()} {calls} taken, {skipped.sum() or 'none'} skipped"
@@ -141,7 +135,7 @@ def _on_steps(
     calls = calls or ("micro-batches" if windows else "steps")
     lines = [f"{steps} {calls} taken, {skipped or 'none'} skipped."]
     if len(windows) == 1:
-        lines[0] += f" {progress(without_boxes(windows[0]))}"
+        lines[0] += f" {without_boxes(windows[0]).progress()}"
     if scale is not None:
         lines[0] += f" The loss scale is {float(scale.scale):.10g}."
     if skipped:
@@ -159,8 +153,8 @@ def _on_steps(
 
 def _diagnosis(guard: GuardState, record: SkipRecord) -> Diagnosis:
     diagnosis = _DIAGNOSES.get(int(record.fault), Diagnosis((), "check the gates."))
-    for state in find(guard, registered(diagnose)):
-        diagnosis = diagnose(without_boxes(state), record, diagnosis)
+    for state in having(guard, "explain_skip"):
+        diagnosis = without_boxes(state).explain_skip(record, diagnosis)
     # The gate may be gone, if the state was converted to another transform since.
     return diagnosis._replace(causes=diagnosis.causes or ("a gate vetoed it",))
 

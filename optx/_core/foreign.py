@@ -1,16 +1,19 @@
 """Run someone else's `init` and `update` as a stage, under the rules that ours follow."""
 
 import contextlib
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from contextvars import ContextVar
+from collections import OrderedDict
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import Tracer
 
-from optx._base.numerics import all_of, cast, keep, widen
-from optx._base.trees import Path, Tree, check_alike, find, is_trainable, leaf_name
+from optx._base.facts import all_having, facts_of, having, holds_ours
+from optx._base.numerics import cast, keep, widen
+from optx._base.trees import Path, Tree, check_alike, find, is_record, is_trainable, leaf_name
 from optx._core import placement
 from optx._core.arguments import per_example_error
 from optx._core.protocol import Context, Flow, Stage, Step
@@ -18,33 +21,6 @@ from optx._core.record import GuardState
 from optx._core.select_first import Program, Verdict
 from optx._core.state_check import remembering
 from optx._core.trial import has_window
-
-_CALLS: ContextVar[list[tuple[Stage, Context | None]] | None] = ContextVar("optx", default=None)
-
-
-def is_hidden() -> bool:
-    """Whether a `Foreign` stage is running, so that the caller is another library's wrapper."""
-    return _CALLS.get() is not None
-
-
-def note_call(stage: Stage, ctx: Context | None) -> None:
-    """Tell the `Foreign` stage that is running, if any, of a call to a transform of ours.
-
-    Only so can it learn what it wraps. The context is that of `update`, and None for `init`.
-    """
-    if (calls := _CALLS.get()) is not None:
-        calls.append((stage, ctx))
-
-
-@contextlib.contextmanager
-def _noting_calls() -> Iterator[list[tuple[Stage, Context | None]]]:
-    token = _CALLS.set(calls := [])
-    try:
-        yield calls
-    finally:
-        _CALLS.reset(token)
-    for call in calls:
-        note_call(*call)  # Wrappers nest, and an outer one hides all that an inner one does.
 
 
 class Foreign(Stage):
@@ -72,21 +48,13 @@ class Foreign(Stage):
         return remembering(self, self._init, jax.tree.map(widen, params))
 
     def _init(self, params: Tree) -> Any:
-        with _noting_calls() as calls:
-            state = self.their_init(params)
-        for stage, _ in calls:
-            placement.check_hidden_gates(self.name, stage, state)
+        state = self.their_init(params)
+        placement.check_hidden_state(self.name, state, None)
         # Copy every leaf, since a state that holds the parameters themselves cannot be donated.
         return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
 
-    def learning_rate(self, state: Any) -> jax.Array | None:
-        """The rate that `optax.inject_hyperparams` keeps in the state. No other can be seen."""
-        settings = lambda node: getattr(node, "hyperparams", {})
-        # The rate of one group of `optax.partition` would not be that of the whole stage.
-        is_leaf = lambda node: "learning_rate" in settings(node) or hasattr(node, "inner_states")
-        rates = [settings(node).get("learning_rate") for node in jax.tree.leaves(state, is_leaf)]
-        rates = [rate for rate in rates if rate is not None]
-        return cast(rates[0], jnp.float32) if len(rates) == 1 else None
+    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
+        return _rate_after(rate, state)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return jnp.zeros_like(size)  # It had no trial, so it is trusted.
@@ -95,43 +63,47 @@ class Foreign(Stage):
         return ctx.once(lambda: self._first(flow, state, ctx), flow, state)
 
     def _first(self, flow: Flow, state: Any, ctx: Context) -> tuple[tuple[Flow, Any], Step | None]:
-        update = lambda *args: self._checked_update(*args, ctx)
+        update = functools.partial(self._checked_update, ctx)
         arguments = lambda flow, state, ctx: (flow.values(), state, jax.tree.map(widen, ctx.params))
         args = arguments(flow, state, ctx)
+        if holds_ours(state):
+            placement.check_hidden_state(self.name, state, ctx)
         program = None if ctx.ok is None else Program.of(update, *args)
+        if not (program or ctx.ok is None or isinstance(ctx.ok, Tracer) or ctx.ok):
+            return (Flow(args[0]), state), None  # Outside jit, the step is known not to count.
 
         def guarded(args: Any, verdict: Verdict) -> tuple[Tree, Any]:
             if program:
-                return program.run(args, args[1], verdict)
+                return program.guarded(args, args[1], verdict)
             updates, new = update(*args)
             return updates, jax.tree.map(verdict.choose, new, args[1])
 
         def repeated(flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
+            assert ctx.ok is not None
             updates, new = guarded(arguments(flow, state, ctx), Verdict(ctx.ok, after_trial=True))
             return Flow(jax.tree.map(_finite_part, updates)), new
 
-        if not ctx.trial:
+        if ctx.ok is None or not ctx.trial:
             updates, new = update(*args) if ctx.ok is None else guarded(args, Verdict(ctx.ok))
             return (Flow(updates), new), None
-        updates, new = program.run(args) if program else update(*args)
+        updates, new = program.run(args, ctx.ok) if program else update(*args)
         # A chain inside this stage has a guard of its own. If that skips, the whole step must.
         for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
             skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
-            ctx.trial.veto(all_of(ctx.ok, skipped.any()))
+            ctx.trial.veto(ctx.ok & skipped.any())
         # The trial does not wait for the verdict, except to tell which windows it has closed.
         new = keep(ctx.ok, new, state) if has_window(state) else new
         return (Flow(updates), new), repeated if program and program.is_repeatable else None
 
     def _checked_update(
-        self, grads: Tree, state: Any, params: Tree | None, ctx: Context
+        self, ctx: Context, grads: Tree, state: Any, params: Tree | None
     ) -> tuple[Tree, Any]:
-        extra = {k: v for k, v in ctx.extra.items() if self.takes_any or k in self.takes}
-        with _noting_calls() as calls:
+        # A line search refuses what its loss does not take, such as the argument of a gate.
+        withheld = ctx.claimed if any(all_having(state, "is_strict")) else ()
+        is_wanted = lambda name: name in self.takes or (self.takes_any and name not in withheld)
+        extra = {name: x for name, x in ctx.extra.items() if is_wanted(name)}
+        with placement.hiding(ctx) if holds_ours(state) else contextlib.nullcontext():
             result = self.their_update(grads, state, params, **extra)
-        for stage, inside in calls:
-            placement.check_hidden_gates(self.name, stage, state)
-            if inside:
-                placement.check_hidden_update(self.name, stage, inside, ctx)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(
                 f"{self.name} must return (updates, state), got a {type(result).__name__}."
@@ -151,6 +123,21 @@ class Foreign(Stage):
                 "State must keep its dtype, so start it as a float."
             )
         return cast(new, dtype)
+
+
+def _rate_after(rate: jax.Array | None, state: Any) -> jax.Array | None:
+    """The rate that the classes in `state` declare. A stage that declares none may have any."""
+    facts = facts_of(state)
+    if facts.learning_rate and (own := facts.learning_rate(state)) is not None:
+        rate = cast(own, jnp.float32) * (1 if rate is None else rate)
+        return functools.reduce(_rate_after, having(state, "gain"), rate)
+    if facts.gain:
+        return None if rate is None else rate * cast(facts.gain(state), jnp.float32)
+    if is_record(state) and len(facts.inner) == 1:
+        return _rate_after(rate, getattr(state, facts.inner[0]))
+    # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in an OrderedDict.
+    row = tuple(state.values()) if isinstance(state, OrderedDict) else state
+    return functools.reduce(_rate_after, row, rate) if type(row) is tuple and row else None
 
 
 @jax.jit

@@ -5,7 +5,6 @@ costs no pass over the gradients, since it sees only their norm and the extra ar
 Its state is the only kind that may change on a skipped step.
 """
 
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
@@ -84,12 +83,6 @@ class Diagnosis(NamedTuple):
     causes: tuple[str, ...]  # Each completes the sentence "The step was skipped because ...".
     remedy: str  # This completes "If it goes on, ...".
     outlook: str | None = None  # A better sentence than that one, for a run that is still skipping.
-
-
-@functools.singledispatch
-def diagnose(state: object, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
-    """`so_far`, improved by what a gate's state knows. A gate registers this for its class."""
-    return so_far
 
 
 def is_stuck(record: SkipRecord) -> bool:

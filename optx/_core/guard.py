@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._base import xla
+from optx._base.facts import having
 from optx._base.numerics import all_of, cast, keep, safe_sqrt
 from optx._base.trees import Path, Tree, find, overlay, paths, replace
 from optx._core import placement
@@ -21,7 +22,6 @@ from optx._core.rounding import rounded_at_random
 from optx._core.trial import Trial, has_window, without_closed_windows
 from optx._core.weight_gate import WeightGate
 from optx._exchange.workers import Workers
-from optx._storage.moments import BlockMoment
 
 
 class Guard:
@@ -92,7 +92,7 @@ class Guard:
         tried = [
             s for s, own in self.stage.walk_with(old) if s in self.tried or hides_guard(s, own)
         ]
-        trial, new, blamed = Trial(paths(grads.tree), tried), None, None
+        trial, new, blamed = Trial(paths(grads.tree), tried), None, jnp.zeros((), bool)
         if tried:
             _, new = self.stage.run(grads, old, ctx._replace(ok=fault == 0, trial=trial))
         sizes = (cast(size, norm.dtype) for size in trial.sizes)
@@ -147,7 +147,7 @@ def _leaf_squares(grads: Flow, state: GuardState, ctx: Context) -> jax.Array:
     """Each leaf's sum of squares. This is the guard's only read of the gradients."""
     pairs = jax.tree.leaves_with_path(grads.tree)
     leaves = [None if path in ctx.frozen else g for path, g in pairs] or [None]
-    by_blocks = bool(find(state.inner, BlockMoment))
+    by_blocks = bool(having(state.inner, "by_blocks"))
     squares = leaf_squares(leaves, grads.factor, ctx.shards, by_blocks)
     return squares.astype(state.record.grad_norm.dtype)
 

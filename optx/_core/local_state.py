@@ -6,10 +6,10 @@ import jax
 
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree, find
-from optx._exchange.workers import own_leaves, per_worker
+from optx._exchange.workers import per_worker, tree_of
 
 
-@state_class()
+@state_class(inner=("inner", "outer"))
 class LocalState(NamedTuple):
     """The state of `local_steps`. All but `outer` have a first axis for the workers."""
 
@@ -18,11 +18,8 @@ class LocalState(NamedTuple):
     took_part: jax.Array  # Whether the worker's steps went into the last round's mean.
     missed: jax.Array  # The number of rounds in which they did not.
 
-
-@own_leaves.register
-def _all_but_outer(state: LocalState) -> LocalState:
-    own = jax.tree.map(lambda _: True, state)
-    return own._replace(outer=per_worker(state.outer))
+    def own_leaves(self) -> "LocalState":
+        return tree_of(True, self)._replace(outer=per_worker(self.outer))
 
 
 def local_state(state: Tree) -> LocalState | None:

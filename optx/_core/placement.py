@@ -1,9 +1,10 @@
 """All the rules on where a stage may stand. A stage only declares facts, in its `Placement`.
 
 Most rules are checked when a transform is built. Another library's wrapper hides the stages in it,
-so the rules about those are checked later, on their state or when they are called.
+so the rules about those are checked later, mostly on their state.
 """
 
+import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -11,12 +12,13 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey
 
+from optx._base.facts import all_having, facts_of, having
 from optx._base.numerics import narrow_leaves, varying_axes
-from optx._base.trees import Tree, drop, find, leaf_name, paths, replace
+from optx._base.trees import Tree, drop, find, is_none, leaf_name, paths, replace
 from optx._core.gate import Gate, LossScaleGate
 from optx._core.protocol import Context, Passes, Stage
-from optx._core.record import GuardState
 from optx._exchange.workers import Workers, workers_differ
+from optx._storage.masters import MasterState
 
 
 def check(stage: Stage) -> None:
@@ -259,64 +261,71 @@ def _check_workers_are_not_shards(wrapper: Stage) -> None:
 
 
 # A wrapper such as `optax.inject_hyperparams` calls our public `init` and `update`, like a user.
-# Whatever would not work there in full is refused.
+# Whatever would not work there in full is refused. Most of that shows in the wrapper's state.
 
 
-def check_hidden_gates(wrapper: str, stage: Stage, state: Any) -> None:
-    """Check a transform of ours that is called by another library's stage with this `state`."""
-    if (gate := _leading_gate_in(stage)) and find(state, GuardState):
+def check_hidden_state(wrapper: str, state: Any, ctx: Context | None) -> None:
+    """Check the states of ours within that of another library's stage. `init` has no context."""
+    for node in all_having(state, "gate"):
         raise ValueError(
-            f"{wrapper} hides a {_noun(gate)}, whose state would be rolled back with every skipped "
-            f"step. Put {gate.name} at the head of the outermost optx.chain."
+            f"{wrapper} hides a {facts_of(node).gate}, whose state would be rolled back with every "
+            "skipped step. Put it at the head of the outermost optx.chain."
         )
+    if ctx is None:
+        return
+    if ctx.later and having(state, "emptied"):
+        raise ValueError(
+            f"{wrapper} hides accumulate, which {ctx.later[0]} cannot follow, as it would take the "
+            "zeros between updates for gradients. Put accumulate around both."
+        )
+    ours = set(paths(ctx.params))
+    for node in find(state, MasterState):
+        theirs = {path for path, _ in jax.tree.leaves_with_path(node.master, is_none)}
+        # A wrapper may pass on only some leaves. If it renames them too, any may be among them.
+        others = ours - theirs if theirs & ours else set()
+        half = narrow_leaves(drop(ctx.params, others | ctx.frozen))
+        for path, param in jax.tree.leaves_with_path(half):
+            raise ValueError(
+                f"{wrapper} hides master_weights. Another library's stage is given float32 "
+                f"parameters, so {leaf_name(path)}, which is {param.dtype}, would get no master "
+                "and lose its small updates. Put it outermost: master_weights(optx.chain(...))."
+            )
 
 
-def check_hidden_update(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
-    """Check a transform of ours that `wrapper` has stepped, by what was known on either side."""
-    if outside.ok is not None and inside.shards != outside.shards:
+# The rest leaves no mark in a state. So a hidden transform is told what is known outside it, in a
+# context that is part of the key of jit's cache.
+_OUTSIDE = jax.make_user_context(default_value=None)
+
+
+def hiding(ctx: Context) -> contextlib.AbstractContextManager[Any]:
+    given = {name for name, x in ctx.extra.items() if x is not None}
+    given |= set() if ctx.weight is None else {"batch_weight"}
+    return _OUTSIDE((ctx.frozen, None if ctx.ok is None else ctx.shards, frozenset(given)))
+
+
+def is_hidden() -> bool:
+    return _OUTSIDE.value is not None
+
+
+def check_hidden_call(stage: Stage, inside: Context) -> None:
+    if not is_hidden():
+        return
+    (frozen, shards, given), wrapper = _OUTSIDE.value, f"{stage.name}: another library's wrapper"
+    if shards is not None and inside.shards != shards:
         raise ValueError(
             f"{wrapper} hides shard_axes, so each shard would decide alone what to skip. Give "
             f"shard_axes={inside.shards.axes} to the outermost optx.chain."
         )
-    if unknown := sorted(map(leaf_name, inside.frozen - outside.frozen)):
+    for name in sorted(map(leaf_name, inside.frozen - frozen)):
         raise ValueError(
-            f"{wrapper} hides a freeze, so everything outside it would treat {unknown[0]} as "
-            "trained: its gradient would count in norms, and could skip a step. Put optx.partition "
-            "around the wrapper instead of inside it."
+            f"{wrapper} hides a freeze, so everything outside it would treat {name} as trained: "
+            "its gradient would count in norms, and could skip a step. Put optx.partition around "
+            "the wrapper instead of inside it."
         )
     for held in stage.walk():
-        _check_hidden_extra(wrapper, held, inside, outside)
-    for held in stage.walk():
-        if held.placement.needs_half:
-            _check_hidden_half(wrapper, held, inside, outside)
-        elif held.placement.last:
-            _check_hidden_last(wrapper, held, outside)
-
-
-def _check_hidden_half(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
-    ours, theirs = set(paths(outside.params)), set(paths(drop(inside.given, inside.frozen)))
-    # A wrapper may pass on only some leaves. If it renames them too, any leaf may be among them.
-    others = ours - theirs if theirs <= ours else set()
-    half = narrow_leaves(drop(outside.params, others | outside.frozen))
-    for path, param in jax.tree.leaves_with_path(half):
-        raise ValueError(
-            f"{wrapper} hides {stage.name}. Another library's stage is given float32 parameters, "
-            f"so {leaf_name(path)}, which is {param.dtype}, would get no master and lose its small "
-            f"updates. Put it outermost: {stage.name}(optx.chain(...))."
-        )
-
-
-def _check_hidden_last(wrapper: str, stage: Stage, outside: Context) -> None:
-    for later in outside.later:
-        raise ValueError(
-            f"{wrapper} hides {stage.name}, which {later} cannot follow: {stage.placement.last}"
-        )
-
-
-def _check_hidden_extra(wrapper: str, stage: Stage, inside: Context, outside: Context) -> None:
-    for name in stage.reads:
-        if outside.extra.get(name) is not None and inside.extra.get(name) is None:
-            raise ValueError(
-                f"{wrapper} hides {stage.name}, and does not pass {name} on. Put {stage.name} "
-                "around the wrapper instead of inside it."
-            )
+        for name in (name for name in held.reads if name in given):
+            if inside.extra.get(name) is None:
+                raise ValueError(
+                    f"{wrapper} hides {held.name}, and does not pass {name} on. Put {held.name} "
+                    "around the wrapper instead of inside it."
+                )

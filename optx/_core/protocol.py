@@ -27,7 +27,6 @@ class _Pair(NamedTuple):
     update: Callable[..., tuple[Tree, Any]]
 
 
-@state_class()
 class GradientTransformation(_Pair):
     """A pure optimizer transform, with the protocol of optax.
 
@@ -134,6 +133,8 @@ class Context(NamedTuple):
     ok: jax.Array | None = None  # If false, the state must keep its bits. None outside a chain.
     trial: Trial | None = None  # None unless this run is the trial.
     replays: Iterator["Step"] = iter(())  # In the run after a trial, what `once` has left for it.
+    claimed: frozenset[str] = frozenset()  # The extra arguments that stages of ours read.
+    weight: jax.Array | None = None  # Without a `batch_weight`, that of the window around a stage.
     later: tuple[str, ...] = ()  # The name of each stage that follows.
     workers: Workers = Workers()  # Those whose gradients still differ here. Known inside a chain.
     shards: Shards = Shards()  # Those that the leaves are split over, in a user's `shard_map`.
@@ -186,7 +187,6 @@ class Placement(NamedTuple):
     passes: Passes | None = None  # None for a stage that is no wrapper.
     last: str | None = None  # Why no stage may follow it, and what to do instead.
     unique: str | None = None  # What it provides, if its inner stages must not provide that too.
-    needs_half: bool = False  # Whether it does nothing if it is given widened parameters.
     observes: bool = False  # Whether it only takes notes, on which all workers agree.
     counts: bool = False  # Whether its state only counts steps, on which all workers agree.
     exchanges: bool = False  # Whether it turns each worker's own gradient into a shared one.
@@ -239,9 +239,16 @@ class Stage:
         """Each stage that this one holds, with the label of its group, if any, and its state."""
         return [(None, child, state.inner) for child in self.children[-1:]]
 
-    def learning_rate(self, state: Any) -> jax.Array | None:
-        """The learning rate that this stage itself applied in its last update, if it has one."""
-        return None
+    def inner_params(self, params: Tree) -> list[Tree]:
+        """The parameters of each stage that this one holds."""
+        return [params] * len(self.children)
+
+    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
+        """The learning rate of the last update after this stage itself, given that before it.
+
+        It is None where no rate has been applied yet, or none is known.
+        """
+        return rate
 
     def walk(self) -> Iterator["Stage"]:
         """This stage and every stage that it holds, in the order in which they run."""

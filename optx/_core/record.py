@@ -52,7 +52,7 @@ def fault_of(squares: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(squares), Fault.NAN.code, Fault.OVERFLOW.code_if(jnp.isinf(squares)))
 
 
-@state_class(leaf_faults="number of floating leaves")
+@state_class(spare=("leaf_faults",), set_by={"leaf_faults": "number of floating leaves"})
 class SkipRecord(NamedTuple):
     steps: jax.Array
     skipped: jax.Array
@@ -71,7 +71,7 @@ class HasScale(Protocol):
     def scale(self) -> jax.Array: ...
 
 
-@state_class(loss_scale="loss scale")
+@state_class(inner=("record", "loss_scale", "inner"), set_by={"loss_scale": "loss scale"})
 class GuardState(NamedTuple):
     """The state of a transform that holds a chain."""
 

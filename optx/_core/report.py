@@ -7,13 +7,11 @@ import jax.numpy as jnp
 
 from optx._base.boxes import unboxed
 from optx._base.numerics import INT32_MAX
-from optx._base.state_classes import state_class
 from optx._base.trees import find
 from optx._core.local_state import local_state
 from optx._core.record import GuardState
 
 
-@state_class()
 class Report(NamedTuple):
     """What a chain has done so far. Counts stop at 2**31 - 1.
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 
 from optx._base.boxes import is_nnx_box
 from optx._base.numerics import spoiled
@@ -60,10 +61,26 @@ def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
             f"rollback: {leaf_name(path)} changed from {old!r} to {new!r}, but only arrays and "
             "numbers can be rolled back. Leave it out of both trees."
         )
+    if not isinstance(taken, Tracer) and not any(isinstance(x, jax.Array) for x in (new, old)):
+        if any(map(_is_narrowed, (new, old))):
+            return new if taken and np.isfinite(new).all() else old
+    elif any(map(_is_narrowed, (new, old))):
+        raise ValueError(
+            f"rollback: {leaf_name(path)} has a value that JAX would round or wrap in 32 bits. "
+            "Leave it out of both trees, or turn on jax_enable_x64."
+        )
     with jax.numpy_dtype_promotion("standard"):
         if is_trainable(new):
             taken &= ~spoiled(new, old).any()
         return jnp.where(taken, new, old)
+
+
+def _is_narrowed(x: Any) -> bool:
+    """Whether `x` is an integer, or has 64 bits in NumPy, and would change in a JAX array."""
+    if not isinstance(x, np.ndarray | np.generic | int):
+        return False
+    narrow = np.asarray(x).astype(jax.dtypes.canonicalize_dtype(np.asarray(x).dtype))
+    return not np.array_equal(narrow, x, equal_nan=True)
 
 
 def _check_old_is_a_copy(new: Tree, old: Tree) -> None:

@@ -23,7 +23,7 @@ def rounded_at_random(flow: Flow, stage: Stage, state: GuardState, ctx: Context)
     half = drop(half, {path for path in paths(half) if leaf_key(path) in mastered})
     # Without a learning rate, the result may be a gradient that a stage outside goes on with.
     is_added = (
-        isinstance(held, WholeStep) or held.learning_rate(own) is not None
+        isinstance(held, WholeStep) or held.rate_after(None, own) is not None
         for held, own in stage.walk_with(state.inner)
     )
     if not (paths(half) and any(is_added)):

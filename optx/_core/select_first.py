@@ -4,35 +4,57 @@ To undo a finished step, the old and the new state must be in memory side by sid
 moved to the equation that computes the new value, and the later equations read what was selected:
 
     as traced                          as rewritten
-    m2 = b1 * m + (1 - b1) * g         m2 = where(ok, b1 * m + (1 - b1) * g, m)
-    update = -rate * m2                update = -rate * m2
-    m3 = where(ok, m2, m)
+    v2 = b2 * v + (1 - b2) * g * g     v2 = where(ok, b2 * v + (1 - b2) * g * g, v)
+    update = g / sqrt(v2)              update = g / sqrt(where(ok, v2, 0.5))
+    v3 = where(ok, v2, v)
 
-Nothing reads `m` after that, so XLA overwrites it in place. On a good step the results are the
-same. On a bad step the updates differ, but those are thrown away.
+Nothing reads `v` after that, so XLA overwrites it in place. On a good step the results are the
+same. On any other step the later equations get values that the stage never made, and their results
+are thrown away. That is harmless only for the primitives listed here, so a program that has any
+other runs as it was traced, and selects afterwards.
 """
 
 import collections
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 from jax import lax
-from jax.core import Tracer
+from jax.core import Tracer, eval_jaxpr
 from jax.extend import source_info_util
-from jax.extend.core import Jaxpr, Literal, jaxprs_in_params, take_current_trace
+from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, take_current_trace
+from jax.interpreters.ad import zeros_like_aval
 
-from optx._base.jaxprs import AnyJaxpr, bind, opened, plain_call
-from optx._base.numerics import keep, spoiled, varying_axes
+from optx._base.boxes import trace_refusal
+from optx._base.jaxprs import CALLS, AnyJaxpr, bind, opened, plain_call, words
+from optx._base.numerics import derivative_if, keep, spoiled, varying_axes
 from optx._base.trees import Tree, is_trainable
 
-# A program with one of these costs too much to run twice.
-_COSTLY = """
-    dot_general ragged_dot_general conv_general_dilated fft sort top_k while scan rng_uniform
-    pure_callback ffi_call pallas_call custom_linear_solve
-    cholesky eig eigh lu qr schur svd triangular_solve
-""".split()  # noqa: SIM905
+# These primitives are pure, and cost little more than reading their inputs.
+_CHEAP = CALLS | words("""
+    abs add add_any and argmax argmin atan atan2 axis_index bitcast_convert_type broadcast_in_dim
+    cbrt ceil checkpoint clamp complex concatenate cond conj convert_element_type copy cos cummax
+    cummin cumprod cumsum custom_jvp_call custom_vjp_call eq erf erfc exp exp2 expm1 floor ge gt
+    imag iota is_finite le logistic lt max min mul name ne neg nextafter not optimization_barrier or
+    pad platform_index pvary random_bits random_fold_in random_seed random_split random_unwrap
+    random_wrap real reduce reduce_and reduce_max reduce_min reduce_or reduce_precision reduce_prod
+    reduce_sum remat2 reshape reshard rev round select_n sharding_constraint shift_left
+    shift_right_arithmetic shift_right_logical sign sin slice split square squeeze stack
+    stop_gradient sub tanh tile transpose unstack xor
+""")
+# These are too, but are not defined everywhere, and `checkify` would report a value that is thrown
+# away. Each has the first of the operands that matter, and a value that is safe for them.
+_PARTIAL = {
+    **dict.fromkeys(words("erf_inv integer_pow log log1p pow rsqrt sqrt"), (0, 0.5)),
+    **dict.fromkeys(words("div rem"), (1, 1)),
+    **dict.fromkeys(words("dynamic_slice gather"), (1, 0)),
+    "dynamic_update_slice": (2, 0),
+}
+_COSTLY = words("conv_general_dilated dot_general pmax pmin psum psum_invariant scan sort top_k")
+# These may hang or act on the world, so they must not even run on a step that does not count.
+_ACTIVE = words("check debug_callback debug_print io_callback pure_callback while")
 
 
 class Verdict(NamedTuple):
@@ -55,6 +77,7 @@ class Program(NamedTuple):
 
     jaxpr: AnyJaxpr
     structure: Any
+    primitives: frozenset[str]
 
     @classmethod
     def of(cls, update: Callable[..., Any], *args: Tree) -> "Program | None":
@@ -70,75 +93,117 @@ class Program(NamedTuple):
 
         try:
             jaxpr, shapes = jax.make_jaxpr(watched, return_shape=True)(*args)
-        except Exception:
-            # A stage may need its caller's trace, as one does that sets an NNX variable. If it has
-            # a real error, the plain call will raise that again.
-            return None
+        except (jax.errors.JAXTypeError, *trace_refusal()):
+            return None  # It needs a value that is concrete, or a variable, in its caller's trace.
+        found = frozenset(name for eqn in jaxpr.eqns for name in _primitives(eqn))
         # A stage may keep a value for its caller to log, which would keep this trace alive. That
-        # value must belong to the caller's trace, so the stage is called again there.
+        # value must belong to the caller's trace, so the stage is called again there. Where it has
+        # kept none, the second call changes nothing, as XLA drops whatever nobody reads.
         if traces[0]():
             if jaxpr.effects:
                 return None
-            update(*args)  # XLA drops whatever nobody reads of this.
-        return cls(jaxpr, jax.tree.structure(shapes))
+            update(*args)
+        return cls(jaxpr, jax.tree.structure(shapes), found)
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether it has no side effects, and costs little more than reading its inputs."""
-        return not self.jaxpr.effects and _is_cheap(opened(self.jaxpr))
+        return self.primitives <= _CHEAP | _PARTIAL.keys()
 
-    def run(
-        self, args: Tree, old: Tree = None, verdict: Verdict | None = None
-    ) -> tuple[Tree, Tree]:
-        """Its results. With `verdict`, each array of the state is chosen where it is computed."""
-        olds = jax.tree.leaves(old) if verdict else []
+    def run(self, args: Tree, ok: jax.Array) -> tuple[Tree, Tree]:
+        """Its results, which mean nothing unless `ok`."""
+        consts, inputs = self._inputs(args, ok)
+        traced = lambda: eval_jaxpr(opened(self.jaxpr), consts, *inputs)
+        idle = lambda: list(map(zeros_like_aval, self.jaxpr.out_avals))
+        is_active = self.primitives & _ACTIVE
+        return self.structure.unflatten(lax.cond(ok, traced, idle) if is_active else traced())
+
+    def guarded(self, args: Tree, old: Tree, verdict: Verdict) -> tuple[Tree, Tree]:
+        """Its results, with each array of the state chosen by `verdict`."""
+        if not self.primitives <= _CHEAP | _COSTLY | _PARTIAL.keys():
+            updates, new = self.run(args, verdict.ok)
+            return updates, jax.tree.map(verdict.choose, new, old)
+        olds = jax.tree.leaves(old)
         olds = [None] * (self.structure.num_leaves - len(olds)) + olds
-        return self.structure.unflatten(_run(self.jaxpr, jax.tree.leaves(args), olds, verdict))
+        consts, inputs = self._inputs(args, verdict.ok)
+        results = _rewritten(self.jaxpr, consts, [(x, False) for x in inputs], olds, verdict)
+        return self.structure.unflatten([x for x, _ in results])
+
+    def _inputs(self, args: Tree, ok: jax.Array) -> list[list[Any]]:
+        """A step that does not count passes no derivative back, not even a NaN times zero."""
+        both = self.jaxpr.consts, jax.tree.leaves(args)
+        return [[derivative_if(ok, x) for x in values] for values in both]
 
 
-def _is_cheap(jaxpr: Jaxpr) -> bool:
-    inner = (held for eqn in jaxpr.eqns for held in jaxprs_in_params(eqn.params))
-    return all(e.primitive.name not in _COSTLY for e in jaxpr.eqns) and all(map(_is_cheap, inner))
+def _primitives(eqn: JaxprEqn) -> Iterator[str]:
+    yield eqn.primitive.name
+    for held in jaxprs_in_params(eqn.params):
+        yield from (name for inner in held.eqns for name in _primitives(inner))
 
 
-def _run(closed: AnyJaxpr, inputs: Sequence[Any], olds: Sequence[Any], verdict: Any) -> list[Any]:
+Marked = tuple[Any, bool]  # A value, and whether it depends on an early select.
+
+
+def _rewritten(
+    closed: AnyJaxpr,
+    consts: Sequence[Any],
+    inputs: Sequence[Marked],
+    olds: Sequence[Any],
+    verdict: Verdict,
+) -> list[Marked]:
     """Evaluate a jaxpr. Each output with an old value in `olds` is selected where it is made."""
-    jaxpr = opened(closed)
+    jaxpr, ok = opened(closed), verdict.ok
     values = dict(zip(jaxpr.invars, inputs, strict=True))
-    values |= zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
-    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
-    choose = verdict.choose if verdict else lambda new, old: new
+    values |= {var: (x, False) for var, x in zip(jaxpr.constvars, consts, strict=True)}
+    read = lambda atom: (atom.val, False) if isinstance(atom, Literal) else values[atom]
 
     # If one variable is several leaves of the state, it is selected early for the first of them.
-    early = collections.defaultdict(lambda: None)
+    early, chosen = collections.defaultdict(lambda: None), {}
     for atom, old in zip(jaxpr.outvars, olds, strict=True):
         is_computed = not isinstance(atom, Literal) and atom not in values
-        if is_computed and early[atom] is None and _keeps_type(verdict, atom.aval, old):
+        if is_computed and early[atom] is None and _keeps_type(ok, atom.aval, old):
             early[atom] = old
 
     for eqn in jaxpr.eqns:
         operands, own = list(map(read, eqn.invars)), [early[var] for var in eqn.outvars]
+        is_marked = any(mark for _, mark in operands)
         stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
         with origin, eqn.ctx.manager:
-            if any(old is not None for old in own) and (body := plain_call(eqn)) is not None:
-                results = _run(body, operands, own, verdict)
+            if (is_marked or any(old is not None for old in own)) and (body := plain_call(eqn)):
+                results = _rewritten(body, getattr(body, "consts", ()), operands, own, verdict)
             else:
-                results = list(map(choose, bind(eqn, operands), own))
-        values.update(zip(eqn.outvars, results, strict=True))
+                made = map(verdict.choose, bind(eqn, _made_safe(eqn, operands, ok)), own)
+                results = [(x, is_marked) for x in made]
+            for var, result, old in zip(eqn.outvars, results, own, strict=True):
+                chosen[var] = result
+                values[var] = result if old is None else (derivative_if(ok, result[0]), True)
 
-    is_done = lambda atom, old: not isinstance(atom, Literal) and early[atom] is old
-    return [
-        read(atom) if is_done(atom, old) else choose(read(atom), old)
-        for atom, old in zip(jaxpr.outvars, olds, strict=True)
-    ]
+    def output(atom: Any, old: Any) -> Marked:
+        if old is not None and not isinstance(atom, Literal) and early[atom] is old:
+            return chosen[atom]
+        return verdict.choose(read(atom)[0], old), read(atom)[1] or old is not None
+
+    return list(map(output, jaxpr.outvars, olds))
 
 
-def _keeps_type(verdict: Verdict, traced: Any, old: Any) -> bool:
+def _made_safe(eqn: JaxprEqn, operands: list[Marked], ok: jax.Array) -> list[Any]:
+    """The operands. Unless `ok`, those that could be outside the domain of `eqn` are replaced."""
+    is_partial = any(name in _PARTIAL for name in _primitives(eqn))
+    first, safe = _PARTIAL.get(eqn.primitive.name, (0 if is_partial else len(operands), 0.5))
+    result = [x for x, _ in operands]
+    for i, (x, mark) in enumerate(operands):
+        if mark and i >= first and _keeps_type(ok, jax.typeof(x), x) and _is_number(x):
+            result[i] = jnp.where(ok, x, lax.full_like(x, safe, shape=()))
+    return result
+
+
+def _is_number(x: Any) -> bool:
+    return jnp.issubdtype(jax.typeof(x).dtype, jnp.number)
+
+
+def _keeps_type(ok: jax.Array, traced: Any, old: Any) -> bool:
     """Whether a select has the type that later equations were traced for.
 
     It has not if the verdict varies across the devices of a `shard_map`, and the value does not.
     """
-    if old is None or jax.typeof(old) != traced:
-        return False
-    return varying_axes(verdict.ok) <= varying_axes(old)
+    return old is not None and jax.typeof(old) == traced and varying_axes(ok) <= varying_axes(old)

@@ -8,14 +8,13 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Iterator
-from contextvars import ContextVar
 from typing import Any, NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 
 from optx._base.boxes import contents, is_box, leaf_key, unboxed
-from optx._base.state_classes import set_by
+from optx._base.facts import facts_of, having
 from optx._base.trees import Path, Tree, children, is_record, is_trainable
 
 Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
@@ -29,7 +28,7 @@ _ORDER = (
     "returned. Restore a checkpoint into that structure."
 )
 
-_CHECKING = ContextVar("optx_checking_state", default=False)
+_CHECKING = jax.make_user_context(default_value=False)
 # These two are kept apart from the transforms, which must still pickle after they have been used.
 _LAST_FIT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _FOREIGN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
@@ -89,7 +88,7 @@ def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any
     """
     key = tuple((leaf_key(path), _type_of(x)) for path, x in jax.tree.leaves_with_path(params))
     known = _FOREIGN.setdefault(stage, {})
-    if _CHECKING.get():
+    if _CHECKING.value:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), known.get(key))
         return Remembered(zeros, key in known)
     state = init(params)
@@ -99,14 +98,12 @@ def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any
 
 def _expected(first_state: Callable[[Tree], Any], params: Tree) -> Any:
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), params)
-    token = _CHECKING.set(True)
-    try:
-        return jax.eval_shape(first_state, shapes)
-    except (jax.errors.JAXTypeError, AttributeError):
-        # A function that gives labels or a mask has read more than shapes and dtypes.
-        return first_state(params)
-    finally:
-        _CHECKING.reset(token)
+    with _CHECKING(True):
+        try:
+            return jax.eval_shape(first_state, shapes)
+        except (jax.errors.JAXTypeError, AttributeError):
+            # A function that gives labels or a mask has read more than shapes and dtypes.
+            return first_state(params)
 
 
 def _foreign_misfits(path: Path, found: Any, remembered: Remembered) -> Iterator[_Misfit]:
@@ -140,7 +137,7 @@ def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iter
         orders = (f"in the order {jax.tree_util.keystr(tuple(keys))}" for keys in (have, want))
         yield _Misfit(path, next(orders), next(orders), None)
     else:
-        settings = set_by(type(expected))
+        settings = facts_of(expected).set_by
         for key in want | have:
             own = settings.get(getattr(key, "name", ""), setting)
             if key in have and key in want:
@@ -153,12 +150,6 @@ def _same_container(found: Any, expected: Any) -> bool:
     # Users of optax pass None or () as the state of a stage that has none.
     stateless = is_record(expected) and not expected and not jax.tree.leaves(found)
     return stateless or isinstance(found, type(expected))
-
-
-def _holds_records(tree: Any) -> bool:
-    """Whether `tree` looks like some optimizer's state, and not like a tree of parameters."""
-    is_state = lambda node: is_record(node) and type(node).__name__.endswith("State")
-    return any(map(is_state, jax.tree.leaves(tree, is_state)))
 
 
 def _type_of(x: Any) -> Type:
@@ -184,7 +175,7 @@ def _error(call: str, misfit: _Misfit, from_gradients: bool) -> Exception:
     if not path and (is_record(expected) or is_record(found)):
         return TypeError(
             f"{call}: got a {type(found).__name__} that is not this transform's state. "
-            + (CONVERT if _holds_records(found) else _ORDER)
+            + (CONVERT if having(found, "kind") else _ORDER)
         )
     source = "the gradients, since update got params=None" if from_gradients else "the parameters"
     (shape, _), (wanted, _) = _type_of(found), _type_of(expected)

@@ -4,7 +4,6 @@ Its results are reduced to a few flags, and are then dropped. The stages run aga
 verdict, and so can overwrite their state in place.
 """
 
-import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -14,8 +13,9 @@ import numpy as np
 from jax import lax
 
 from optx._base import xla
+from optx._base.facts import facts_of, having, map_having
 from optx._base.numerics import keep, spoiled
-from optx._base.trees import Path, Tree, find, is_trainable, registered
+from optx._base.trees import Path, Tree, is_trainable
 from optx._core.record import Fault
 
 # The trial reduces each element to a byte. That is the exponent of its update, as float32 stores
@@ -59,8 +59,7 @@ class Trial:
 
         A wrapper that shows its children answers for itself alone, since each of them is asked too.
         """
-        windows = registered(emptied_if_closed)
-        if isinstance(state, windows) if shows_children else find(state, windows):
+        if facts_of(state).emptied if shows_children else has_window(state):
             self.blames_window |= jnp.logical_and(self.seen, jnp.logical_not(seen_before))
 
     def agreed(
@@ -117,17 +116,8 @@ def _worst(update: jax.Array, states: list[tuple[jax.Array, jax.Array]]) -> jax.
     return xla.largest_byte(jnp.where(is_bad, int(_BAD_UPDATE), code))
 
 
-@functools.singledispatch
-def emptied_if_closed(before: object, after: Any, flag: jax.Array) -> Any:
-    """`before` without its micro-batches, if `flag` and the step to `after` used them up.
-
-    A stage that collects a window of micro-batches for a later update registers this for its state.
-    """
-    return before
-
-
 def has_window(state: Any) -> bool:
-    return bool(find(state, registered(emptied_if_closed)))
+    return bool(having(state, "emptied"))
 
 
 def without_closed_windows(old: Any, new: Any, drop: jax.Array) -> Any:
@@ -136,5 +126,4 @@ def without_closed_windows(old: Any, new: Any, drop: jax.Array) -> Any:
     If a window's mean makes a stage fail, rolling back would keep the micro-batches that caused the
     failure, and every later attempt to close the window could fail too.
     """
-    is_window = lambda node: isinstance(node, registered(emptied_if_closed))
-    return jax.tree.map(lambda *pair: emptied_if_closed(*pair, drop), old, new, is_leaf=is_window)
+    return map_having(lambda before, after: before.emptied(after, drop), "emptied", old, new)

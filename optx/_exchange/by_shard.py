@@ -1,31 +1,20 @@
 """Run an exchange on each shard of a worker's arrays, so that no array is gathered."""
 
-import contextlib
-from collections.abc import Callable, Generator, Mapping
-from contextvars import ContextVar
+from collections.abc import Callable
 from typing import Any
 
 import jax
 
-from optx._base.meshes import Layout, layout_of, spec_of
-from optx._base.trees import Path, Tree
+from optx._base.meshes import layout_of, spec_of
+from optx._base.trees import Tree
 
-_LAYOUTS: ContextVar[Mapping[Path, Layout] | None] = ContextVar("optx_layouts", default=None)
-
-
-@contextlib.contextmanager
-def known_layouts(layouts: Mapping[Path, Layout]) -> Generator[None]:
-    """Say how each parameter is sharded, which on an automatic mesh its type does not."""
-    token = _LAYOUTS.set(layouts)
-    try:
-        yield
-    finally:
-        _LAYOUTS.reset(token)
+# The path and the layout of each parameter, which on an automatic mesh its type does not show.
+known_layouts = jax.make_user_context(default_value=())
 
 
 def on_each_shard(fn: Callable[..., Any], typed: bool, scalars: Tree, *trees: Tree) -> Any:
     """`fn(scalars, *trees)` on each shard. The trees, and the results, mirror the parameters."""
-    known, mesh = _LAYOUTS.get() or {}, jax.sharding.get_abstract_mesh()
+    known, mesh = dict(known_layouts.value), jax.sharding.get_abstract_mesh()
     layout = lambda path, x: known.get(path) or layout_of(x)
     # Only inside a `shard_map` over the workers are there other axes to enter.
     if not mesh.manual_axes or not any(

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -12,7 +13,6 @@ from optx._base import xla
 from optx._base.numerics import take
 from optx._exchange import bits
 from optx._exchange.bit_search import search_in_place
-from optx._exchange.compressor import Kept
 from optx._exchange.mean import ROW, Bucket, Table, rows_needed, sparse_mean
 from optx._exchange.runs import in_runs, repeated
 from optx._exchange.sparse import SparseGrad
@@ -22,6 +22,13 @@ from optx._exchange.workers import Workers
 
 _FAST_BY_INDEX = 0.125  # Up to this density, `largest` saves time by working in blocks.
 _LEAN_BY_INDEX = 0.01  # Up to this one, its scratch memory is about a byte a parameter or less.
+
+
+class Kept(NamedTuple):
+    """What stays with a worker of one leaf."""
+
+    residual: jax.Array  # The leaf minus what was sent of it.
+    cleared: Callable[[jax.Array], jax.Array]  # Zeroes an array at the positions that were sent.
 
 
 class LargestEntries(NamedTuple):
@@ -45,6 +52,7 @@ class LargestEntries(NamedTuple):
         return size if workers * size < 2 * bucket.size * bucket.dtype.itemsize else None
 
     def rows(self, bucket: Bucket, workers: int) -> int:
+        """The number of rows that `exchange` needs in its `room`."""
         if not self.gathered_bytes(bucket, workers):
             return bucket.rows
         return rows_needed(bucket, sum(self.ks(bucket)) * workers)
@@ -52,6 +60,7 @@ class LargestEntries(NamedTuple):
     def exchange(
         self, bucket: Bucket, leaves: list[jax.Array], room: Table, workers: Workers
     ) -> tuple[Table, list[Kept]]:
+        """The workers' mean of what they send, written over `room`, and what this one keeps."""
         limit = _LEAN_BY_INDEX if self.frugal else _FAST_BY_INDEX
         in_place = len(room.rows) == bucket.rows and 1 - self.sparsity > limit
         return (self._by_mask if in_place else self._by_index)(bucket, leaves, room, workers)

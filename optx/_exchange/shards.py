@@ -6,8 +6,7 @@ different parts of one gradient, so their squares are added up.
 
 import contextlib
 import math
-from collections.abc import Generator, Iterable, Sequence
-from contextvars import ContextVar
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -17,7 +16,7 @@ from jax import lax
 
 from optx._base.numerics import varying_along, varying_axes
 
-_IN_FORCE: ContextVar[tuple[str, ...] | None] = ContextVar("optx_shard_axes", default=None)
+_IN_FORCE = jax.make_user_context(default_value=None)
 
 
 class Shards(NamedTuple):
@@ -30,7 +29,7 @@ class Shards(NamedTuple):
     @classmethod
     def along(cls, axes: Iterable[str]) -> "Shards":
         """The shards along `axes`, and along those of any transform that is calling this one."""
-        axes = tuple(dict.fromkeys((*(_IN_FORCE.get() or ()), *axes)))
+        axes = tuple(dict.fromkeys((*(_IN_FORCE.value or ()), *axes)))
         for axis in axes:
             try:
                 lax.axis_size(axis)
@@ -45,16 +44,12 @@ class Shards(NamedTuple):
     @staticmethod
     def are_known() -> bool:
         """Whether a transform that is calling this one has settled what the shards are."""
-        return _IN_FORCE.get() is not None
+        return _IN_FORCE.value is not None
 
-    @contextlib.contextmanager
-    def in_force(self) -> Generator[None]:
+    def in_force(self) -> contextlib.AbstractContextManager[Any]:
         """Make these shards known to our transforms that another library's stage calls."""
-        token = _IN_FORCE.set(self.axes)
-        try:
-            yield
-        finally:
-            _IN_FORCE.reset(token)
+        could_matter = self.axes or jax.sharding.get_abstract_mesh().manual_axes
+        return _IN_FORCE(self.axes) if could_matter else contextlib.nullcontext()
 
     def splitting(self, leaf: Any) -> tuple[str, ...]:
         """The axes that `leaf` is split over. Without types, it is taken to be split over all."""

@@ -13,13 +13,11 @@ from jax.core import Tracer
 
 from optx._base.checks import Check
 from optx._base.numerics import take
-from optx._base.state_classes import state_class
 from optx._exchange.top_k import largest
 
 MAX_SIZE = 2**31 - 1024  # Indices are int32, and the selection pads to whole tiles.
 
 
-@state_class()
 class SparseGrad(NamedTuple):
     """Some entries of an array.
 

@@ -1,24 +1,13 @@
 """Collectives over the workers of a named axis, and which leaves of a state differ among them."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
+from optx._base.facts import having, map_having
 from optx._base.numerics import varying_axes
-from optx._base.trees import Tree, find, registered
-
-
-@functools.singledispatch
-def own_leaves(state: object) -> Tree | None:
-    """A tree of bools like `state`, true at the leaves that each worker has its own value of.
-
-    A state class that can hold such leaves registers an implementation. The result is None if this
-    state is not one worker's own, which means that its stage gets the same gradients on all
-    workers.
-    """
-    return None
+from optx._base.trees import Tree
 
 
 def per_worker(state: Any) -> Tree:
@@ -37,17 +26,16 @@ def per_worker(state: Any) -> Tree:
     """
     if hasattr(state, "init"):
         raise TypeError("per_worker: got a transform. Pass its state, from tx.init(params).")
+    return map_having(lambda node: node.own_leaves() or node, "own_leaves", tree_of(False, state))
 
-    def marks(node: Any) -> Tree:
-        own = own_leaves(node)
-        return jax.tree.map(lambda _: False, node) if own is None else own
 
-    return jax.tree.map(marks, state, is_leaf=lambda node: isinstance(node, registered(own_leaves)))
+def tree_of(mark: bool, tree: Tree) -> Tree:
+    return jax.tree.map(lambda _: mark, tree)
 
 
 def workers_differ(state: Any) -> bool:
     """Whether `state` belongs to a transform that takes each worker's own gradient."""
-    return any(own_leaves(node) is not None for node in find(state, registered(own_leaves)))
+    return any(node.own_leaves() for node in having(state, "own_leaves"))
 
 
 class Workers(NamedTuple):

@@ -23,7 +23,12 @@ from optx._storage.noise import noise, uniform
 DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}  # By extra_bits.
 
 
-@state_class(master="extra_bits")
+@state_class(
+    mirrors=("master",),
+    inner=("inner",),
+    spare=("moves", "master"),
+    set_by={"master": "extra_bits"},
+)
 class MasterState(NamedTuple):
     moves: jax.Array  # The number of updates so far, which seeds the noise for `extra_bits=8`.
     # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,

@@ -1,4 +1,7 @@
-"""How a moment is stored: as it is, in bfloat16, or in 8 bits with a scale for each block."""
+"""How a moment is stored: as it is, in bfloat16, or in 8 bits with a scale for each block.
+
+A new format is one more subclass of `Format`, with an entry in `FORMATS`.
+"""
 
 import functools
 import math
@@ -12,6 +15,7 @@ from jax import lax
 from optx._base import xla
 from optx._base.boxes import boxed_like, is_boxed_array, replicated_along, unboxed
 from optx._base.checks import Check
+from optx._base.facts import facts_of
 from optx._base.numerics import (
     keep,
     may_be_sharded,
@@ -25,7 +29,6 @@ from optx._base.trees import Tree
 from optx._storage.blocks import MIN_SIZE, Blocks
 from optx._storage.noise import uniform
 
-_NAMES = ("float32", "bfloat16", "int8")
 _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 # A moment that cannot be negative is never stored between zero and this code, which stands for 6e-8
 # of its block's scale. The levels under it are so far apart that rounding down to one would blow up
@@ -38,7 +41,7 @@ _NO_DERIVATIVE = (
 )
 
 
-@state_class()
+@state_class(is_array=True, by_blocks=True)
 class BlockMoment(NamedTuple):
     """One leaf of a moment in 8 bits, which stand for `scale * sign(code) * (code / top)^4`.
 
@@ -52,61 +55,130 @@ class BlockMoment(NamedTuple):
 Stored = jax.Array | BlockMoment
 
 
-def format_name(call: str, argument: str, value: Any, allowed: tuple[str, ...] = _NAMES) -> str:
-    """The name of the format that a user gave as a dtype or a string. None stands for float32."""
+class Format:
+    """The format of a moment that is kept in float32 or wider, and the base of the others."""
+
+    name = "float32"
+    min_size = 0  # A smaller leaf stays in float32.
+
+    def holds(self, stored: Stored) -> bool:
+        return True
+
+    def zeros(self, param: Any, signed: bool) -> Stored:
+        return jnp.zeros_like(param, wide_dtype(param) if signed else real_dtype(param))
+
+    def in_boxes(self, node: Any, stored: Any) -> Any:
+        """`stored` in place of the array `node`, with its box and its sharding annotation."""
+        return boxed_like(node, stored)
+
+    def load(self, stored: Any) -> jax.Array:
+        return stored.astype(wide_dtype(stored))
+
+    def store(self, value: jax.Array, old: Any, noise: Any, ok: Any, bound: Any = None) -> Stored:
+        """`value` in this format, rounded without bias. If `ok` is false, `old` itself.
+
+        A caller who knows the new value of `bound` saves a pass over `value`.
+        """
+        return keep(ok, value, old)
+
+    def nearest(self, value: jax.Array, like: Any) -> Stored:
+        """`value` rounded once, to nearest, and stored as `like` is."""
+        return value.astype(like.dtype)
+
+    def bound(self, stored: Any) -> jax.Array | None:
+        """A bound on the magnitudes in each of the `Blocks`, if the format keeps one."""
+        return None
+
+
+class _BFloat16(Format):
+    name = "bfloat16"
+
+    def holds(self, stored: Stored) -> bool:
+        return getattr(stored, "dtype", None) == jnp.bfloat16
+
+    def zeros(self, param: Any, signed: bool) -> Stored:
+        return jnp.zeros_like(param, jnp.bfloat16)
+
+    def store(self, value: jax.Array, old: Any, noise: Any, ok: Any, bound: Any = None) -> Stored:
+        stored = _to_bfloat16(value, noise, ok, old)
+        return straight_through(stored, keep(ok, value, old.astype(value.dtype)))
+
+
+class _Int8(Format):
+    name, min_size = "int8", MIN_SIZE
+
+    def holds(self, stored: Stored) -> bool:
+        return isinstance(stored, BlockMoment)
+
+    def zeros(self, param: Any, signed: bool) -> Stored:
+        codes = jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8)
+        return BlockMoment(codes, peaks(xla.unfolded(codes)))
+
+    def in_boxes(self, node: Any, stored: BlockMoment) -> Any:
+        # One box around both arrays would not do: NNX cannot keep a NamedTuple in a box, and one
+        # sharding annotation may not fit both shapes.
+        blocks, scale = Blocks.of(stored.codes.shape), boxed_like(node, stored.scale)
+        if is_boxed_array(node) and not blocks.shard_evenly(stored.codes):
+            scale = replicated_along(scale, blocks.axis)
+        return BlockMoment(boxed_like(node, stored.codes), scale)
+
+    def load(self, stored: BlockMoment) -> jax.Array:
+        codes, scale = stored.codes, without_derivative(stored.scale, _NO_DERIVATIVE)
+        level = codes.astype(jnp.float32) * (1 / jnp.iinfo(codes.dtype).max)
+        square = level * (jnp.abs(level) if codes.dtype == jnp.int8 else level)
+        return Blocks.of(codes.shape).spread(scale, codes) * (square * jnp.square(level))
+
+    def store(self, value: jax.Array, old: Any, noise: Any, ok: Any, bound: Any = None) -> Stored:
+        return keep(ok, _to_blocks(value, bound, old.codes.dtype, noise), old)
+
+    def nearest(self, value: jax.Array, like: BlockMoment) -> Stored:
+        return _to_blocks(xla.unfolded(value.astype(jnp.float32)), None, like.codes.dtype, _NEAREST)
+
+    def bound(self, stored: BlockMoment) -> jax.Array:
+        return stored.scale
+
+
+FORMATS = {own.name: own for own in (Format(), _BFloat16(), _Int8())}
+WIDE, *COMPACT = FORMATS.values()
+
+
+def format_named(call: str, argument: str, value: Any, allowed: list[Format]) -> Format:
+    """The format that a user gave as a dtype or a string. None stands for float32."""
     try:
-        name = "float32" if value is None else jnp.dtype(value).name
+        found = FORMATS.get(value) or (
+            WIDE if value is None else FORMATS.get(jnp.dtype(value).name)
+        )
     except TypeError:
-        name = None
-    if name not in allowed:
-        wanted = " or ".join(map(repr, allowed))
+        found = None
+    if found is None or found not in allowed:
+        wanted = " or ".join(repr(own.name) for own in allowed)
         raise ValueError(Check(call).fault(argument, wanted, value, "'bfloat16'"))
-    return name
+    return found
 
 
-def format_for(name: str, shape: tuple[int, ...]) -> str:
-    """The format that a leaf of this shape gets, if `name` is asked for."""
-    return "float32" if name == "int8" and math.prod(shape) < MIN_SIZE else name
+def format_for(asked: Format, shape: tuple[int, ...]) -> Format:
+    return WIDE if math.prod(shape) < asked.min_size else asked
 
 
-def format_of(stored: Stored) -> str:
-    if isinstance(stored, BlockMoment):
-        return "int8"
-    return "float32" if stored.dtype.itemsize >= 4 else stored.dtype.name
+def format_of(stored: Stored) -> Format:
+    return next((own for own in COMPACT if own.holds(stored)), WIDE)
 
 
-def zeros(name: str, params: Tree, signed: bool) -> Tree:
-    """A fresh moment in the format `name`, for each parameter."""
+def zeros(asked: Format, params: Tree, signed: bool) -> Tree:
+    """A fresh moment for each parameter."""
 
     def for_leaf(node: Any) -> Any:
         (param,) = jax.tree.leaves(node)
-        if format_for(name, np.shape(param)) == "int8":
-            codes = jnp.zeros_like(param, jnp.int8 if signed else jnp.uint8)
-            return in_boxes(node, BlockMoment(codes, peaks(xla.unfolded(codes))))
-        wide = wide_dtype(param) if signed else real_dtype(param)
-        return boxed_like(node, jnp.zeros_like(param, jnp.bfloat16 if name == "bfloat16" else wide))
+        own = format_for(asked, np.shape(param))
+        return own.in_boxes(node, own.zeros(param, signed))
 
     return jax.tree.map(for_leaf, params, is_leaf=is_boxed_array)
 
 
-def in_boxes(node: Any, stored: Stored) -> Any:
-    """`stored` in place of the array `node`. If that is in a Flax box, each array gets its own.
-
-    One box around a `BlockMoment` would not do: NNX cannot keep a NamedTuple in a box, and one
-    sharding annotation may not fit both shapes.
-    """
-    if not isinstance(stored, BlockMoment):
-        return boxed_like(node, stored)
-    blocks, scale = Blocks.of(stored.codes.shape), boxed_like(node, stored.scale)
-    if is_boxed_array(node) and not blocks.shard_evenly(stored.codes):
-        scale = replicated_along(scale, blocks.axis)
-    return BlockMoment(boxed_like(node, stored.codes), scale)
-
-
 def stored_leaves(moment: Tree) -> list[Stored]:
-    """The array or `BlockMoment` of each parameter, with Flax's boxes removed."""
-    in_blocks = lambda node: isinstance(node, BlockMoment)
-    return [unboxed(x) if in_blocks(x) else x for x in jax.tree.leaves(moment, in_blocks)]
+    """What is stored for each parameter, with Flax's boxes removed."""
+    is_several = lambda node: facts_of(node).is_array
+    return [unboxed(x) if is_several(x) else x for x in jax.tree.leaves(moment, is_several)]
 
 
 @jax.jit
@@ -132,35 +204,12 @@ def _largest_folded(x: jax.Array, axis: int) -> jax.Array:
 @jax.jit
 def load(stored: Stored) -> jax.Array:
     """Decode one leaf of a moment to float32 or wider."""
-    if not isinstance(stored, BlockMoment):
-        return stored.astype(wide_dtype(stored))
-    codes, scale = stored.codes, without_derivative(stored.scale, _NO_DERIVATIVE)
-    level = codes.astype(jnp.float32) * (1 / jnp.iinfo(codes.dtype).max)
-    square = level * (jnp.abs(level) if codes.dtype == jnp.int8 else level)
-    return Blocks.of(codes.shape).spread(scale, codes) * (square * jnp.square(level))
+    return format_of(stored).load(stored)
 
 
-def store(
-    value: jax.Array, old: Stored, noise: Any, ok: jax.Array | None, bound: jax.Array | None = None
-) -> Stored:
-    """`value` in the format of `old`, rounded without bias. If `ok` is false, `old` itself.
-
-    A caller who knows a `bound` on the magnitudes in each block saves a pass over `value`.
-    """
-    if isinstance(old, BlockMoment):
-        return keep(ok, _to_blocks(value, bound, old.codes.dtype, noise), old)
-    if old.dtype == jnp.bfloat16:
-        stored = _to_bfloat16(value, noise, ok, old)
-        return straight_through(stored, keep(ok, value, old.astype(value.dtype)))
-    return keep(ok, value, old)
-
-
-@jax.jit(static_argnums=1)
-def nearest(value: jax.Array, dtype: Any) -> Stored:
-    """`value` rounded once, to nearest. An 8-bit `dtype` is that of a `BlockMoment`'s codes."""
-    if np.dtype(dtype) in _FLOORS:
-        return _to_blocks(xla.unfolded(value.astype(jnp.float32)), None, dtype, _NEAREST)
-    return value.astype(dtype)
+@jax.jit
+def nearest(value: jax.Array, like: Stored) -> Stored:
+    return format_of(like).nearest(value, like)
 
 
 def _to_bfloat16(x: jax.Array, noise: Any, ok: jax.Array | None, old: jax.Array) -> jax.Array:

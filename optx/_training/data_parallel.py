@@ -7,6 +7,7 @@ import jax
 from jax.sharding import Mesh
 
 from optx._base.checks import Check
+from optx._base.facts import facts_of
 from optx._base.numerics import widen
 from optx._base.trees import Tree, trainable
 from optx._core import placement
@@ -135,4 +136,4 @@ class _EveryStep(Trainer):
 
 def _injects_into_a_chain(state: Any) -> bool:
     """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
-    return hasattr(state, "hyperparams") and isinstance(state.inner_state, GuardState)
+    return facts_of(state).kind == "InjectedState" and isinstance(state.inner_state, GuardState)

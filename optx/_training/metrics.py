@@ -7,17 +7,17 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optx._base.boxes import without_boxes
+from optx._base.facts import all_having, facts_of, update_counts
 from optx._base.trees import find, names
-from optx._core.entry import as_stage, is_guarded
 from optx._core.local_state import LocalState, local_state
-from optx._core.protocol import EmptyState, Passes, Stage
+from optx._core.protocol import Passes, Stage
 from optx._core.record import GuardState
 from optx._core.report import report
 from optx._training.local_steps import Rounds
-from optx._training.trainer import in_chain, trainer_of
-from optx.transforms._accumulate import AccumulateState
+from optx._training.trainer import staged, state_in, trainer_of
 from optx.transforms._partition import Freeze
 from optx.transforms._record_norms import NormsState
 
@@ -35,8 +35,9 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     | `learning_rate/<group>` | The same, for a group of a `partition` |
     | The name of a `record_norms` | Its norm. With `per_leaf`, also `<name>/<path of a leaf>`. |
 
-    If several stages in a row have a learning rate, the value is their product. An optimizer of
-    optax's shows its rate only if it is built with `optax.inject_hyperparams`.
+    The value includes the rates and factors of later stages. An optimizer of optax's shows its rate
+    only if it is built with `optax.inject_hyperparams`. Where a stage of another library follows
+    the rate, there is no such key, since that stage may change it. `reduce_on_plateau` is known.
 
     Under `local_steps`, rates and norms are those of `inner`, as means over the workers. There are
     also `missed_rounds`, summed over the workers, and each key of `outer` as `outer/<key>`.
@@ -59,21 +60,24 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
             "metrics: this state is from local_steps, which has two transforms. Pass the init that "
             "it returned: metrics(init, state)."
         )
-    stage = as_stage("metrics", "tx", trainer.transform_for(state) if trainer else tx)
-    state = inner = without_boxes(getattr(state, "opt_state", state))
-    if isinstance(state, GuardState):  # `data_parallel` may have put `tx` in a chain.
-        stage = in_chain(stage)
-    if is_guarded(stage):
-        _check_fits(stage, state, isinstance(state, GuardState))
-        inner = state.inner
-    rates = list(_learning_rates(stage, inner, ()))
-
+    state = without_boxes(state_in(state))
+    stage, inner = staged("metrics", "tx", tx, state)
     found = report(state)._asdict() if len(find(state, GuardState)) == 1 else {}
-    started = found["finite"] & (found["steps"] > 0) if found else _has_started(state)
-    found["updated"] = jnp.logical_and(started, _moved(stage, inner))
-    for group, _ in rates:
-        in_a_row = [rate for own, rate in rates if own == group[: len(own)]]
-        found["/".join(("learning_rate", *group))] = functools.reduce(operator.mul, in_a_row)
+    counts = [found["steps"]] if found else update_counts(state)
+    if any(map(np.ndim, counts)):
+        raise ValueError(
+            f"metrics: this is a batch of states, of shape {np.shape(counts[0])}. Call metrics "
+            "under the same vmap as update, or pick one with jax.tree.map(lambda x: x[i], state)."
+        )
+    # A transform that keeps no count is taken to have been stepped.
+    started = jnp.array([count > 0 for count in counts] or True).any()
+    found["updated"] = started & found.get("finite", True) & _moved(stage, inner)
+    stages = list(_in_groups(stage, inner, ()))
+    for group in (group for group, held, own in stages if held.rate_after(None, own) is not None):
+        rate = None
+        for around, held, own in stages:
+            rate = held.rate_after(rate, own) if around == group[: len(around)] else rate
+        found |= {} if rate is None else {"/".join(("learning_rate", *group)): rate}
     for key, norm in _norms(state):
         if key in found:
             raise ValueError(
@@ -93,31 +97,10 @@ def _of_rounds(rounds: Rounds, state: LocalState) -> dict[str, jax.Array]:
     return found | {f"outer/{key}": x for key, x in outer.items()}
 
 
-def _check_fits(stage: Stage, state: Any, fits: bool) -> None:
-    if not fits:
-        raise TypeError(
-            f"metrics: this is not the state of tx, since it has a {type(state).__name__} that "
-            f"does not fit {stage.name}. The order is metrics(tx, state)."
-        )
-
-
-def _learning_rates(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, jax.Array]]:
-    _check_fits(stage, state, stage.state_type is EmptyState or isinstance(state, stage.state_type))
-    try:
-        held = list(stage.inner_states(state))
-    except (KeyError, ValueError):  # The state has other groups, or another number of stages.
-        return _check_fits(stage, state, False)
-    if (rate := stage.learning_rate(state)) is not None:
-        yield group, rate
-    for label, child, own in held:
-        yield from _learning_rates(child, own, group if label is None else (*group, label))
-
-
-def _has_started(state: Any) -> Any:
-    """Whether a transform without a guard has been stepped. Without a count, it is taken to be."""
-    is_count = lambda path: names(path)[-1:] in (("count",), ("gradient_step",))
-    counts = [x for path, x in jax.tree.leaves_with_path(state) if is_count(path)]
-    return jnp.array([jnp.any(count > 0) for count in counts]).any() if counts else True
+def _in_groups(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, Stage, Any]]:
+    yield group, stage, state
+    for label, child, own in stage.inner_states(state):
+        yield from _in_groups(child, own, group if label is None else (*group, label))
 
 
 def _moved(stage: Stage, state: Any) -> Any:
@@ -126,12 +109,8 @@ def _moved(stage: Stage, state: Any) -> Any:
     if stage.placement.passes is Passes.SOME_LEAVES:
         return functools.reduce(operator.or_, flags)
     # Another library's stage may hide a window of ours, or keep one as `optax.MultiSteps` does.
-    is_window = lambda node: isinstance(node, AccumulateState) or hasattr(node, "mini_step")
-    for node in filter(is_window, [state] if flags else jax.tree.leaves(state, is_window)):
-        is_ours = isinstance(node, AccumulateState)
-        flags.append(
-            (node.pending == 0) & ~jnp.signbit(node.weight) if is_ours else node.mini_step == 0
-        )
+    nodes = [state] if flags else all_having(state, "has_closed")
+    flags += [closed(node) for node in nodes if (closed := facts_of(node).has_closed)]
     return functools.reduce(operator.and_, flags, not isinstance(stage, Freeze))
 
 

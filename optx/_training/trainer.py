@@ -1,5 +1,6 @@
 """What `data_parallel` and `local_steps` share: a state on the mesh, and a step on each worker."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -8,8 +9,9 @@ from jax.core import Tracer
 
 from optx._base.trees import Tree, overlay, paths
 from optx._core.chain import Chain, WholeStep
-from optx._core.entry import is_guarded, transformation
-from optx._core.protocol import Stage, Transform
+from optx._core.entry import as_stage, is_guarded, transformation
+from optx._core.protocol import EmptyState, Stage, Transform
+from optx._core.record import GuardState
 from optx._exchange.by_shard import known_layouts
 from optx._exchange.shards import Shards
 from optx._exchange.workers import Workers, per_worker, workers_differ
@@ -126,7 +128,7 @@ class Trainer:
         rows = jax.P(*[None] * self.row_axis, team.axis)
         ins, outs = (False, False, marks, rows, False), (False, False, marks, False, rows)
         args = params, model_state, state, batch, arrays
-        with known_layouts(dict(zip(paths(params), layouts or (), strict=False))):
+        with known_layouts(tuple(zip(paths(params), layouts or (), strict=False))):
             try:
                 results = team.mapped(local, ins, outs, self.checks_types)(*args)
             except TypeError as error:
@@ -143,8 +145,38 @@ class Trainer:
 
 def trainer_of(function: Any) -> Trainer | None:
     """The trainer that returned `function` as its `init` or its `step`, if any did."""
-    owner = getattr(function, "__self__", None)
+    owner = getattr(inspect.unwrap(function), "__self__", None)  # It may have been jitted.
     return owner if isinstance(owner, Trainer) else None
+
+
+def state_in(holder: Any) -> Any:
+    """The optimizer's state within a Flax `TrainState` or `nnx.Optimizer`, or else `holder`."""
+    return holder.opt_state if hasattr(holder, "tx") else holder
+
+
+def staged(call: str, name: str, tx: Any, state: Any) -> tuple[Stage, Any]:
+    """The stage behind a transform or a trainer's `init`, and its part of a `state` that fits."""
+    trainer = trainer_of(tx)
+    stage = as_stage(call, name, trainer.transform_for(state) if trainer else tx)
+    if isinstance(state, GuardState):  # `data_parallel` or `decorate` may have added the guard.
+        stage, state = in_chain(stage) if type(state.inner) is tuple else stage, state.inner
+
+    def check(stage: Stage, state: Any) -> None:
+        fits = stage.state_type is EmptyState or isinstance(state, stage.state_type)
+        try:
+            held = list(stage.inner_states(state)) if fits else None
+        except (KeyError, ValueError):  # The state has other groups, or another number of stages.
+            held = None
+        if held is None:
+            raise TypeError(
+                f"{call}: this is not the state of {name}, since it has a {type(state).__name__} "
+                f"that does not fit {stage.name}. Check the order of the arguments."
+            )
+        for _, child, own in held:
+            check(child, own)
+
+    check(stage, state)
+    return stage, state
 
 
 def check_loss_fn(call: str, loss_fn: Callable[..., Any], order: str) -> None:

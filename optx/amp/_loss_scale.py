@@ -12,7 +12,7 @@ from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree, is_trainable
 from optx._core.entry import transformation
-from optx._core.gate import Diagnosis, Evidence, LossScaleGate, diagnose, is_stuck
+from optx._core.gate import Diagnosis, Evidence, LossScaleGate, is_stuck
 from optx._core.protocol import Flow, GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
@@ -32,7 +32,13 @@ _TRIES = 2  # A rebound survives one overflow, since that may be one more bad ba
 MEMORIES, _COUNTS = 4 * (_MAX_DEBT + 1), 2**18  # Their product fits an int32.
 
 
-@state_class()
+@state_class(
+    gate="loss scale",
+    settings=(
+        *("growth_factor", "backoff_factor", "growth_interval", "backoff_interval"),
+        *("min_scale", "max_scale", "dynamic"),
+    ),
+)
 class LossScaleState(NamedTuple):
     """A loss scale with its settings, as float32, int32 and bool scalars.
 
@@ -56,6 +62,30 @@ class LossScaleState(NamedTuple):
     min_scale: jax.Array
     max_scale: jax.Array
     dynamic: jax.Array
+
+    def settled(self, fresh: "LossScaleState") -> "LossScaleState":
+        """A dynamic scale goes on within its new bounds. A static one is the new one."""
+        scale = jnp.clip(self.scale, self.min_scale, self.max_scale)
+        return self._replace(scale=scale) if self.dynamic else fresh
+
+    def explain_skip(self, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+        if int(record.fault) not in (Fault.OVERFLOW, Fault.NAN):
+            return so_far
+        streak, remedy = f"{int(record.consecutive_skipped)} skipped in a row", so_far.remedy
+        if not self.dynamic:
+            lower = "try a lower static scale, or dynamic_loss_scale()."
+            return so_far._replace(remedy=f"{lower} Then {remedy}")
+        if record.consecutive_skipped and self.good_steps:  # An overflow resets that count.
+            cause = "the loss was not finite either, so the loss scale was left alone"
+            return so_far._replace(causes=(*so_far.causes, cause))
+        if self.scale > self.min_scale:
+            return so_far._replace(
+                outlook=f"{streak}, and the loss scale is backing off, unless update was given a "
+                "loss that is not finite. In that case, or if the skips go on down to "
+                f"min_scale={float(self.min_scale):g}, {remedy}"
+            )
+        stuck = f"The run is stuck: {streak}, with the loss scale at min_scale. To free it, "
+        return so_far._replace(outlook=stuck + remedy if is_stuck(record) else None)
 
 
 def unpacked(bad_steps: Any) -> tuple[jax.Array, jax.Array]:
@@ -209,24 +239,3 @@ def _rebound(
 
     scale, debt, tries = keep(ok, after_good, after_overflow)
     return scale, 4 * jnp.clip(debt, 0, _MAX_DEBT) + tries
-
-
-@diagnose.register
-def _overflow(state: LossScaleState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
-    if int(record.fault) not in (Fault.OVERFLOW, Fault.NAN):
-        return so_far
-    streak, remedy = f"{int(record.consecutive_skipped)} skipped in a row", so_far.remedy
-    if not state.dynamic:
-        lower = "try a lower static scale, or dynamic_loss_scale()."
-        return so_far._replace(remedy=f"{lower} Then {remedy}")
-    if record.consecutive_skipped and state.good_steps:  # An overflow would have reset the count.
-        cause = "the loss was not finite either, so the loss scale was left alone"
-        return so_far._replace(causes=(*so_far.causes, cause))
-    if state.scale > state.min_scale:
-        return so_far._replace(
-            outlook=f"{streak}, and the loss scale is backing off, unless update was given a loss "
-            "that is not finite. In that case, or if the skips go on down to "
-            f"min_scale={float(state.min_scale):g}, {remedy}"
-        )
-    stuck = f"The run is stuck: {streak}, with the loss scale at min_scale. To free it, {remedy}"
-    return so_far._replace(outlook=stuck if is_stuck(record) else None)

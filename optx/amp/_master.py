@@ -113,7 +113,6 @@ class Master(Stage):
         last="it returns the exact step from each parameter to its master, which no stage may "
         "change. Move the later stages inside: master_weights(chain(...)).",
         unique="master weights",
-        needs_half=True,
     )
 
     def __init__(self, inner: Stage, dtype: Any) -> None:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from optx._base import xla
 from optx._base.boxes import unboxed
 from optx._base.checks import Check
+from optx._base.facts import facts_of
 from optx._base.numerics import cast, widen
 from optx._base.trees import Tree, children, find, is_record, is_trainable, overlay, trainable
 from optx._core.protocol import Flow
@@ -114,7 +115,6 @@ def find_scale(call: str, state: Any) -> LossScaleState | None:
         return unboxed(found[0])
     # Tell a state from parameters passed by mistake: every state of ours or of optax has a
     # NamedTuple in it, and parameters seldom do.
-    is_record = lambda node: hasattr(node, "_fields")
     nodes = jax.tree.leaves(state, is_record)
     if hasattr(state, "init") or (nodes and not any(map(is_record, nodes))):
         raise TypeError(
@@ -132,10 +132,8 @@ def _scale_for_loss(call: str, state: Any) -> LossScaleState | None:
         i = next(i for i, child in enumerate(held) if find(child, LossScaleState))
         # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in a dict.
         before = held[:i] if type(node) is tuple else held if isinstance(node, dict) else []
-        passes_all = hasattr(node, "hyperparams") or hasattr(node, "fast_state")
-        if any(map(_is_state, filter(lambda x: x is not held[i], before))) or (
-            _is_state(node) and is_record(node) and not passes_all
-        ):
+        is_wrapper = facts_of(node).kind and not facts_of(node).is_transparent
+        if is_wrapper or any(_is_state(x) for x in before if x is not held[i]):
             raise ValueError(
                 f"{call}: the loss scale lies in another library's wrapper, or beside another "
                 "optimizer's state. Stages before or beside it would get scaled gradients, and a "
@@ -148,9 +146,7 @@ def _scale_for_loss(call: str, state: Any) -> LossScaleState | None:
 
 def _is_state(node: Any) -> bool:
     """Whether `node` is a state of ours or of optax's, or a tuple of nothing else."""
-    if type(node) is tuple:
-        return all(map(_is_state, node))
-    return type(node).__module__.partition(".")[0] in ("optx", "optax")
+    return all(map(_is_state, node)) if type(node) is tuple else bool(facts_of(node).kind)
 
 
 def _scaled(loss: Any, scale: LossScaleState | None) -> jax.Array:

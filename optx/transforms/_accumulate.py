@@ -5,14 +5,13 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax.tree_util import GetAttrKey
 
 from optx._base.checks import Check, Rate, Schedule, is_one_bool, rate_at
+from optx._base.facts import all_having, update_counts
 from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype, wide_zeros, zero_count
 from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree, drop, find, overlay
+from optx._base.trees import Path, Tree, drop, overlay
 from optx._core.entry import as_stage, transformation
-from optx._core.explain import progress
 from optx._core.placement import exchange_in
 from optx._core.protocol import (
     Context,
@@ -23,12 +22,12 @@ from optx._core.protocol import (
     Stage,
     Transform,
 )
-from optx._core.trial import emptied_if_closed, without_closed_windows
+from optx._core.trial import without_closed_windows
 from optx._core.weight_gate import batch_weight
-from optx._exchange.workers import Workers, own_leaves, per_worker, workers_differ
+from optx._exchange.workers import Workers, per_worker, tree_of, workers_differ
 
 
-@state_class()
+@state_class(averages=("mean",), inner=("inner",), window="weight")
 class AccumulateState(NamedTuple):
     pending: jax.Array  # Good micro-batches since the last update.
     # Their total weight. It is -0.0 after a window that had no examples, and so made no update.
@@ -38,38 +37,31 @@ class AccumulateState(NamedTuple):
     mean: Tree
     inner: Any
 
+    def own_leaves(self) -> "AccumulateState | None":
+        """If `inner` exchanges gradients, as `dgc` does, each worker has a window of its own."""
+        if not workers_differ(self.inner):
+            return None
+        weight, mean = tree_of(True, (self.weight, self.mean))
+        return AccumulateState(tree_of(False, self.pending), weight, mean, per_worker(self.inner))
 
-@own_leaves.register
-def _mean_around_an_exchange(state: AccumulateState) -> AccumulateState | None:
-    """If `inner` exchanges gradients, as `dgc` does, each worker has its own mean and weight."""
-    if not workers_differ(state.inner):
-        return None
-    weight, mean = jax.tree.map(lambda _: True, (state.weight, state.mean))
-    return AccumulateState(per_worker(state.pending), weight, mean, per_worker(state.inner))
+    def emptied(self, after: "AccumulateState", flag: jax.Array) -> "AccumulateState":
+        cleared = lambda x: jnp.where(flag & (after.pending == 0), 0, x)
+        inner = without_closed_windows(self.inner, after.inner, flag)
+        return AccumulateState(cleared(self.pending), cleared(self.weight), self.mean, inner)
 
+    def has_closed(self) -> jax.Array:
+        return (self.pending == 0) & ~jnp.signbit(self.weight)
 
-@emptied_if_closed.register
-def _emptied(before: AccumulateState, after: AccumulateState, flag: jax.Array) -> AccumulateState:
-    """`before`, without its micro-batches if `flag` is true and the step to `after` used them."""
-    cleared = lambda x: jnp.where(flag & (after.pending == 0), 0, x)
-    inner = without_closed_windows(before.inner, after.inner, flag)
-    return AccumulateState(cleared(before.pending), cleared(before.weight), before.mean, inner)
-
-
-@progress.register
-def _updates_so_far(state: AccumulateState) -> str:
-    innermost = state
-    while nested := find(innermost.inner, AccumulateState):
-        innermost = nested[0]
-    leaves = jax.tree.leaves_with_path(innermost.inner)
-    counts = [int(x) for path, x in leaves if path[-1:] == (GetAttrKey("count"),) and not x.ndim]
-    waiting = f"{int(state.pending)} waiting for the next"
-    if not counts:
-        return f"{waiting} update."
-    return f"{max(counts)} update{'s' * (max(counts) != 1)} made, {waiting}."
+    def progress(self) -> str:
+        *_, innermost = all_having(self, "progress")
+        made = max(map(int, update_counts(innermost.inner)), default=None)
+        waiting = f"{int(self.pending)} waiting for the next"
+        if made is None:
+            return f"{waiting} update."
+        return f"{made} update{'s' * (made != 1)} made, {waiting}."
 
 
-@state_class()
+@state_class(inner=("inner",), count="count", only_schedules_count=True)
 class CountedState(NamedTuple):
     """What `AccumulateState.inner` holds if `every` is a schedule, which needs the update count."""
 
@@ -148,6 +140,7 @@ class _Accumulate(Stage):
     def step(self, flow: Flow, state: AccumulateState, ctx: Context) -> tuple[Flow, Any]:
         grads = drop(flow.values(), self.frozen(ctx.given))
         weight = batch_weight(self.name, ctx.extra, state.weight.dtype)
+        weight = weight if ctx.weight is None else cast(ctx.weight, weight.dtype)
         total = state.weight + weight
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
         mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
@@ -155,7 +148,13 @@ class _Accumulate(Stage):
         has_examples = self._has_examples(ctx.extra, total)
         full = self._is_full(state) | (self._is_flushed(ctx.extra) & has_examples)
         due = all_of(ctx.ok, full & has_examples)
-        extra = {**ctx.extra, "batch_weight": total} if "batch_weight" in ctx.extra else ctx.extra
+        extra = ctx.extra
+        if extra.get("batch_weight") is not None:
+            extra = {**extra, "batch_weight": total}
+        elif extra.get("flush") is not None or callable(self.every):
+            # Windows then differ in size, and a window around them weighs each by its size.
+            size = total if callable(self.every) else total / self.every
+            ctx = ctx._replace(weight=size)
         flow, inner = self.inner.run(
             Flow(overlay(flow.tree, mean)), state.inner, ctx._replace(ok=due, extra=extra)
         )

@@ -15,7 +15,12 @@ from optx.transforms._moments import Moments, Weights, bias_correction
 from optx.transforms._optimizer import optimizer
 
 
-@state_class(mu="state_dtype", nu="state_dtype", nu_max="amsgrad")
+@state_class(
+    averages=("mu", "nu", "nu_max"),
+    squares="nu",
+    count="count",
+    set_by={"mu": "state_dtype", "nu": "state_dtype", "nu_max": "amsgrad"},
+)
 class AdamState(NamedTuple):
     """The state of `adam`, `adamw` and `scale_by_adam`.
 

@@ -10,11 +10,11 @@ from jax.sharding import NamedSharding
 from jax.tree_util import DictKey, GetAttrKey
 
 from optx._base.boxes import boxed_like
+from optx._base.facts import facts_of
 from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree, find, is_trainable, leaf_name, names
+from optx._base.trees import Path, Tree, find, is_record, is_trainable, leaf_name, names
 from optx._core.entry import as_stage, transformation
-from optx._core.gate import Gate
 from optx._core.protocol import (
     Context,
     Flow,
@@ -24,24 +24,29 @@ from optx._core.protocol import (
     Stage,
     Transform,
 )
-from optx._core.record import SkipRecord
 from optx._core.state_check import CONVERT, Remembered
-from optx._storage.masters import MasterState
 from optx._storage.moments import (
+    COMPACT,
+    FORMATS,
+    WIDE,
+    Format,
     Stored,
     format_for,
-    format_name,
+    format_named,
     format_of,
-    in_boxes,
     load,
     nearest,
-    store,
 )
 from optx._storage.noise import noise, seeds
 from optx._storage.slots import Slot, by_key, slots, with_nodes
 
+_NEEDS_DIGITS = (
+    "needs all its digits, as a copy of the weights does, or the two moments of centered RMSprop, "
+    "whose difference must not turn negative"
+)
 
-@state_class(inner="transform or format")
+
+@state_class(inner=("inner",), spare=("roundings",), set_by={"inner": "transform or format"})
 class CompactState(NamedTuple):
     roundings: jax.Array  # The steps so far, which seed the noise.
     inner: Any
@@ -54,8 +59,9 @@ def compact(inner: Transform, **fields: Any) -> GradientTransformation:
     So the update is computed from the unrounded values. In a block with no negative value, a
     positive one is never stored as zero or near it, since the optimizer may divide by it.
 
-    Name only running averages. A field that copies the parameters, such as the `z` of a
-    schedule-free optimizer, needs all its digits.
+    Only running averages can be rounded. A field that copies the parameters, such as the `z` of a
+    schedule-free optimizer, needs all its digits. It is refused in a state of ours or of optax's,
+    and in one of your own it is up to you not to name it.
 
     Args:
         inner: Any transform: ours, optax's or your own.
@@ -71,7 +77,7 @@ def compact(inner: Transform, **fields: Any) -> GradientTransformation:
     stage = as_stage("compact", "inner", inner)
     if not fields:
         raise TypeError("compact: name a field to store. Try compact(optax.lion(1e-4), mu='int8').")
-    formats = {k: format_name("compact", k, x, ("bfloat16", "int8")) for k, x in fields.items()}
+    formats = {k: format_named("compact", k, x, COMPACT).name for k, x in fields.items()}
     return transformation(_Compact(stage, formats))
 
 
@@ -82,9 +88,6 @@ class _Compact(Stage):
 
     def __init__(self, inner: Stage, formats: dict[str, str]) -> None:
         self.inner, self.formats, self.children = inner, formats, (inner,)
-        # The guard reads these itself, and a rounded master would no longer match its parameter.
-        gates = (held.state_type for held in inner.walk() if isinstance(held, Gate))
-        self.exact = (MasterState, SkipRecord, *gates)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> CompactState:
         shardings = {key: _mesh_sharding(x) for key, x in by_key(params).items()}
@@ -101,8 +104,9 @@ class _Compact(Stage):
                     # Outside jit, `zeros_like` would have taken its parameter's sharding.
                     placed = jax.lax.with_sharding_constraint(slot.array, shardings[own])
                     node = boxed_like(node, [placed, *jax.tree.leaves(node)[1:]])
-                if name := self._format(slot):
-                    node = in_boxes(node, nearest(jax.tree.leaves(node)[0], jnp.dtype(name)))
+                if (stored := self._format(slot)) is not WIDE:
+                    (value,) = jax.tree.leaves(node)
+                    node = stored.in_boxes(node, nearest(value, stored.zeros(value, signed=True)))
                 nodes.append(node)
             return with_nodes(state, nodes)
 
@@ -115,7 +119,7 @@ class _Compact(Stage):
 
     def step(self, flow: Flow, state: CompactState, ctx: Context) -> tuple[Flow, CompactState]:
         found = slots(state.inner, ctx.given)
-        chosen = {i: slot for i, slot in enumerate(found) if self._format(slot)}
+        chosen = {i: slot for i, slot in enumerate(found) if self._format(slot) is not WIDE}
         for slot in chosen.values():
             self._check_format(slot)
         params, nodes = by_key(ctx.given), [slot.node for slot in found]
@@ -132,62 +136,65 @@ class _Compact(Stage):
         roundings = keep(ctx.ok, increment(state.roundings), state.roundings)
         return flow, CompactState(roundings, with_nodes(new, nodes))
 
-    def _names(self, slot: Slot) -> tuple[str, ...]:
-        """The names of the fields around a slot that could be compact, from the outermost in."""
-        is_count = not is_trainable(slot.array) and format_of(slot.stored) != "int8"
-        owner = next((node for node in reversed(slot.holders) if hasattr(node, "_fields")), None)
-        is_inner = isinstance(owner, MasterState) and names(slot.fields)[-1] != "master"
-        if is_count or (isinstance(owner, self.exact) and not is_inner):
-            return ()
-        return names(tuple(key for key in slot.fields if isinstance(key, DictKey | GetAttrKey)))
-
-    def _asked(self, slot: Slot) -> str | None:
-        """The innermost field around a slot that the user has named."""
-        return next((name for name in reversed(self._names(slot)) if name in self.formats), None)
-
-    def _format(self, slot: Slot) -> str | None:
-        """The format to store a slot in, or None to leave it as `inner` has it."""
-        if (field := self._asked(slot)) is None:
-            return None
-        name = format_for(self.formats[field], np.shape(slot.array))
-        return None if name == "float32" else name
+    def _format(self, slot: Slot) -> Format:
+        """The format of the innermost field around a slot that the user has named."""
+        asked = [self.formats[name] for name in _fields_around(slot) if name in self.formats]
+        if not (asked and _is_average(slot)):
+            return WIDE
+        return format_for(FORMATS[asked[-1]], np.shape(slot.array))
 
     def _check_fields(self, found: list[Slot]) -> None:
-        known = {name for slot in found for name in self._names(slot)}
+        averages = list(filter(_is_average, found))
+        known = {name for slot in averages for name in _fields_around(slot)}
         # A field holds no array if the tree is empty, or if all its leaves are in other groups.
-        records = (node for slot in found for node in slot.holders if hasattr(node, "_fields"))
+        records = (node for slot in found for node in slot.holders if is_record(node))
         is_empty = lambda field: field is not None and not jax.tree.leaves(field)
         known |= {k for node in records for k, x in node._asdict().items() if is_empty(x)}
-        for name in sorted(self.formats.keys() - known):
-            arrays = {self._names(s)[-1] for s in found if self._names(s) and s.param is not None}
+        exact = {
+            _fields_around(s)[-1:] for s in found if s.param is not None and not _is_average(s)
+        }
+        for name in sorted(self.formats):
+            fields = sorted({name for slot in averages for name in _fields_around(slot)[-1:]})
             hint = " For smaller masters, use master_weights(extra_bits=8)." * (name == "master")
-            raise ValueError(
-                f"compact: the state of inner has no field named {name!r} that can be rounded. "
-                f"Its fields with an array for each parameter are {sorted(arrays)}.{hint}"
-            )
-        for slot in filter(self._asked, found):
+            if (name,) in exact or name not in known:
+                fault = _NEEDS_DIGITS if (name,) in exact else "is no field of inner's state"
+                raise ValueError(
+                    f"compact: {name!r} {fault}. The running averages there are {fields}.{hint}"
+                )
+        for slot in averages:
+            if self.formats.keys().isdisjoint(_fields_around(slot)):
+                continue
             if jnp.iscomplexobj(slot.array):
                 raise ValueError(
                     f"compact: state{leaf_name(slot.path)} is complex, for which there is no "
                     "compact format. Send complex leaves to another group with partition."
                 )
-            if any(type(node).__name__ == "ScaleByRStdDevState" for node in slot.holders):
+            if slot.array.dtype.itemsize < 4:
                 raise ValueError(
-                    "compact: centered RMSprop takes the root of nu - mu**2, and rounding either "
-                    "could make that negative. Use centered=False, or leave both in float32."
-                )
-            if (name := format_of(slot.stored)) != "float32":
-                raise ValueError(
-                    f"compact: inner stores state{leaf_name(slot.path)} in {name} already. Leave "
-                    "out its state_dtype or mu_dtype, or the other compact."
+                    f"compact: inner stores state{leaf_name(slot.path)} in {slot.array.dtype} "
+                    "already. Leave out its state_dtype or mu_dtype, or the other compact."
                 )
 
     def _check_format(self, slot: Slot) -> None:
-        if format_of(slot.stored) != self._format(slot):
+        if (found := format_of(slot.stored)) is not self._format(slot):
             raise ValueError(
-                f"compact: state.inner{leaf_name(slot.path)} is stored in {format_of(slot.stored)}"
-                f", where init would give {self._format(slot)}. {CONVERT}"
+                f"compact: state.inner{leaf_name(slot.path)} is stored in {found.name}, where init "
+                f"would give {self._format(slot).name}. {CONVERT}"
             )
+
+
+def _fields_around(slot: Slot) -> tuple[str, ...]:
+    return names(tuple(key for key in slot.fields if isinstance(key, DictKey | GetAttrKey)))
+
+
+def _is_average(slot: Slot) -> bool:
+    """Whether a slot bears rounding. Of an unknown class, any floating array but a scalar may."""
+    owner, depth = slot.owner
+    if not (is_trainable(slot.array) or facts_of(slot.stored).is_array):
+        return False
+    if facts_of(owner).kind:
+        return slot.path[depth].name in facts_of(owner).averages
+    return slot.param is not None or np.ndim(slot.array) > 0
 
 
 def _mesh_sharding(x: Any) -> NamedSharding | None:
@@ -199,11 +206,12 @@ def _mesh_sharding(x: Any) -> NamedSharding | None:
 
 def _loaded(slot: Slot, dtype: Any) -> Any:
     """A slot's value in the dtype and the box that `inner` gave it."""
-    return boxed_like(getattr(slot.node, "codes", slot.node), cast(load(slot.stored), dtype))
+    box = slot.node[0] if facts_of(slot.node).is_array else slot.node
+    return boxed_like(box, cast(load(slot.stored), dtype))
 
 
 @jax.jit
 def _stored(value: jax.Array, old: Stored, seed: Any, ok: jax.Array | None) -> Stored:
     if value.dtype != jnp.float32:  # A finite float64 must not be stored as an inf.
         value = jnp.where(jnp.isinf(value), value, jnp.clip(value, -3e38, 3e38))
-    return store(cast(value, jnp.float32), old, noise(value.shape, seed)[0], ok)
+    return format_of(old).store(cast(value, jnp.float32), old, noise(value.shape, seed)[0], ok)

@@ -22,13 +22,13 @@ from optx._base.numerics import (
 from optx._base.trees import Tree, refuse_complex, unzip
 from optx._core.protocol import Context, Flow, Stage
 from optx._storage.moments import (
-    BlockMoment,
+    FORMATS,
+    WIDE,
     Stored,
-    format_name,
+    format_named,
     format_of,
     load,
     peaks,
-    store,
     stored_leaves,
     zeros,
 )
@@ -57,7 +57,8 @@ class Moments(Stage):
 
     def __init__(self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any) -> None:
         check = Check(call)
-        self.name, self.format = call, format_name(call, "state_dtype", state_dtype)
+        self.name = call
+        self.format = format_named(call, "state_dtype", state_dtype, list(FORMATS.values())).name
         self.b1 = check.precise("b1", b1, FRACTION, 0.9)
         self.b2 = check.precise("b2", b2, FRACTION, 0.999)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
@@ -70,10 +71,10 @@ class Moments(Stage):
     def first(self, params: Tree) -> Tree:
         if self.format != "float32":
             refuse_complex(f"{self.name} with state_dtype={self.format}", params)
-        return zeros(self.format, params, signed=True)
+        return zeros(FORMATS[self.format], params, signed=True)
 
     def second(self, params: Tree) -> Tree:
-        return zeros(self.format, params, signed=False)
+        return zeros(FORMATS[self.format], params, signed=False)
 
     def moved(
         self,
@@ -129,7 +130,7 @@ def _step(
     coefficients: _Coefficients,
     ok: jax.Array | None,
 ) -> tuple[jax.Array, Stored, Stored, Stored | None]:
-    m, v, compact = load(mu), load(nu), format_of(mu) != "float32"
+    m, v, compact = load(mu), load(nu), format_of(mu) is not WIDE
     dtype = wide_dtype(raw) if compact else m.dtype
     if dtype != m.dtype:
         # The guard lets float64 values pass whose square is too large for a compact state.
@@ -142,13 +143,11 @@ def _step(
     second = lambda v, g: jnp.minimum(real.b2 * v + xla.weighted_square(c.rest2, g), most)
 
     bits = noise(raw.shape, seed) if compact else (None, None)
-    peak = None
-    if isinstance(mu, BlockMoment):
-        peak = jnp.abs(rescaled(peaks(raw), factor, None))
+    peak = None if format_of(mu).bound(mu) is None else jnp.abs(rescaled(peaks(raw), factor, None))
     mu, m = _advance(first, mu, m, grad, peak, bits[0], ok)
     nu, v = _advance(second, nu, v, grad, peak, bits[1], ok)
     if nu_max is not None:
-        bound = nu.scale if isinstance(nu, BlockMoment) else None
+        bound = format_of(nu).bound(nu)
         nu_max, v = _advance(jnp.maximum, nu_max, load(nu_max), v, bound, bits[0], ok)
 
     top = c.weights.mu * m
@@ -171,9 +170,9 @@ def _advance(
     ok: jax.Array | None,
 ) -> tuple[Stored, jax.Array]:
     """`rule(moment, x)` as stored, and decoded again. `bound` is each block's largest `|x|`."""
+    own, exact = format_of(stored), rule(moment, x)
+    if bound is None:
+        return (stored := own.store(exact, stored, bits, ok)), load(stored)
     # The rule applied to the bounds gives a bound on the new moment.
-    bound = rule(stored.scale, bound) if isinstance(stored, BlockMoment) else None
-    stored = store(exact := rule(moment, x), stored, bits, ok, bound)
-    if not isinstance(stored, BlockMoment):
-        return stored, load(stored)
+    stored = own.store(exact, stored, bits, ok, rule(own.bound(stored), bound))
     return stored, straight_through(load(jax.lax.stop_gradient(stored)), exact)

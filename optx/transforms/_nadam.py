@@ -16,7 +16,13 @@ from optx.transforms._moments import Moments, Weights, bias_correction
 from optx.transforms._optimizer import optimizer
 
 
-@state_class(mu="state_dtype", nu="state_dtype")
+@state_class(
+    kind="AdamState",
+    averages=("mu", "nu"),
+    squares="nu",
+    count="count",
+    set_by={"mu": "state_dtype", "nu": "state_dtype"},
+)
 class NAdamState(NamedTuple):
     """The state of `nadam`, `nadamw` and `scale_by_nadam`.
 
@@ -31,6 +37,11 @@ class NAdamState(NamedTuple):
     mu_product: jax.Array
     mu: Tree
     nu: Tree
+
+    def settled(self, fresh: "NAdamState") -> "NAdamState":
+        """Adam keeps no such product. It halves on each step, so it is soon as good as 0."""
+        is_unknown = (self.mu_product == 1) & (self.count > 0)
+        return self._replace(mu_product=jnp.where(is_unknown, 0, self.mu_product))
 
 
 def nadam(

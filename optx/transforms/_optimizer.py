@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._base.checks import Check, Rate, last_rate, rate_at
-from optx._base.numerics import scalar_dtype
+from optx._base.numerics import derivative_if, scalar_dtype
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage
@@ -46,12 +46,12 @@ class _Optimizer(Stage):
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return self.direction.init(params, frozen)
 
-    def learning_rate(self, state: Any) -> jax.Array:
-        return last_rate(self.name, self.rate, state.count)
+    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array:
+        return last_rate(self.name, self.rate, state.count) * (1 if rate is None else rate)
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         dtype = scalar_dtype(flow.tree)
-        rate = rate_at(self.name, self.rate, state.count, dtype)
+        rate = derivative_if(ctx.ok, rate_at(self.name, self.rate, state.count, dtype))
         decay = rate_at(self.name, self.decay.rate, state.count, dtype)
         if not self.decoupled:
             flow = self.decay.apply(flow, decay, ctx)

@@ -20,7 +20,7 @@ from optx._core.protocol import (
 )
 
 
-@state_class(groups="grouping")
+@state_class(groups="groups", set_by={"groups": "grouping"})
 class PartitionState(NamedTuple):
     groups: dict[str, Any]  # By `str(label)`. A group's trees have None for the others' leaves.
 
@@ -117,6 +117,9 @@ class _Partition(Stage):
 
     def inner_states(self, state: PartitionState) -> list[tuple[str, Stage, Any]]:
         return [(str(own), stage, state.groups[str(own)]) for own, stage in self.groups.items()]
+
+    def inner_params(self, params: Tree) -> list[Tree]:
+        return [drop(params, others) for _, _, others in self._split(params)]
 
     def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
         updates, states = flow.tree, {}

@@ -19,7 +19,7 @@ from optx._core.report import Report
 _TAKEN = (*Report._fields, "updated", "learning_rate")
 
 
-@state_class(total="name", leaves="per_leaf")
+@state_class(mirrors=("leaves",), spare=("leaves",), set_by={"total": "name", "leaves": "per_leaf"})
 class NormsState(NamedTuple):
     total: dict[str, jax.Array]  # Its one key is the name, so that any wrapper may hide the stage.
     leaves: Tree | None  # A scalar for each parameter, with `per_leaf`.

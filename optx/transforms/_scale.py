@@ -7,14 +7,14 @@ import jax
 import jax.numpy as jnp
 
 from optx._base.checks import FINITE, Check, Rate, last_rate, rate_at
-from optx._base.numerics import increment, keep, scalar_dtype, zero_count
+from optx._base.numerics import derivative_if, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
 from optx._core.protocol import Context, EmptyState, Flow, GradientTransformation, Placement, Stage
 
 
-@state_class()
+@state_class(count="count", only_schedules_count=True)
 class ScheduleState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
@@ -56,12 +56,16 @@ class Rated(Stage):
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         raise NotImplementedError
 
+    def last(self, state: Any) -> jax.Array:
+        return last_rate(self.name, self.rate, state.count if callable(self.rate) else 0)
+
     def init(self, params: Tree, frozen: frozenset[Path]) -> ScheduleState | EmptyState:
         return ScheduleState(zero_count()) if callable(self.rate) else EmptyState()
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         count = state.count if callable(self.rate) else None
-        flow = self.apply(flow, rate_at(self.name, self.rate, count, scalar_dtype(flow.tree)), ctx)
+        rate = rate_at(self.name, self.rate, count, scalar_dtype(flow.tree))
+        flow = self.apply(flow, derivative_if(ctx.ok, rate), ctx)
         return flow, keep(ctx.ok, jax.tree.map(increment, state), state)
 
 
@@ -70,6 +74,9 @@ class _Scale(Rated):
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         return flow.multiplied(rate)
+
+    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
+        return rate if rate is None else rate * self.last(state)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return size * jnp.abs(values[self.argument])
@@ -81,5 +88,5 @@ class _LearningRate(_Scale):
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         return flow.multiplied(-rate)
 
-    def learning_rate(self, state: Any) -> jax.Array:
-        return last_rate(self.name, self.rate, state.count if callable(self.rate) else 0)
+    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array:
+        return self.last(state) * (1 if rate is None else rate)

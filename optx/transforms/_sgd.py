@@ -14,7 +14,9 @@ from optx._core.protocol import Context, Flow, GradientTransformation, Stage
 from optx.transforms._optimizer import optimizer
 
 
-@state_class(trace="momentum")
+@state_class(
+    averages=("trace",), count="count", only_schedules_count=True, set_by={"trace": "momentum"}
+)
 class TraceState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     trace: Tree | None  # None without momentum.

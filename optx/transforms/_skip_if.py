@@ -12,18 +12,27 @@ from optx._base.numerics import cast, keep
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
+from optx._core.gate import Diagnosis, Evidence, Gate
 from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
 
-@state_class(arguments="predicate", shown="predicate")
+@state_class(gate="gate", set_by={"arguments": "predicate", "shown": "predicate"})
 class SkipIfState(NamedTuple):
     """What the predicate saw and said on the latest step that any gate vetoed, for `explain`."""
 
     vetoed: jax.Array
     arguments: dict[str, jax.Array]  # In float32, for "grad_norm" and each name that it reads.
     shown: dict[str, jax.Array]  # False for an argument that was left out, or was not a scalar.
+
+    def explain_skip(self, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+        if record.fault != Fault.VETO or not self.vetoed:
+            return so_far
+        figures = [
+            f"{name}={float(x):.4g}" for name, x in self.arguments.items() if self.shown[name]
+        ]
+        cause = f"skip_if vetoed it, as its predicate was true at {', '.join(figures)}"
+        return Diagnosis((*so_far.causes, cause), "look at the batches, and at the predicate.")
 
 
 def skip_if(predicate: Callable[..., Any]) -> GradientTransformation:
@@ -127,12 +136,3 @@ class _SkipIf(Gate):
             {name: jnp.asarray(name in seen) for name in state.shown},
         )
         return keep(final == Fault.VETO.value, jax.lax.stop_gradient(new), state)
-
-
-@diagnose.register
-def _predicate(state: SkipIfState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
-    if record.fault != Fault.VETO or not state.vetoed:
-        return so_far
-    figures = [f"{name}={float(x):.4g}" for name, x in state.arguments.items() if state.shown[name]]
-    cause = f"skip_if vetoed it, as its predicate was true at {', '.join(figures)}"
-    return Diagnosis((*so_far.causes, cause), "look at the batches, and at the predicate.")

@@ -12,7 +12,7 @@ from optx._base.numerics import cast, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.gate import Diagnosis, Evidence, Gate, diagnose
+from optx._core.gate import Diagnosis, Evidence, Gate
 from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
@@ -32,7 +32,7 @@ class _Finding(enum.IntEnum):
     NON_FINITE = 2
 
 
-@state_class(history="on or window")
+@state_class(gate="gate", set_by={"history": "on or window"})
 class SpikeState(NamedTuple):
     # A ring buffer of the values of the steps that were taken. Its one key is `on`, for `explain`.
     history: dict[str, jax.Array]
@@ -42,6 +42,29 @@ class SpikeState(NamedTuple):
     streak: jax.Array  # Spikes since the last step that was taken.
     finding: jax.Array  # A `_Finding`, of the latest step that any gate vetoed.
     spike: jax.Array  # Of the latest spike: its value, and the mean, deviation and limit then.
+
+    def explain_skip(self, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+        if record.fault != Fault.VETO or int(self.finding) == _Finding.NOTHING:
+            return so_far
+        (on,) = self.history
+        if int(self.finding) == _Finding.NON_FINITE:
+            cause = f"skip_spikes vetoed it, as {on} was not finite"
+            return Diagnosis((*so_far.causes, cause), f"check how {on} is computed.")
+        value, mean, deviation, limit = self.spike.tolist()
+        distance = f"{(value - mean) / deviation:,.1f} standard deviations " if deviation else ""
+        cause = (
+            f"skip_spikes vetoed it, as {on} was {value:.4g}, over the limit of {limit:.4g} and "
+            f"{distance}above the recent mean of {mean:.4g}"
+        )
+        outlook = (
+            "If this is a new level and no spike, the gate accepts it after max_consecutive vetoes."
+        )
+        if int(self.streak) == 0:
+            outlook = (
+                "That made max_consecutive spikes in a row, so the gate now learns the new level."
+            )
+        remedy = "look at the batches of the skipped calls, or raise the threshold."
+        return Diagnosis((*so_far.causes, cause), remedy, outlook)
 
 
 def skip_spikes(
@@ -186,26 +209,3 @@ def _moments(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Arra
     unit = jnp.clip(jnp.abs(values).max(-1), 2.0**-100, 2.0**100)
     squares = jnp.square(values / unit[..., None] - (mean / unit)[..., None])
     return count, mean, unit * jnp.sqrt(average(squares))
-
-
-@diagnose.register
-def _spike(state: SpikeState, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
-    if record.fault != Fault.VETO or int(state.finding) == _Finding.NOTHING:
-        return so_far
-    (on,) = state.history
-    if int(state.finding) == _Finding.NON_FINITE:
-        cause = f"skip_spikes vetoed it, as {on} was not finite"
-        return Diagnosis((*so_far.causes, cause), f"check how {on} is computed.")
-    value, mean, deviation, limit = state.spike.tolist()
-    distance = f"{(value - mean) / deviation:,.1f} standard deviations " if deviation else ""
-    cause = (
-        f"skip_spikes vetoed it, as {on} was {value:.4g}, over the limit of {limit:.4g} and "
-        f"{distance}above the recent mean of {mean:.4g}"
-    )
-    outlook = (
-        "If this is a new level and no spike, the gate accepts it after max_consecutive vetoes."
-    )
-    if int(state.streak) == 0:
-        outlook = "That made max_consecutive spikes in a row, so the gate now learns the new level."
-    remedy = "look at the batches of the skipped calls, or raise the threshold."
-    return Diagnosis((*so_far.causes, cause), remedy, outlook)

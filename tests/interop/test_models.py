@@ -10,7 +10,7 @@ from flax.training.train_state import TrainState
 
 import optx
 from optx import amp
-from tests.helpers import assert_close, assert_same_bits, bits
+from tests.helpers import assert_close, assert_same_bits, bits, run
 
 pytestmark = pytest.mark.lenient
 X = np.random.default_rng(0).normal(size=(32, 4)).astype(np.float32)
@@ -219,3 +219,19 @@ def test_a_box_that_holds_several_arrays(state_dtype):
     tx = optx.adam(0.5, state_dtype=state_dtype)
     updates = tx.update(params, tx.init(params))[0].get_value()
     assert_close([updates["a"].mean(), updates["b"].mean()], [-0.5, 0.5], rtol=1e-3)
+
+
+@pytest.mark.lenient
+def test_int8_state_for_an_nnx_layer_within_a_linen_model():
+    mesh = jax.sharding.Mesh(jax.devices()[:4], ("model",))
+    init = nnx.with_partitioning(nnx.initializers.ones, (None, "model"))
+    layer, tx = (
+        nnx.bridge.to_linen(nnx.Linear, 64, 64, kernel_init=init),
+        optx.adam(0.5, state_dtype="int8"),
+    )
+    with jax.set_mesh(mesh):
+        params = layer.init(jax.random.key(0), jnp.ones(64))["params"]
+        state = tx.init(params)
+        state = jax.device_put(state, linen.get_sharding(state, mesh))
+        moved, _ = run(tx, params, [params], state)
+    assert_close(moved["kernel"].value, np.full((64, 64), 0.5), 0.05)

@@ -5,9 +5,11 @@ import itertools
 import random
 import re
 
+import jax
 import jax.numpy as jnp
 import optax
 
+import optx
 from tests import catalog
 
 OPTAX_WRAPPERS = {
@@ -24,10 +26,48 @@ OPTAX_WRAPPERS = {
 _HOLDERS = ["chain", "chain", "partition", "accumulate", "master_weights", "optax", "loss_scale"]
 
 
+# One stage for each way in which a stage meets the others. The laws run over all pairs of these.
+REPRESENTATIVES = [
+    "sgd_nesterov",  # It keeps state, and reads the parameters and a schedule.
+    "nadamw_int8",  # It keeps compact state, and shares the guard's read of the gradients.
+    "clip_by_global_norm",  # It reads the shared norm, and sets the pending factor.
+    "freeze",  # It is a partition, and freezes leaves for all the other stages.
+    "record_norms",  # It may stand anywhere.
+    "dgc",  # It must not run twice.
+    "optax.adam",  # Its program is rewritten, and has a trial.
+    "compact_bfloat16",  # It is a wrapper that changes the state of what it holds.
+    "accumulate_optax",  # Its inner stage is told on a healthy step that the step does not count.
+    "accumulate_callback",  # So is this one's, whose program cannot be rewritten.
+    "master_weights_8",  # It changes the parameters that its inner stage sees.
+    "dynamic_loss_scale",  # It is a gate, with stages after it.
+]
+
+
+def _with_a_callback():
+    """A user's stage that divides by its new state, which it checks on the host."""
+
+    def checked(total):
+        assert not (total <= 0).any()
+        return total
+
+    def update(updates, state, params=None):
+        state = jax.tree.map(lambda total, g: total + 1 + g * g, state, updates)
+        least = jax.lax.stop_gradient(jnp.array([1.0, *map(jnp.min, jax.tree.leaves(state))]).min())
+        least = jax.pure_callback(checked, least, least, vmap_method="sequential")
+        return jax.tree.map(lambda g, total: -jnp.sign(least) * g / total, updates, state), state
+
+    return optx.GradientTransformation(lambda p: jax.tree.map(jnp.zeros_like, p), update)
+
+
 @functools.cache
 def _leaves(lib):
     foreign = getattr(lib, "foreign", lambda tx: tx)
-    return catalog.entries(lib) | {"optax.lamb": foreign(optax.lamb(0.1, eps=0.1))}
+    return catalog.entries(lib) | {
+        "optax.lamb": foreign(optax.lamb(0.1, eps=0.1)),
+        "optax.adam": foreign(optax.adam(0.1, eps=catalog.EPS)),
+        "accumulate_optax": lib.accumulate(foreign(optax.adam(0.1, eps=catalog.EPS)), 2),
+        "accumulate_callback": lib.accumulate(foreign(_with_a_callback()), 2),
+    }
 
 
 def build(recipe, lib):
@@ -75,20 +115,26 @@ def singles():
     return [("chain", name) for name in catalog.TRANSFORMS]
 
 
+def in_standard_chain():
+    """Each transform behind a loss scale, two gates and a clip, unless it has gates of its own."""
+    names = [name for name in catalog.TRANSFORMS if not re.search("loss|skip|rebound", name)]
+    return [("gated", "clip_by_global_norm", name) for name in names]
+
+
 def pairs():
-    return [("chain", *pair) for pair in itertools.product(catalog.TRANSFORMS, repeat=2)]
+    return [("chain", *pair) for pair in itertools.product(REPRESENTATIVES, repeat=2)]
 
 
 def wrapped_singles():
-    """Each transform in each wrapper of optax's."""
-    return [("chain", (kind, name)) for kind in OPTAX_WRAPPERS for name in catalog.TRANSFORMS]
+    """Each representative in each wrapper of optax's."""
+    return [("chain", (kind, name)) for kind in OPTAX_WRAPPERS for name in REPRESENTATIVES]
 
 
 def random_nesting(seed):
     """Holders up to three deep, within a chain so that the whole is guarded."""
     rng = random.Random(seed)
     # The holders supply masters and loss scales. With more of them, most nestings would be refused.
-    leaves = [n for n in catalog.TRANSFORMS if not re.search("master|loss|skip", n)]
+    leaves = [n for n in catalog.TRANSFORMS if not re.search("master|loss|skip|rebound", n)]
 
     def draw(depth):
         if depth == 0 or (depth < 3 and rng.random() < 0.15):

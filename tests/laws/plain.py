@@ -109,7 +109,7 @@ def freeze():
     return scale(0)._replace(frozen=set, holds=frozenset(["freeze"]))
 
 
-def chain(*stages, check_updates=False):
+def chain(*stages, check_updates=None):
     def update(updates, states, params, frozen):
         new = []
         for stage, state in zip(stages, states, strict=True):

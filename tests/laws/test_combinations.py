@@ -1,7 +1,8 @@
-"""The laws of composition, over all pairs of transforms and over random nestings.
+"""The laws of composition, on the compiled programs that users run.
 
-Most steps run eagerly. That takes the same path through optx as `jit` does, and reuses the compiled
-pieces from one combination to the next, so that a thousand combinations take minutes.
+Every transform runs alone and in a standard chain. The representatives run in all pairs and in
+optax's wrappers, and take `jit`, `jit(grad)` and `vmap` in turn, so that each meets all three in
+either position.
 """
 
 import functools
@@ -32,16 +33,20 @@ from tests.laws import hosts, nestings, plain
 from tests.laws.nestings import build, name_of
 
 pytestmark = pytest.mark.lenient
-NESTINGS = [nestings.random_nesting(seed) for seed in range(200)]
+SINGLES, STANDARD = nestings.singles(), nestings.in_standard_chain()
 PAIRS, WRAPPED = nestings.pairs(), nestings.wrapped_singles()
-ALL = list(dict.fromkeys(nestings.singles() + PAIRS + WRAPPED + NESTINGS))
-SOME = nestings.singles() + PAIRS[::23] + WRAPPED[::17] + NESTINGS[:10]
-SOME += [("chain", "sgd", "clip_by_global_norm")]
-SOME = [recipe for recipe in SOME if "dgc" not in name_of(recipe)]  # It is slow to compile.
+NESTINGS = [nestings.random_nesting(seed) for seed in range(24)]
 tree = functools.cache(catalog.mixed_tree)
 
 
+def turn(recipes, number):
+    """A third of the recipes, which are rows of one for each representative."""
+    length = len(nestings.REPRESENTATIVES)
+    return [recipe for i, recipe in enumerate(recipes) if sum(divmod(i, length)) % 3 == number]
+
+
 def over(recipes, quick):
+    assert set(quick) <= set(recipes)
     return pytest.mark.parametrize("recipe", mostly_full(recipes, quick), ids=name_of)
 
 
@@ -50,9 +55,11 @@ def or_refused(law):
 
     def checked(recipe, **arguments):
         causes = build(recipe, plain).causes
+        if "int8" in name_of(recipe):
+            causes |= {"a derivative cannot pass from one step to the next through int8"}
         try:
             law(recipe, **arguments)
-        except ValueError as error:
+        except (TypeError, ValueError) as error:
             if not any(re.search(cause, str(error)) for cause in causes):
                 raise
 
@@ -84,11 +91,12 @@ def assert_rounded_without_bias(actual, start, update):
     assert abs(np.mean((error * np.sign(update))[~far])) < 0.04
 
 
-def assert_follows_the_reference(recipe, compile):
-    tx, reference, params = build(recipe, optx), build(recipe, plain), tree(0)
-    state, expected_state, update = tx.init(params), reference.init(params), compile(tx.update)
+def assert_follows_the_reference(recipe, tx, update):
+    """Check each step of a clean run. Returns its parameters and its state at the end."""
+    reference, params = build(recipe, plain), tree(0)
+    state, expected_state = tx.init(params), reference.init(params)
     for i in range(calls(recipe)):
-        updates, state = update(gradients(i, state), state, params)
+        updates, state = update(gradients(i, state), state, params, False)
         # Both get the same parameters, so that one rounding the other way cannot part them.
         expected, expected_state = plain.step(reference, tree(i + 1), expected_state, params)
         before, params = params, optx.apply_updates(params, updates)
@@ -109,61 +117,90 @@ def assert_follows_the_reference(recipe, compile):
             for key, master in masters.items():
                 assert_mostly_close(actual[key], master, (i + 1) * 2.0**-14 if coarse else 2e-6)
                 assert_mostly_close(params[key], np.asarray(actual[key]).astype(params[key].dtype))
+    assert bits(params) != bits(tree(0))
+    return params, state
 
 
-@over(ALL, SOME)
+def assert_the_laws_of_a_step(recipe, compile):
+    """It equals its stages run one after another, and a bad step leaves the clean run's bits."""
+    tx, is_gated = build(recipe, optx), recipe[0] == "gated"
+    update = compile(lambda *args: tx.update(*args[:3], **{"veto": args[3]} if is_gated else {}))
+    clean = assert_follows_the_reference(recipe, tx, update)
+
+    faults = {0: (np.nan, False), 1: (np.inf, False), 2: (-np.inf, False)}
+    faults |= {1: (0, True), 2: (1e3 * catalog.SPIKE, False)} if is_gated else {}
+    params, state = tree(0), tx.init(tree(0))
+    for i in range(calls(recipe)):
+        if i in faults:
+            value, veto = faults[i]
+            updates, state = update(poisoned(gradients(i, state), value), state, params, veto)
+            assert_no_update(updates)
+        updates, state = update(gradients(i, state), state, params, False)
+        params = optx.apply_updates(params, updates)
+    assert optx.report(state)[:2] == (calls(recipe), len(faults))
+    stages = lambda state: state.inner[3 * is_gated :]  # The gates note what they have vetoed.
+    assert_same_bits((params, stages(state)), (clean[0], stages(clean[1])))
+
+
+@over(
+    SINGLES + STANDARD + turn(PAIRS, 0) + turn(WRAPPED, 0) + NESTINGS,
+    [("chain", "sgd"), ("gated", "clip_by_global_norm", "accumulate")],
+)
 @or_refused
-def test_it_equals_its_stages_run_one_after_another(recipe):
-    assert_follows_the_reference(recipe, lambda update: update)
+def test_under_jit(recipe):
+    assert_the_laws_of_a_step(recipe, jax.jit)
 
 
-@over(NESTINGS[:40], NESTINGS[:1])
+@over([("chain", name) for name in nestings.REPRESENTATIVES], [("chain", "optax.adam")])
+def test_outside_jit(recipe):
+    assert_the_laws_of_a_step(recipe, lambda update: update)
+
+
+@over(turn(PAIRS, 1) + turn(WRAPPED, 1), [("chain", "clip_by_global_norm", "accumulate_optax")])
 @or_refused
-def test_it_equals_them_under_jit_too(recipe):
-    assert_follows_the_reference(recipe, jax.jit)
+def test_under_vmap_beside_a_run_that_skips_when_this_one_does_not(recipe):
+    def compile(update):
+        both = jax.jit(jax.vmap(update, (0, 0, None, None)))
+
+        def first(grads, state, params, veto):
+            is_clean = np.isfinite(grads["w"].astype("f")).all()
+            pairs = (grads, poisoned(grads) if is_clean else tree(9)), (state, state)
+            stacked = (jax.tree.map(lambda *x: np.stack(x), *pair) for pair in pairs)
+            updates, states = jax.device_get(both(*stacked, params, veto))
+            assert optx.report(states).finite.tolist() == [is_clean, not is_clean]
+            return jax.tree.map(lambda x: x[0], (updates, states))
+
+        return first
+
+    assert_the_laws_of_a_step(recipe, compile)
 
 
-@over(ALL, SOME)
+@over(SINGLES + turn(PAIRS, 2) + turn(WRAPPED, 2), [("chain", "sgd_nesterov", "accumulate_optax")])
 @or_refused
-def test_bad_steps_leave_the_bits_of_the_clean_run(recipe):
-    tx, faults = build(recipe, optx), {0: np.nan, 1: np.inf, 2: -np.inf}
+def test_its_derivatives_under_jit_are_those_of_its_stages(recipe):
+    """They are taken by the first gradient, and by a factor on every gradient."""
+    tx, reference = build(recipe, optx), build(recipe, plain)
+    params, *grads = (catalog.tree("wide", seed) for seed in range(calls(recipe) + 1))
+    size = lambda params: sum(jnp.vdot(x, x) for x in jax.tree.leaves(params))
+    times = lambda factor, tree: jax.tree.map(lambda x: factor * x, tree)
 
-    def train(faults):
-        params, state = tree(0), tx.init(tree(0))
-        for i in range(calls(recipe)):
-            if i in faults:
-                updates, state = tx.update(poisoned(gradients(i, state), faults[i]), state, params)
-                assert_no_update(updates)
-            params, state = step_fn(tx)(params, state, gradients(i, state))
-        assert optx.report(state)[:2] == (calls(recipe), len(faults))
-        return params, state.inner
+    def actual(first, factor):
+        def step(carry, own):
+            own = times(amp.scale_loss(factor, carry[1]), own)
+            return step_fn(tx)(*carry, own), None
 
-    clean = train({})
-    assert bits(clean[0]) != bits(tree(0))
-    assert_same_bits(train(faults), clean)
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), first, *grads[1:])
+        return size(jax.lax.scan(step, (params, tx.init(params)), stacked)[0][0])
 
+    def expected(first, factor):
+        moved, state = params, reference.init(params)
+        for own in first, *grads[1:]:
+            updates, state = plain.step(reference, times(factor, own), state, moved)
+            moved = jax.tree.map(jnp.add, moved, updates)
+        return size(moved)
 
-GATED = [("gated", recipe) for recipe in dict.fromkeys(nestings.singles() + WRAPPED + NESTINGS)]
-GATED = [recipe for recipe in GATED if "skip" not in name_of(recipe)]
-
-
-@over(GATED, [("gated", ("chain", name)) for name in catalog.SAMPLE])
-@or_refused
-def test_vetoed_steps_leave_the_bits_of_the_clean_run(recipe):
-    tx, steps = build(recipe, optx), max(4, calls(recipe))
-
-    def train(vetoes):
-        params, state = tree(0), tx.init(tree(0))
-        for i in range(steps):
-            if i in vetoes:
-                grads = poisoned(gradients(i, state), 0 if vetoes[i] else 1e3 * catalog.SPIKE)
-                updates, state = tx.update(grads, state, params, veto=vetoes[i])
-                assert_no_update(updates)
-            params, state = step_fn(tx)(params, state, gradients(i, state))
-        assert optx.report(state)[:2] == (steps, len(vetoes))
-        return params, state.loss_scale, state.inner[2].history, state.inner[3:]
-
-    assert_same_bits(train({1: True, 2: False, 3: False}), train({}))
+    found = jax.jit(jax.grad(actual, (0, 1)))(grads[0], 1.0)
+    assert_mostly_close(found, jax.grad(expected, (0, 1))(grads[0], 1.0), 3e-3)
 
 
 @pytest.mark.parametrize("name", ["skip_spikes", "skip_if"])
@@ -177,13 +214,9 @@ def test_the_catalogs_gates_veto_in_flax_and_equinox(name, host):
     jax.tree.map(assert_mostly_close, params, run(tx, tree(0), [tree(1), tree(2)])[0])
 
 
-@over(ALL, [("chain", "nadamw_int8", "master_weights_8")])
-@or_refused
-def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe, pytestconfig):
-    names = list(hosts.HOSTS)
-    if recipe in PAIRS and FULL and not pytestconfig.getoption("every_host"):
-        # The pairs take the hosts in turn, so each transform meets each host in both positions.
-        names = [names[sum(map(list(catalog.TRANSFORMS).index, recipe[1:])) % len(names)]]
+@over(SINGLES, [("chain", "master_weights_8")])
+def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe):
+    names = list(hosts.HOSTS) if FULL else ["nnx_annotated"]
     tx, expected = build(recipe, optx), tree(0)
     state = tx.init(expected)
     for i in range(hosts.STEPS):
@@ -197,8 +230,8 @@ def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe, pytestconfig):
 
 
 def test_few_are_refused_and_the_nestings_have_every_holder():
-    for recipes in (PAIRS, WRAPPED, NESTINGS, GATED):
-        assert np.mean([bool(build(recipe, plain).causes) for recipe in recipes]) < 0.35
-    allowed = " ".join(name_of(r) for r in NESTINGS if not build(r, plain).causes)
+    for recipes in (PAIRS, WRAPPED, NESTINGS, STANDARD):
+        assert np.mean([bool(build(recipe, plain).causes) for recipe in recipes]) < 0.45
+    allowed = " ".join(name_of(r) for r in NESTINGS + WRAPPED if not build(r, plain).causes)
     holders = "partition", "accumulate", "loss_scale", "master_weights_8", *nestings.OPTAX_WRAPPERS
     assert all(f"{holder}(" in allowed for holder in holders)

@@ -142,3 +142,12 @@ def test_workers_flush_together_if_only_one_has_examples():
         2,
         2,
     ]
+
+
+@pytest.mark.parametrize("every", [2, lambda count: 2])
+def test_a_flushed_window_within_a_window_counts_by_its_size(every):
+    tx = optx.accumulate(optx.accumulate(optx.sgd(1), 2), every)
+    state = tx.init(0.0)
+    for grad in 0.0, 0.0:
+        _, state = tx.update(grad, state)
+    assert_close(tx.update(3.0, state, flush=True)[0], -1)

@@ -8,11 +8,8 @@ import pytest
 
 import optx
 from benchmarks.steps import compressed
-from optx._core.entry import transformation
-from optx._exchange.compressor import Kept
 from optx._exchange.mean import buckets
-from optx.transforms._dgc.compression import Compression
-from optx.transforms._dgc.stage import DGC, DGCState
+from optx.transforms._dgc.stage import DGCState
 from tests.helpers import assert_close, assert_no_update, assert_same_bits, find, mostly_full, run
 from tests.workers import AXIS, RAMP, by_hand, collectives, gradients, mesh_of, simulate, zeros
 
@@ -280,29 +277,6 @@ def test_without_momentum_nadam_is_adam():
 
 def filled(tree, value):
     return jax.tree.map(lambda x: np.full_like(x, value), tree)
-
-
-class Signs:
-    """A compressor that the package does not have: each sign, times the leaf's mean magnitude."""
-
-    def rows(self, bucket, workers):
-        return bucket.rows
-
-    def exchange(self, bucket, leaves, room, workers):
-        sent = [jnp.sign(x) * jnp.abs(x).mean() for x in leaves]
-        kept = [Kept(x - own, lambda u: u) for x, own in zip(leaves, sent, strict=True)]
-        return room.filled(sent).mean(workers), kept
-
-
-def test_another_compressor_needs_nothing_but_its_own_class():
-    stage = DGC(0.5, False, None, Compression.checked("dgc", 0, 2, "exact"), {0: Signs()}, AXIS)
-    state, update = by_hand(optx.chain(transformation(stage)), jnp.zeros(2), 2)
-    grads = np.float32([[3, -1], [1, 1]])
-    first, state = update(grads, state)
-    _, state = update(np.nan * grads, state)
-    second, state = update(grads, state)
-    # The first worker holds [3, -1] and then [5.5, -0.5], and the second [1, 1] and [1.5, 1.5].
-    assert (first.tolist(), second.tolist()) == ([1.5, -0.5], [2.25, -0.75])
 
 
 def test_per_worker_marks_only_what_differs():

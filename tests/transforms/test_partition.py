@@ -137,3 +137,10 @@ def test_the_backward_pass_stops_at_the_last_trained_layer():
 
     assert matmuls([0, 0, 0, 1]) == 4 + 1
     assert matmuls([1, 1, 1, 1]) == 4 + 4 + 3
+
+
+def test_a_frozen_leaf_of_four_bits_stays_as_it_is():
+    params = [jnp.asarray(np.array([0.5, -3]).astype(jnp.float4_e2m1fn)), jnp.ones(2)]
+    tx = optx.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
+    moved, _ = run(tx, params, [params])
+    assert_same_bits(moved, [params[0], jnp.zeros(2)])

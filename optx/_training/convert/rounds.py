@@ -2,7 +2,7 @@
 
 import operator
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -12,39 +12,51 @@ from optx._base.trees import Tree, find, names, replace
 from optx._core.local_state import LocalState
 from optx._storage.masters import MasterState
 from optx._storage.slots import Slot, slots
+from optx._training.trainer import trainer_of
 
 
-def carried_in_rounds(
-    carried: Callable[[Any, Any], Any], old: Any, new: Any, params: Tree, lost: list[str]
-) -> Any:
+class Run(NamedTuple):
+    state: Any
+    tx: Any = None  # The transform or the trainer's `init` that it belongs to, if that is known.
+
+    def part(self, name: str, state: Any) -> "Run":
+        """A state of the transform that `local_steps` holds under this name."""
+        return Run(state, getattr(trainer_of(self.tx), name, None))
+
+
+Carry = Callable[[Run, Run], Any]
+
+
+def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: list[str]) -> Any:
     """`carried(old, new)`, where either may belong to `local_steps`. Losses go into `lost`.
 
     A new worker takes over one old worker's inner state whole, since a mean of states need not be a
     valid state. The state of a plain transform stands for one worker's.
     """
-    was_local, is_local = isinstance(old, LocalState), isinstance(new, LocalState)
+    was, now = old.state, new.state
+    was_local, is_local = isinstance(was, LocalState), isinstance(now, LocalState)
     if not (was_local or is_local):
         return carried(old, new)
-    workers = len(new.missed) if is_local else 1
-    inner = jax.tree.map(fetched, old.inner) if was_local else None
-    order = _successors(inner, fetched(old.took_part), workers, params) if was_local else [0]
-    rows = {i: _row(inner, i) for i in order} if was_local else {0: old}
+    workers = len(now.missed) if is_local else 1
+    inner = jax.tree.map(fetched, was.inner) if was_local else None
+    order = _successors(inner, fetched(was.took_part), workers, params) if was_local else [0]
+    rows = {i: old.part("tx", _row(inner, i)) for i in order} if was_local else {0: old}
     if not is_local:
-        if any(names(slot.fields)[-1:] != ("master",) for slot in _per_param(old.outer, params)):
+        if any(names(slot.fields)[-1:] != ("master",) for slot in _per_param(was.outer, params)):
             lost.append("the outer optimizer's momentum or residual has no place in the new state.")
-        return _with_masters(carried, old.outer, carried(rows[order[0]], new))
+        return _with_masters(carried, was.outer, carried(rows[order[0]], new))
 
-    fresh = _row(jax.tree.map(fetched, new.inner), 0)
+    fresh = new.part("tx", _row(jax.tree.map(fetched, now.inner), 0))
     done = {i: jax.device_get(carried(row, fresh)) for i, row in rows.items()}
     stacked = lambda like, *own: placed(np.stack(own), like)
     each = (done[i] for i in np.resize(order, workers))
-    new = new._replace(inner=jax.tree.map(stacked, new.inner, *each))
+    now = now._replace(inner=jax.tree.map(stacked, now.inner, *each))
     if not was_local:
-        return new._replace(outer=_with_masters(carried, old, new.outer))
-    return new._replace(
-        outer=carried(old.outer, new.outer),
-        took_part=placed(fetched(old.took_part)[order], new.took_part),
-        missed=placed(fetched(old.missed)[order], new.missed),
+        return now._replace(outer=_with_masters(carried, was, now.outer))
+    return now._replace(
+        outer=carried(old.part("outer", was.outer), new.part("outer", now.outer)),
+        took_part=placed(fetched(was.took_part)[order], now.took_part),
+        missed=placed(fetched(was.missed)[order], now.missed),
     )
 
 
@@ -62,12 +74,12 @@ def _successors(inner: Any, took_part: np.ndarray, workers: int, params: Tree) -
     return [i if is_sound(i) else int(good[0]) for i in range(workers)]
 
 
-def _with_masters(carried: Callable[[Any, Any], Any], old: Any, new: Any) -> Any:
+def _with_masters(carried: Carry, old: Any, new: Any) -> Any:
     """`new` with the master weights of `old`. In rounds, the shared ones are those of `outer`."""
     olds, news = ([own._replace(inner=None) for own in find(s, MasterState)] for s in (old, new))
     if not (olds and news):
         return new
-    pairs = zip(find(new, MasterState), carried(olds, news), strict=True)
+    pairs = zip(find(new, MasterState), carried(Run(olds), Run(news)), strict=True)
     return replace(new, MasterState, [own._replace(master=done.master) for own, done in pairs])
 
 

@@ -10,13 +10,12 @@ from typing import Any
 import jax
 from jax.extend.core import JaxprEqn
 
-from optx._base.jaxprs import AnyJaxpr, opened
-from optx.amp._cast.policy import names
+from optx._base.jaxprs import AnyJaxpr, opened, words
 
-LOOPS = names("scan while")
-CUSTOM_RULES = names("custom_jvp_call custom_vjp_call")
+LOOPS = words("scan while")
+CUSTOM_RULES = words("custom_jvp_call custom_vjp_call")
 # The primitives whose bodies are cast too.
-ENTERED = LOOPS | CUSTOM_RULES | names("jit remat2 shard_map cond xla_metadata_call")
+ENTERED = LOOPS | CUSTOM_RULES | words("jit remat2 shard_map cond xla_metadata_call")
 
 _OLD_NAMES = {
     "RematTraced": "remat2",

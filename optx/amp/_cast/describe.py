@@ -12,15 +12,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax.extend.core import Jaxpr, JaxprEqn
 
-from optx._base.jaxprs import opened
+from optx._base.jaxprs import opened, words
+from optx._base.trees import printable
 from optx.amp._cast import matmuls
 from optx.amp._cast.bodies import bodies_of, name_of
-from optx.amp._cast.policy import EXACT, REASONS, WHITE, names
+from optx.amp._cast.policy import EXACT, REASONS, WHITE
 from optx.amp._cast.program import is_jax_function
 from optx.amp._cast.scopes import marked_reason
 from optx.amp._cast.tracing import Call, trace
 
-_HIDDEN = EXACT | names("convert_element_type reduce_precision iota optimization_barrier")
+_HIDDEN = EXACT | words("convert_element_type reduce_precision iota optimization_barrier")
 _LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "equinox", "haiku"))
 _OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
@@ -78,7 +79,7 @@ class Description:
         for source, dtype, why, flops, ops in self.rows:
             share = f"{flops / self._flops:.1%}" if flops else ""
             counts = ", ".join(op if n == 1 else f"{op} x{n}" for op, n in ops.items())
-            yield "" if source == previous else source, dtype, why, share, counts
+            yield "" if source == previous else printable(source), dtype, why, share, counts
             previous = source
 
     def _summary(self) -> str:

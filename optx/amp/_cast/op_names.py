@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 from jax.extend.core import Primitive, primitives
 
-from optx._base.jaxprs import CALLS
-from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, WHITE, names
+from optx._base.jaxprs import CALLS, words
+from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, WHITE
 
 OpList = Iterable[str | Primitive]
 
@@ -53,7 +53,7 @@ _COMPOSITES = {
 
 # These have a dtype or a traced function among their parameters, so casting their inputs is not
 # enough to narrow them.
-_CANNOT_NARROW = names("""
+_CANNOT_NARROW = words("""
     convert_element_type bitcast_convert_type iota reduce reduce_window select_and_scatter
     scatter scatter-add scatter-mul scatter-min scatter-max custom_linear_solve
     remat2 scan while cond shard_map custom_jvp_call custom_vjp_call pure_callback io_callback
@@ -61,7 +61,7 @@ _CANNOT_NARROW = names("""
 
 
 def _by_alias(table: dict[str, str]) -> dict[str, frozenset[str]]:
-    return {alias: names(ops) for ops, aliases in table.items() for alias in aliases.split()}
+    return {alias: words(ops) for ops, aliases in table.items() for alias in aliases.split()}
 
 
 def resolve(white: OpList, black: OpList) -> tuple[frozenset[str], frozenset[str]]:

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import ShapedArray, Tracer
 
-from optx._base.jaxprs import AnyJaxpr, opened
+from optx._base.jaxprs import AnyJaxpr, opened, words
 from optx.amp._cast.bodies import CUSTOM_RULES, ENTERED, LOOPS, bodies_of, carried
 from optx.amp._cast.choice import choose, fits, is_unrounded
 from optx.amp._cast.needs import look_ahead, of_results
-from optx.amp._cast.policy import EXACT, FLOAT32, HALVES, KERNELS, WHITE, Policy, names
+from optx.amp._cast.policy import EXACT, FLOAT32, HALVES, KERNELS, WHITE, Policy
 from optx.amp._cast.program import (
     Kind,
     Need,
@@ -44,7 +44,7 @@ _FOLDS = {
 _MOST_CONSTANTS = 8
 
 # A result that is float32 for one of these reasons is not marked wide, so later ops may narrow it.
-_NOT_BINDING = names("follows no_half constant")
+_NOT_BINDING = words("follows no_half constant")
 
 # JAX caches a loop's compiled code by the identity of its body, so eager calls must reuse ours.
 _planned_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Program]] = weakref.WeakKeyDictionary()

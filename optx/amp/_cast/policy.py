@@ -9,20 +9,16 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from optx._base.jaxprs import words
+
 FLOAT32 = np.dtype(np.float32)
 HALVES = FLOAT16, BFLOAT16 = np.dtype(np.float16), np.dtype(jnp.bfloat16)
 
-
-def names(text: str) -> frozenset[str]:
-    """The words of `text`, as a set."""
-    return frozenset(text.split())
-
-
 # The white list runs in half precision.
-WHITE = names("dot_general conv_general_dilated ragged_dot_general")
+WHITE = words("dot_general conv_general_dilated ragged_dot_general")
 
 # The black list runs in float32, and so does the arithmetic on its results, up to the next matmul.
-BLACK = names("""
+BLACK = words("""
     exp exp2 expm1 exp2m1 logistic sinh cosh
     log log2 log1p log2p1 asinh acosh atanh erf_inv lgamma digamma
     pow integer_pow square one_minus_square sqrt rsqrt cbrt
@@ -33,11 +29,11 @@ BLACK = names("""
 
 # These run in the widest dtype among their inputs at O1, and in half precision at O2 if one of
 # their inputs is.
-ARITHMETIC = names("add add_any sub mul div neg abs max min clamp select_n tanh erf erfc")
+ARITHMETIC = words("add add_any sub mul div neg abs max min clamp select_n tanh erf erfc")
 
 # These run in the widest dtype among their inputs at both levels. They only move, pick or compare
 # values, so narrowing would lose precision for no gain.
-EXACT = names("""
+EXACT = words("""
     reshape transpose squeeze rev slice dynamic_slice dynamic_update_slice split unstack
     concatenate stack pad tile broadcast_in_dim gather
     reduce_max reduce_min reduce_window_max reduce_window_min cummax cummin top_k argmax argmin
@@ -47,16 +43,16 @@ EXACT = names("""
 """)
 
 # These repeat values, so their backward pass is a sum, and is done in float32.
-REPEATING = names("broadcast_in_dim gather tile pvary")
+REPEATING = words("broadcast_in_dim gather tile pvary")
 
 # These magnify the rounding error of their input, so nothing is rounded on the way to them.
-EXPONENTIALS = names("exp exp2 cumlogsumexp")
-LOGARITHMS = names("log log2 log1p log2p1 atanh acosh erf_inv asin acos")
-ANGLES = names("sin cos tan")
-CHOICES = names("argmax argmin top_k approx_top_k sort eq ne lt le gt ge floor ceil round")
+EXPONENTIALS = words("exp exp2 cumlogsumexp")
+LOGARITHMS = words("log log2 log1p log2p1 atanh acosh erf_inv asin acos")
+ANGLES = words("sin cos tan")
+CHOICES = words("argmax argmin top_k approx_top_k sort eq ne lt le gt ge floor ceil round")
 
 # These read raw bits or call foreign code, so they need the dtypes that they were written for.
-KERNELS = names("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
+KERNELS = words("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
 
 # Why an op has the dtype that it has. The key travels in the op's name scope; `describe` shows
 # the text.

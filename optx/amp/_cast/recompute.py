@@ -9,16 +9,17 @@ import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, names
+from optx._base.jaxprs import words
+from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE
 from optx.amp._cast.program import Op, Program, Value
 
 # Communication is not cheap, and a `checkpoint_name` must stay visible to the user's own policy.
-_CHEAP = (ARITHMETIC | BLACK | EXACT | names("convert_element_type iota and or not")) - names("""
+_CHEAP = (ARITHMETIC | BLACK | EXACT | words("convert_element_type iota and or not")) - words("""
     psum psum_invariant reduce_scatter all_gather all_to_all ppermute pmax pmin
     device_put sharding_constraint reshard top_k name
 """)
-_NONLINEAR = BLACK - names("reduce_sum reduce_window_sum cumsum")
-_LINEAR = names("add add_any sub neg select_n")
+_NONLINEAR = BLACK - words("reduce_sum reduce_window_sum cumsum")
+_LINEAR = words("add add_any sub neg select_n")
 
 
 class Stretch(NamedTuple):

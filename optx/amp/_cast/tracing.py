@@ -9,6 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 
+from optx._base.boxes import trace_refusal
 from optx._base.jaxprs import AnyJaxpr
 from optx.amp._cast.policy import HALVES
 from optx.amp._cast.program import castable
@@ -86,12 +87,11 @@ def _checked_call(call: Call) -> Any:
     attributes = [(x, dict(vars(x))) for x in objects if hasattr(x, "__dict__")]
     try:
         result = call.fn(*call.args, **call.kwargs)
-    except Exception as error:
-        if type(error).__name__ == "TraceContextError":  # Matched by name, to avoid importing Flax.
-            error.add_note(
-                "auto_cast traces its function, which therefore cannot change a module that it "
-                "closes over. Pass the module as an argument."
-            )
+    except trace_refusal() as error:
+        error.add_note(
+            "auto_cast traces its function, which therefore cannot change a module that it closes "
+            "over. Pass the module as an argument."
+        )
         raise
     for x, old in attributes:
         for name, value in vars(x).items():

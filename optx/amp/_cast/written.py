@@ -12,12 +12,12 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend.core import JaxprEqn
 
-from optx._base.jaxprs import AnyJaxpr, opened
+from optx._base.jaxprs import AnyJaxpr, opened, words
 from optx.amp._cast.bodies import CUSTOM_RULES, ENTERED, all_equations, bodies_of
-from optx.amp._cast.policy import FLOAT32, HALVES, KERNELS, WHITE, names
+from optx.amp._cast.policy import FLOAT32, HALVES, KERNELS, WHITE
 from optx.amp._cast.program import Op, Program, Value, castable, flatten
 
-_CASTS = names("convert_element_type copy stage")
+_CASTS = words("convert_element_type copy stage")
 
 
 def same_ops(wide: AnyJaxpr, written: AnyJaxpr) -> bool:

@@ -43,7 +43,7 @@ from optx._base import xla
 from optx._base.checks import Scalar
 from optx._base.numerics import varying_along, wide_dtype
 from optx._core.protocol import Flow
-from optx._exchange.compressor import Compressor
+from optx._exchange.largest_entries import LargestEntries
 from optx._exchange.mean import Bucket, Table, packed_mean
 from optx._exchange.workers import Workers
 from optx.transforms._dgc.residual import Buffers, after_dense, built_up, decayed, dense_share
@@ -58,7 +58,7 @@ class Outcome(NamedTuple):
 
 
 class Round(NamedTuple):
-    """Joins the momentum rule to any compressor. None in place of one stands for a dense phase."""
+    """Joins the momentum rule to the compressors. None in place of one stands for a dense phase."""
 
     buckets: list[Bucket]
     workers: Workers
@@ -68,7 +68,7 @@ class Round(NamedTuple):
     residual_decay: Scalar | None
 
     def run(
-        self, grads: Flow, held: Held, due: Mapping[Compressor | None, jax.Array | None]
+        self, grads: Flow, held: Held, due: Mapping[LargestEntries | None, jax.Array | None]
     ) -> Outcome:
         """Run the round with the compressor that is due. If the step is skipped, send nothing.
 
@@ -107,7 +107,7 @@ class Round(NamedTuple):
         return jax.tree.map(lambda x: varying_along(x, self.split), outcome)
 
     def _exchange(
-        self, grads: Flow, is_built_up: bool, compressor: Compressor | None, idle: Outcome
+        self, grads: Flow, is_built_up: bool, compressor: LargestEntries | None, idle: Outcome
     ) -> Outcome:
         """The branch for one compressor. `idle` has the buffers, and the room for the means."""
         large, small = grads.values()
@@ -121,7 +121,7 @@ class Round(NamedTuple):
         return self._typed(Outcome(tables, packed_mean(small, self.workers), held))
 
     def _compressed(
-        self, compressor: Compressor, bucket: Bucket, held: list[Buffers], room: Table
+        self, compressor: LargestEntries, bucket: Bucket, held: list[Buffers], room: Table
     ) -> tuple[Table, list[Buffers]]:
         table, kept = compressor.exchange(bucket, [v for _, v in held], room, self.workers)
         return table, [

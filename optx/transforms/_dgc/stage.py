@@ -9,43 +9,42 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import UNIT, Check, Scalar, is_plain_zero
+from optx._base.facts import facts_of
 from optx._base.numerics import all_of, increment, keep, varying_axes, wide_zeros, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
 from optx._core.entry import transformation
 from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
 from optx._exchange.by_shard import on_each_shard
-from optx._exchange.compressor import Compressor
+from optx._exchange.largest_entries import LargestEntries
 from optx._exchange.mean import buckets
 from optx._exchange.sparse import check_unsharded
-from optx._exchange.workers import Workers, own_leaves
-from optx._storage.moments import BlockMoment
+from optx._exchange.workers import Workers, tree_of
 from optx.transforms._dgc.compression import Compression
 from optx.transforms._dgc.residual import checked_momentum
 from optx.transforms._dgc.round import Round, zero_mean
 from optx.transforms._sgd import momentum_step
 
+_FACTS = {"kind": "DGCState", "averages": ("u", "v"), "set_by": {"u": "momentum", "v": "min_size"}}
 
-@state_class(u="momentum", v="min_size")
+
+@state_class(**_FACTS)
 class DGCState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     u: Tree | None  # Momentum, for every leaf that is not frozen. None without momentum.
     v: Tree  # The residual, unscaled. None for leaves that are not compressed.
 
 
-@state_class(u="momentum", v="min_size")
+@state_class(**_FACTS)
 class DGCWorkerState(DGCState):
     """A `DGCState` of one of several workers. Its class tells `per_worker` that buffers differ."""
 
-
-@own_leaves.register
-def _compressed_buffers(state: DGCWorkerState) -> DGCWorkerState:
-    """Workers differ in u and v at the compressed leaves. Small leaves share their momentum."""
-    fill = lambda tree, mark: jax.tree.map(lambda _: mark, tree)
-    like_v = lambda v, u: fill(u, v is not None)
-    is_leaf = lambda v: v is None or isinstance(v, BlockMoment)  # `compact` may hold u or v.
-    u = None if state.u is None else jax.tree.map(like_v, state.v, state.u, is_leaf=is_leaf)
-    return DGCWorkerState(fill(state.count, False), u, fill(state.v, True))
+    def own_leaves(self) -> "DGCWorkerState":
+        """Workers differ in u and v at the compressed leaves. Small leaves share their momentum."""
+        like_v = lambda v, u: tree_of(v is not None, u)
+        is_leaf = lambda v: v is None or facts_of(v).is_array  # `compact` may hold u or v.
+        u = None if self.u is None else jax.tree.map(like_v, self.v, self.u, is_leaf=is_leaf)
+        return DGCWorkerState(tree_of(False, self.count), u, tree_of(True, self.v))
 
 
 def dgc(
@@ -124,7 +123,7 @@ class DGC(Stage):
         nesterov: bool,
         residual_decay: Scalar | None,
         compression: Compression,
-        phases: Mapping[int, Compressor | None],
+        phases: Mapping[int, LargestEntries | None],
         axis_name: str | None,
     ) -> None:
         self.momentum, self.nesterov, self.compression = momentum, nesterov, compression
@@ -197,7 +196,7 @@ class DGC(Stage):
                     means[path], u[path] = momentum_step(mean, u[path], momentum, ok, self.nesterov)
         return _replaced(grads, means), _replaced(old_u, u), _replaced(old_v, v)
 
-    def _applies(self, compressor: Compressor | None, count: jax.Array) -> jax.Array | None:
+    def _applies(self, compressor: LargestEntries | None, count: jax.Array) -> jax.Array | None:
         """Whether update number `count` uses this compressor. None if all updates do."""
         if len(self.compressors) == 1:
             return None

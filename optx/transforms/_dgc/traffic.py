@@ -8,13 +8,11 @@ import numpy as np
 
 from optx._base.checks import Check
 from optx._base.numerics import wide_dtype
-from optx._base.state_classes import state_class
 from optx._base.trees import Tree, trainable
 from optx._exchange.mean import buckets
 from optx.transforms._dgc.compression import Compression
 
 
-@state_class()
 class Traffic(NamedTuple):
     """The bytes of gradient that one worker moves in one update.
 

@@ -1,0 +1,115 @@
+"""The facts about the state classes of optax. A class that is not listed here is unknown."""
+
+import dataclasses
+from typing import Any
+
+from optx._base.state_classes import Facts
+
+
+def _moments(*averages: str, count: str | None = "count", **facts: Any) -> Facts:
+    return Facts(averages=averages, count=count, **facts)
+
+
+_SCHEDULE = Facts("ScheduleState", count="count", only_schedules_count=True)
+_WRAPPER = Facts(inner=("inner_state",))
+_INJECTED = Facts(
+    "InjectedState",
+    inner=("inner_state", "hyperparams_states"),
+    count="count",
+    settings=("hyperparams",),
+    schedules="hyperparams_states",
+    only_schedules_count=True,
+    is_transparent=True,
+    learning_rate=lambda state: state.hyperparams.get("learning_rate"),
+)
+_LINE_SEARCH = Facts(mirrors=("grad",), spare=("grad",), is_strict=True)
+_CENTERED = "mu", "nu"  # The step takes the root of nu - mu**2, which rounding could make negative.
+_EXP_AVG = "exp_avg", "exp_avg_sq"
+
+_FACTS = {
+    # These are of the same kind as one of ours.
+    "EmptyState": Facts(),
+    "ScaleByAdamState": _moments("mu", "nu", kind="AdamState", squares="nu", ambiguous="moments"),
+    "ScaleByAmsgradState": _moments(
+        *("mu", "nu", "nu_max"),
+        kind="AdamState",
+        squares="nu",
+        renamed={"nu_max": "corrected nu_max"},  # Ours is taken before the bias correction.
+    ),
+    "TraceState": _moments("trace", count=None, ambiguous="momentum"),
+    **dict.fromkeys(
+        ["ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"], _SCHEDULE
+    ),
+    # Optimizers.
+    "COCOBState": Facts(
+        mirrors=("init_particles", "cumulative_gradients", "scale", "subgradients", "reward")
+    ),
+    "DAdaptAdamWState": _moments(*_EXP_AVG, "grad_sum", squares="exp_avg_sq"),
+    "DoGState": Facts(mirrors=("init_params",)),
+    "DoWGState": Facts(mirrors=("init_params",)),
+    "EmaState": _moments("ema", ambiguous="momentum"),
+    "FactoredState": _moments("v_row", "v_col", "v", squares="v"),
+    "GaLoreState": Facts(mirrors=("projector",), inner=("base_optimizer_state",), count="count"),
+    "MadgradState": _moments("grad_sum_sq", "s", mirrors=("x0",)),
+    "MechanicState": Facts(mirrors=("x0",), inner=("base_optimizer_state",), count="count"),
+    "MomoAdamState": _moments(*_EXP_AVG, squares="exp_avg_sq"),
+    "MomoState": _moments("exp_avg"),
+    "MuonState": _moments("mu", settings=("ns_coeffs",)),
+    "ProdigyState": _moments(*_EXP_AVG, "grad_sum", mirrors=("params0",), squares="exp_avg_sq"),
+    "ScaleByAdaDeltaState": _moments("e_g", "e_x", count=None),
+    "ScaleByAdanState": _moments("m", "v", "n", "g", count="t", squares="n"),
+    "ScaleByAdemamixState": _moments("m1", "m2", "nu", squares="nu"),
+    "ScaleByBeliefState": _moments("mu", "nu", squares="nu"),
+    "ScaleByDistanceOverGradientsState": Facts(
+        mirrors=("max_dist", "grad_sum_of_squares", "init_params")
+    ),
+    "ScaleByLBFGSState": Facts(
+        mirrors=("params", "updates", "diff_params_memory", "diff_updates_memory"), count="count"
+    ),
+    "ScaleByLionState": _moments("mu"),
+    "ScaleByNovogradState": _moments("mu", "nu", squares="nu"),
+    "ScaleByOptimisticGradientState": _moments("previous_gradient", count=None),
+    "ScaleByRStdDevState": Facts(mirrors=_CENTERED),
+    "ScaleByRStdDevWithCountState": Facts(mirrors=_CENTERED, count="count", squares="nu"),
+    "ScaleByRmsState": _moments("nu", count=None),
+    "ScaleByRmsWithCountState": _moments("nu", squares="nu"),
+    "ScaleByRpropState": _moments("step_sizes", "prev_updates", count=None),
+    "ScaleByRssState": _moments("sum_of_squares", count=None),
+    "ScaleBySM3State": _moments("mu", "nu", count=None),
+    "ScaleBySimplifiedAdEMAMixState": _moments("m", "n", count="t", squares="n"),
+    "ScheduleFreeState": Facts(mirrors=("z",), inner=("base_optimizer_state",), settings=("b1",)),
+    "SophiaState": _moments("mu", "nu", inner=("hessian_fn_state",), squares="nu"),
+    # Wrappers.
+    **dict.fromkeys(["InjectHyperparamsState", "InjectStatefulHyperparamsState"], _INJECTED),
+    **dict.fromkeys(["ApplyIfFiniteState", "MaskedState", "SplitRealAndImaginaryState"], _WRAPPER),
+    **dict.fromkeys(["ConditionallyMaskState", "ConditionallyTransformState"], _WRAPPER),
+    "LookaheadState": Facts(inner=("fast_state",), is_transparent=True),
+    "MultiStepsState": _moments(
+        "acc_grads",
+        count="gradient_step",
+        inner=("inner_opt_state",),
+        window="mini_step",
+        only_schedules_count=True,
+        has_closed=lambda state: state.mini_step == 0,
+    ),
+    "PartitionState": Facts(groups="inner_states"),
+    "SAMState": Facts(mirrors=("cache",), inner=("opt_state", "adv_state")),
+    # Other stages.
+    "AddNoiseState": Facts(count="count"),
+    "ApplyEvery": _moments(
+        "grad_acc", count=None, window="count", has_closed=lambda state: state.count == 0
+    ),
+    **dict.fromkeys(["DifferentiallyPrivateAggregateState", "HutchinsonState"], Facts()),
+    **dict.fromkeys(["BacktrackingLinesearchInfo", "ZoomLinesearchInfo"], Facts()),
+    **dict.fromkeys(["MonitorState", "SnapshotState"], Facts()),
+    "ReduceLROnPlateauState": Facts(gain=lambda state: state.scale),
+    "ScaleByBacktrackingLinesearchState": _LINE_SEARCH,
+    "ScaleByZoomLinesearchState": _LINE_SEARCH,
+    "ZeroNansState": Facts(mirrors=("found_nan",), spare=("found_nan",)),
+}
+
+
+def optax_facts(cls: type) -> Facts | None:
+    """The facts about a class that optax itself defines. optax need not be imported for this."""
+    facts = _FACTS.get(cls.__name__) if cls.__module__.startswith("optax.") else None
+    return facts and dataclasses.replace(facts, kind=facts.kind or cls.__name__)
