@@ -35,8 +35,9 @@ OTHERS = {name: getattr(optax, name)(RATE) for name in _OTHERS.split()} | {
 
 
 def rivals(tx):
-    """The optimizer bare, in our chain, and under optax's own guard."""
-    return Contender(tx, optax.apply_updates), Contender(guarded(tx)), guarded_optax(tx)
+    """The optimizer bare, in our chain with its trial and without, and under optax's own guard."""
+    ours = (Contender(guarded(own)) for own in (tx, optx.chain(tx, check_updates=False)))
+    return Contender(tx, optax.apply_updates), *ours, guarded_optax(tx)
 
 
 def _on_a_cpu(title, optimizers):
@@ -44,16 +45,19 @@ def _on_a_cpu(title, optimizers):
     for name, tx in optimizers.items():
         runs = {i: contender.runner(SHAPES) for i, contender in enumerate(rivals(tx))}
         seconds = interleave(runs, 3 if name == "muon" else 20)
-        slower = [f"{ratio(seconds[i], seconds[0]):.2f}" for i in (1, 2)]
-        compiling = f"{runs[1].compile_seconds / runs[2].compile_seconds:.2f}"
+        slower = [f"{ratio(seconds[i], seconds[0]):.2f}" for i in (1, 2, 3)]
+        slower.append(f"{ratio(seconds[1], seconds[3]):.2f}")
+        compiling = f"{runs[1].compile_seconds / runs[3].compile_seconds:.2f}"
         scratch = " / ".join(f"{run.scratch / SIZE:.2f}" for run in runs.values())
         rows.append((name, f"{1e3 * np.median(seconds[0]):.0f}", *slower, scratch, compiling))
     header = (
         "Optimizer",
         "Bare, ms",
         "optx, over bare",
+        "Unchecked, over bare",
         "apply_if_finite, over bare",
-        "Scratch B/param: bare / optx / apply_if_finite",
+        "optx, over apply_if_finite",
+        "Scratch B/param: bare / optx / unchecked / apply_if_finite",
         "Compile time, optx over apply_if_finite",
     )
     print_table(title, header, rows)
@@ -79,7 +83,11 @@ def h100():
         plans = [_plan(contender, shapes) for contender in rivals(tx)]
         each = lambda counts: " / ".join(f"{n / trees.size(shapes):.2f}" for n in counts)
         rows.append((name, each(p.bytes_moved for p in plans), each(p.temp_bytes for p in plans)))
-    header = "Optimizer", "Bytes moved a parameter: bare / optx / apply_if_finite", "Scratch"
+    header = (
+        "Optimizer",
+        "Bytes moved a parameter: bare / optx / unchecked / apply_if_finite",
+        "Scratch",
+    )
     print_table("Counts from the program compiled for an H100", header, rows)
 
 
@@ -91,24 +99,28 @@ SMALL = {
 }
 
 
-def small(optimizer, fields):
+def small(optimizer, fields, check_updates=None):
     """With no `fields`, the state and the masters are float32."""
     optimizer = optx.compact(optimizer, **fields) if fields else optimizer
-    stages = optx.chain(optx.clip_by_global_norm(1.0), optimizer)
+    stages = optx.chain(optx.clip_by_global_norm(1.0), optimizer, check_updates=check_updates)
     return optx.amp.master_weights(stages, extra_bits=8 if fields else None)
 
 
 def memory():
     rows = []
     for name, (factory, rate, fields) in SMALL.items():
-        contender = Contender(small(factory(rate), fields), dtype=jnp.bfloat16)
+        contender, trusting = (
+            Contender(small(factory(rate), fields, check), dtype=jnp.bfloat16)
+            for check in (None, False)
+        )
         arguments = contender.abstract_arguments(SHAPES)
         counts = [sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(arguments))]
         if can_plan():
             first = plan(contender.tx.init, arguments[0])
-            counts += [_plan(contender, SHAPES).temp_bytes, first.temp_bytes]
+            counts += [_plan(own, SHAPES).temp_bytes for own in (contender, trusting)]
+            counts += [first.temp_bytes]
         rows.append((name, *(f"{n / SIZE:.2f}" for n in counts)))
-    header = "Optimizer", "Bytes held a parameter", "H100 scratch, step", "H100 scratch, init"
+    header = "Optimizer", "Bytes held a parameter", "H100 scratch: step", "Unchecked", "init"
     print_table("int8 state, bfloat16 weights and 8 extra bits", header[: len(rows[0])], rows)
 
 

@@ -1,6 +1,6 @@
 """The plain operation behind each workaround of `optx/_base/xla.py`, and a way to put it in.
 
-`tests/test_xla.py` and `bench step workarounds` use this to show which workarounds still pay.
+`tests/base/test_xla.py` and `bench step workarounds` use this to show which workarounds still pay.
 """
 
 import contextlib
@@ -23,8 +23,9 @@ def _reduction(combine, x, axis):
 
 
 def _switch(branches, operand):
-    flags, functions = zip(*branches, strict=True)
-    return lax.switch(jnp.argmax(jnp.array([*flags, True])), [*functions, _same], operand)
+    for flag, branch in branches:
+        operand = lax.switch(jnp.argmax(jnp.array([flag, True])), [branch, _same], operand)
+    return operand
 
 
 PLAIN = {
@@ -44,7 +45,7 @@ PLAIN = {
     "zeros_after": jnp.zeros_like,
     "ordered_after": lambda x, earlier: x,
     "overwriting": lambda new, old, count: new,
-    "at_most_one_of": _switch,
+    "each_if": _switch,
     "seldom": lambda flag, branch, operand: lax.cond(flag, branch, _same, operand),
     "in_one_kernel": _same,
     "unknown": lambda values, count: values,

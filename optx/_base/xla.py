@@ -1,7 +1,7 @@
 """Workarounds for what XLA's compilers do. Each is a plain operation, written in an odd way.
 
-Each docstring gives the plain operation, and what goes wrong with it. `tests/test_xla.py` puts the
-plain operation in the workaround's place, and so shows whether this version of jax still needs it.
+Each docstring gives the plain operation, and what goes wrong with it. `test_xla.py` puts the plain
+operation in the workaround's place, and so shows whether this version of jax still needs it.
 Call these as `xla.name(...)`, so that readers can spot them and that test can replace them.
 """
 
@@ -101,7 +101,7 @@ def unmerged(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_large(x) else x, tree)
 
 
-def unhoisted(x: jax.Array, changing: jax.Array) -> jax.Array:
+def unhoisted(x: T, changing: jax.Array) -> T:
     """`x`, such that arithmetic on it stays in the loop in which `changing` changes.
 
     XLA would do that arithmetic once, before the loop, and keep a result as large as `x` in memory.
@@ -179,10 +179,10 @@ def overwriting(new: jax.Array, old: jax.Array, count: jax.Array) -> jax.Array:
     return jnp.where(count < 0, old, new)
 
 
-def at_most_one_of(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T) -> T:
-    """`lax.switch` to the branch whose flag is true, or `operand` itself if no flag is.
+def each_if(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T) -> T:
+    """`operand`, passed in turn through each of the branches whose flag is true.
 
-    In a single switch, jax 0.10 would copy every buffer. In a conditional each, it works in place.
+    In a `lax.switch`, jax 0.10 would copy every buffer. In a conditional each, it works in place.
     The last branch is taken to be the usual one.
     """
     *rare, (flag, branch) = branches

@@ -27,6 +27,7 @@ Examples:
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -73,14 +74,15 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     return [part.reshape(height, -1) for part, height in zip(parts, heights, strict=True)]
 
 
-@jax.jit(static_argnums=(1, 2))
-def search_in_place(x: jax.Array, widths: tuple[int, ...], ks: tuple[int, ...]) -> jax.Array:
+@jax.jit(static_argnums=1)
+def search_in_place(x: jax.Array, widths: tuple[int, ...], k: jax.Array) -> jax.Array:
     """Mark the k largest magnitudes in each part of `x`, a matrix with 32 floats in a row.
 
     The parts lie one after another, and `widths` has their numbers of rows. This is slower than
-    `search`, but copies nothing. It returns a packed mask, with one word for each row.
+    `search`, but copies nothing, and `k` may be traced. It returns a packed mask, with one word for
+    each row.
     """
-    k, spread = np.array(ks, np.int32), functools.partial(repeated, counts=widths)
+    spread = functools.partial(repeated, counts=widths)
 
     def counted(words: jax.Array) -> jax.Array:
         runs = in_runs(popcount(words), widths)
@@ -107,7 +109,7 @@ def keys(x: jax.Array) -> jax.Array:
 
 
 def _kth(
-    reaching: Callable[[jax.Array], jax.Array], k: np.ndarray, zeros: jax.Array, bits: int
+    reaching: Callable[[jax.Array], jax.Array], k: Any, zeros: jax.Array, bits: int
 ) -> jax.Array:
     """The k-th largest key of each row. Each pass finds its next `bits` bits, from the top.
 

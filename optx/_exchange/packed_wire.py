@@ -18,11 +18,17 @@ Reference:
     Elias (1974), https://doi.org/10.1145/321812.321820.
 """
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx._base import xla
+from optx._base.numerics import cast
 from optx._exchange import bits
 from optx._exchange.runs import in_runs, repeated
 from optx._exchange.sparse import SparseGrad
@@ -31,24 +37,39 @@ _FITTING_ROUNDS = 3
 
 
 class Packed:
-    def levels(self, values: jax.Array) -> jax.Array:
+    def levels(self, values: jax.Array, heights: tuple[int, ...], words: Any = None) -> jax.Array:
         """Lloyd's algorithm: each level is the mean of the magnitudes that are nearest to it."""
-        sizes = jnp.abs(values)
+        spread = lambda per_leaf: repeated(per_leaf, heights)[:, None]
 
-        def mean_where(mask: jax.Array) -> jax.Array:
+        def per_leaf(combine: Any, of: Callable[..., jax.Array], changing: jax.Array) -> jax.Array:
+            """`of(sizes, chosen)`, reduced over each leaf without being written to memory."""
+            x, own = xla.unhoisted((values, words), changing)
+            chosen = True if own is None else bits.unpacked(own, x.size).reshape(x.shape)
+            terms = of(jnp.where(chosen, jnp.abs(x), 0), jnp.broadcast_to(chosen, x.shape))
+            runs = in_runs(xla.fused_reduction(combine, terms, 1), heights)
+            whole = (
+                jnp.max if combine is jnp.maximum else functools.partial(jnp.sum, dtype=terms.dtype)
+            )
+            return jnp.concatenate([whole(run, axis=1) for run in runs])
+
+        def fitted(levels: jax.Array, is_first: jax.Array) -> tuple[jax.Array, None]:
+            # The first round finds the mean of all entries, which both levels start from.
+            cut = spread(jnp.where(is_first, -1, levels[0] / 2 + levels[1] / 2))
+            count = per_leaf(jnp.add, lambda x, chosen: cast(chosen & (x > cut), jnp.int32), levels)
             # Dividing first keeps the sum finite, except for its rounding, which the limit undoes.
-            count = jnp.maximum(mask.sum(dtype=jnp.int32), 1).astype(sizes.dtype)
-            return jnp.minimum(jnp.where(mask, sizes / count, 0).sum(), sizes.max())
-
-        low = high = mean_where(jnp.ones(sizes.shape, bool))
-        for _ in range(_FITTING_ROUNDS):
-            above = sizes > low / 2 + high / 2
-            low, high = mean_where(~above), mean_where(above)
+            share = lambda x, n: x / spread(jnp.maximum(n, 1).astype(x.dtype))
+            high = per_leaf(jnp.add, lambda x, _: jnp.where(x > cut, share(x, count), 0), count)
+            low = per_leaf(jnp.add, lambda x, _: jnp.where(x > cut, 0, share(x, k - count)), high)
+            low, high = jnp.minimum(low, largest), jnp.minimum(high, largest)
             # A leaf with fewer than k non-zeros sends zeros too. Those must stay zero, or Adam
             # would take a full step where there has been no gradient.
-            low = jnp.where(sizes.min() == 0, 0, jnp.where(above.all(), high, low))
-            high = jnp.maximum(low, high)
-        return jnp.stack([low, high])
+            low = jnp.where((nonzeros < k) & ~is_first, 0, jnp.where(count == k, high, low))
+            return jnp.stack([low, jnp.maximum(low, high)]), None
+
+        largest = per_leaf(jnp.maximum, lambda x, _: x, values[0])
+        nonzeros = per_leaf(jnp.add, lambda x, _: cast(x != 0, jnp.int32), largest)
+        k = per_leaf(jnp.add, lambda _, chosen: cast(chosen, jnp.int32), nonzeros)
+        return lax.scan(fitted, jnp.stack([largest] * 2), np.arange(1 + _FITTING_ROUNDS) == 0)[0]
 
     def rounded(self, values: jax.Array, levels: jax.Array | None) -> jax.Array:
         assert levels is not None

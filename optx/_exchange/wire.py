@@ -1,6 +1,6 @@
 """Wire formats, which pack the entries that a worker sends into one message of uint32 words."""
 
-from typing import Protocol
+from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
@@ -22,8 +22,12 @@ class Wire(Protocol):
     The vector is several leaves laid end to end, and `ks` has the number of entries from each.
     """
 
-    def levels(self, values: jax.Array) -> jax.Array | None:
-        """What `rounded` needs to know of one leaf's entries, if anything."""
+    def levels(self, values: jax.Array, heights: tuple[int, ...], words: Any = None) -> Any:
+        """What `rounded` needs to know of each leaf's entries, as a column for each, if anything.
+
+        Each leaf has so many rows of the matrix `values`. With `words`, a packed mask, only the
+        entries that it marks count.
+        """
         return None
 
     def rounded(self, values: jax.Array, levels: jax.Array | None) -> jax.Array:

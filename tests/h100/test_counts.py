@@ -77,7 +77,9 @@ def test_rounding_at_random_adds_no_pass():
 @pytest.mark.parametrize("name", mostly_full(any_optimizer.SMALL, ["lion"]))
 def test_compact_state_is_never_whole_in_float32(name):
     factory, rate, fields = any_optimizer.SMALL[name]
-    contender = steps.Contender(any_optimizer.small(factory(rate), fields), dtype=jnp.bfloat16)
+    # The results of a costly stage are held until its trial is judged, unless it is trusted.
+    tx = any_optimizer.small(factory(rate), fields, check_updates=False if name == "muon" else None)
+    contender = steps.Contender(tx, dtype=jnp.bfloat16)
     arguments = contender.abstract_arguments([(512, 512)] * 16)
     for found in (
         plan(contender.step, *arguments, donate_argnums=(0, 1)),

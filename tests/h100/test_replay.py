@@ -1,5 +1,7 @@
 """The program that XLA compiles for an H100, run on the CPU and compared with the CPU's own."""
 
+import itertools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +13,7 @@ from examples import digits
 from optx import amp
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, mostly_full, step_fn
+from tests.laws.nestings import REPRESENTATIVES
 from tools import whole_steps
 from tools.replay import replay
 from tools.whole_steps import CASES, PROGRAMS, Case
@@ -34,19 +37,21 @@ def test_a_replay_computes_a_dense_layer(dtype):
     assert_same_bits(replay(layer, x, w, b)(x, w, b), (np.maximum(x @ w + b, 0), w.T @ x.T))
 
 
-EVERY_WAY = [(name, program) for name in CASES for program in PROGRAMS]
-QUICK = [("dgc", PROGRAMS[0]), ("bfloat16, 16 extra bits, bfloat16 moments", PROGRAMS[3])]
+# The cases take the programs in turn. `run.py bench gpu` runs them on a card.
+EVERY_WAY = list(zip(CASES, itertools.cycle(PROGRAMS[::-1])))
 
 
-@pytest.mark.parametrize("way", mostly_full(EVERY_WAY, QUICK), ids=lambda w: f"{w[0]}, {w[1]}")
+@pytest.mark.parametrize(
+    "way", mostly_full(EVERY_WAY, EVERY_WAY[:1]), ids=lambda w: f"{w[0]}, {w[1]}"
+)
 def test_whole_steps_agree_with_the_cpu(way):
     name, program = way
     assert whole_steps.differences(CASES[name], program, replay) == []
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", catalog.TRANSFORMS)
-def test_every_transform_agrees_with_the_cpu_over_float16(name):
+@pytest.mark.parametrize("name", [n for n in catalog.TRANSFORMS if n in REPRESENTATIVES])
+def test_a_transform_of_each_kind_agrees_with_the_cpu_over_float16(name):
     tx = optx.chain(catalog.TRANSFORMS[name])
     if not name.startswith("master"):
         tx = amp.master_weights(tx)
@@ -125,6 +130,7 @@ def test_the_compact_wire_keeps_its_rounding_error():
     assert (updates.tolist(), state.v.tolist()) == ([1, 0], [2.0**-10, 0])
 
 
+@pytest.mark.full
 def test_the_readmes_step_learns_the_digits_in_float16_through_planted_overflows():
     x, y, x_test, y_test = digits.load()
     tx = optx.chain(

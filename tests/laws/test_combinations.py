@@ -27,6 +27,7 @@ from tests.helpers import (
     mostly_full,
     poisoned,
     run,
+    scaled,
     step_fn,
 )
 from tests.laws import hosts, nestings, plain
@@ -178,29 +179,29 @@ def test_under_vmap_beside_a_run_that_skips_when_this_one_does_not(recipe):
 @over(SINGLES + turn(PAIRS, 2) + turn(WRAPPED, 2), [("chain", "sgd_nesterov", "accumulate_optax")])
 @or_refused
 def test_its_derivatives_under_jit_are_those_of_its_stages(recipe):
-    """They are taken by the first gradient, and by a factor on every gradient."""
+    """They are taken by the first gradient, and by a shift of every gradient."""
     tx, reference = build(recipe, optx), build(recipe, plain)
     params, *grads = (catalog.tree("wide", seed) for seed in range(calls(recipe) + 1))
     size = lambda params: sum(jnp.vdot(x, x) for x in jax.tree.leaves(params))
-    times = lambda factor, tree: jax.tree.map(lambda x: factor * x, tree)
+    shifted = lambda shift, tree: jax.tree.map(lambda x: x + shift, tree)
 
-    def actual(first, factor):
+    def actual(first, shift):
         def step(carry, own):
-            own = times(amp.scale_loss(factor, carry[1]), own)
+            own = scaled(shifted(shift, own), carry[1])
             return step_fn(tx)(*carry, own), None
 
         stacked = jax.tree.map(lambda *x: jnp.stack(x), first, *grads[1:])
         return size(jax.lax.scan(step, (params, tx.init(params)), stacked)[0][0])
 
-    def expected(first, factor):
+    def expected(first, shift):
         moved, state = params, reference.init(params)
         for own in first, *grads[1:]:
-            updates, state = plain.step(reference, times(factor, own), state, moved)
+            updates, state = plain.step(reference, shifted(shift, own), state, moved)
             moved = jax.tree.map(jnp.add, moved, updates)
         return size(moved)
 
-    found = jax.jit(jax.grad(actual, (0, 1)))(grads[0], 1.0)
-    assert_mostly_close(found, jax.grad(expected, (0, 1))(grads[0], 1.0), 3e-3)
+    found = jax.jit(jax.grad(actual, (0, 1)))(grads[0], 0.5)
+    assert_mostly_close(found, jax.grad(expected, (0, 1))(grads[0], 0.5), 3e-3)
 
 
 @pytest.mark.parametrize("name", ["skip_spikes", "skip_if"])

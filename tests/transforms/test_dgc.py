@@ -243,7 +243,7 @@ def test_the_buffers_are_updated_in_place(settings):
     assert compiled.memory_analysis().temp_size_in_bytes / 2**18 < dense_phase + 1
 
 
-@pytest.mark.parametrize("wire", mostly_full(["exact", "compact"], ["exact"]))
+@pytest.mark.parametrize("wire", mostly_full(["exact", "compact", "packed"], []))
 def test_a_ramp_reserves_little_more_than_its_mean(wire):
     step = compressed(sparsity=(0.75, 0.98, 0.999), rampup_step=3, wire=wire)
     assert step.compile([(256, 512)] * 4).memory_analysis().temp_size_in_bytes / 2**19 < 5.5

@@ -10,7 +10,7 @@ import numpy as np
 from optx._base.checks import FRACTION, Check
 from optx._base.numerics import INT32_MAX
 from optx._base.trees import Path, Tree, leaf_name
-from optx._exchange.largest_entries import LargestEntries
+from optx._exchange.largest_entries import FAST_BY_INDEX, LEAN_BY_INDEX, LargestEntries
 from optx._exchange.sparse import check_size
 from optx._exchange.wire import WIRES, Wire
 
@@ -54,7 +54,10 @@ class Compression(NamedTuple):
 
     def compressor(self, sparsity: float) -> LargestEntries | None:
         """None at a sparsity of 0, where the exchange is dense."""
-        return LargestEntries(sparsity, self.wire, sparsity != self.ramp[-1]) if sparsity else None
+        early = set(self.ramp) - {0, self.ramp[-1]}
+        # A compiled step reserves an early phase's memory for good, and each one's code.
+        limit = FAST_BY_INDEX if sparsity not in early else LEAN_BY_INDEX * (len(early) == 1)
+        return LargestEntries(sparsity, self.wire, 1 - sparsity > limit) if sparsity else None
 
     def phases(self, begin: int, steps: int) -> dict[int, LargestEntries | None]:
         """Map the count at which each phase begins to its compressor. Before `begin` there is none.

@@ -31,8 +31,8 @@ Examples:
 
 import functools
 import operator
-from collections.abc import Mapping
-from typing import NamedTuple
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -43,8 +43,9 @@ from optx._base import xla
 from optx._base.checks import Scalar
 from optx._base.numerics import varying_along, wide_dtype
 from optx._core.protocol import Flow
-from optx._exchange.largest_entries import LargestEntries
+from optx._exchange.largest_entries import Kept, LargestEntries, Marks
 from optx._exchange.mean import Bucket, Table, packed_mean
+from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
 from optx.transforms._dgc.residual import Buffers, after_dense, built_up, decayed, dense_share
 
@@ -55,6 +56,7 @@ class Outcome(NamedTuple):
     tables: list[Table]  # The mean of each bucket.
     small: list[jax.Array]  # The mean of each small leaf.
     held: Held
+    marks: list[Marks]  # For each bucket, if any phase selects by mask.
 
 
 class Round(NamedTuple):
@@ -83,18 +85,34 @@ class Round(NamedTuple):
         # Start from the outcome of a skipped step, with tables large enough for any phase.
         has_ramp = len(due) > 1
         tables = [Table.zeros(b, max(rows(b, c) for c in due), has_ramp) for b in self.buckets]
+        masked = {c: now for c, now in due.items() if c and c.by_mask}
         # In some branches of a ramp, XLA would copy u and v to add the gradient. So it is added
         # once, before them.
-        if has_ramp:
-            flags = [now for compressor, now in due.items() if compressor is not None]
-            held = self._built_up(grads, held, functools.reduce(operator.or_, flags))
-        outcome = self._typed(Outcome(tables, list(map(zero_mean, grads.tree[1])), held))
-        exchange = functools.partial(self._exchange, grads, has_ramp)
-        branches = [(now, functools.partial(exchange, c)) for c, now in due.items()]
+        if is_built_up := has_ramp or bool(masked):
+            held = self._built_up(grads, held, _any(now for c, now in due.items() if c))
+        marks = [Marks.none(b, c.wire) for c in list(masked)[:1] for b in self.buckets]
+        outcome = self._typed(Outcome(tables, list(map(zero_mean, grads.tree[1])), held, marks))
+
+        # The phases that select by mask share all their code, but for the size of a message.
+        gathers = lambda c: any(c.gathers(b, self.workers.size) for b in self.buckets)
+        shared = [{c: now} for c, now in masked.items() if gathers(c)]
+        shared += filter(None, [{c: now for c, now in masked.items() if not gathers(c)}])
+        branches = [
+            (_any(own.values()), functools.partial(self._marked, grads, own)) for own in shared
+        ]
+        if masked:
+            keep_rest = functools.partial(self._unmarked, next(iter(masked)).wire)
+            branches.append((_any(masked.values()), keep_rest))
+        exchange = functools.partial(self._exchange, grads, is_built_up)
+        branches += [
+            (now, functools.partial(exchange, c)) for c, now in due.items() if c not in masked
+        ]
         if any(isinstance(now, Tracer) for now in due.values()):
-            return xla.at_most_one_of(branches, outcome)
-        # Outside jit a conditional would be compiled anew on each call, so Python picks the branch.
-        return next((branch(outcome) for now, branch in branches if now is None or now), outcome)
+            return xla.each_if(branches, outcome)
+        # Outside jit a conditional would be compiled anew on each call, so Python picks branches.
+        for now, branch in branches:
+            outcome = branch(outcome) if now is None or now else outcome
+        return outcome
 
     def _built_up(self, grads: Flow, held: Held, now: jax.Array | None) -> Held:
         rule = self.momentum, self.nesterov, self.residual_decay, now
@@ -103,7 +121,8 @@ class Round(NamedTuple):
 
     def _typed(self, outcome: Outcome) -> Outcome:
         """`outcome` with the types that every branch returns."""
-        outcome = outcome._replace(held=self.workers.own(outcome.held))
+        held, marks = self.workers.own((outcome.held, outcome.marks))
+        outcome = outcome._replace(held=held, marks=marks)
         return jax.tree.map(lambda x: varying_along(x, self.split), outcome)
 
     def _exchange(
@@ -118,16 +137,31 @@ class Round(NamedTuple):
             held = idle.held if is_built_up else self._built_up(grads, idle.held, None)
             sent = list(map(send, self.buckets, held, idle.tables))
         tables, held = [table for table, _ in sent], [buffers for _, buffers in sent]
-        return self._typed(Outcome(tables, packed_mean(small, self.workers), held))
+        return self._typed(Outcome(tables, packed_mean(small, self.workers), held, idle.marks))
 
     def _compressed(
         self, compressor: LargestEntries, bucket: Bucket, held: list[Buffers], room: Table
     ) -> tuple[Table, list[Buffers]]:
-        table, kept = compressor.exchange(bucket, [v for _, v in held], room, self.workers)
-        return table, [
-            (None if u is None else own.cleared(u), own.residual)
-            for (u, _), own in zip(held, kept, strict=True)
-        ]
+        table, kept = compressor.by_index(bucket, [v for _, v in held], room, self.workers)
+        return table, _left(held, kept)
+
+    def _marked(self, grads: Flow, due: Mapping[LargestEntries, Any], idle: Outcome) -> Outcome:
+        """The branch for phases that select by mask. It leaves the buffers to `_unmarked`."""
+        (first, _), *others = due.items()
+        sent = []
+        for bucket, held, room in zip(self.buckets, idle.held, idle.tables, strict=True):
+            k = jnp.array(first.ks(bucket), jnp.int32)
+            for compressor, now in others:
+                k = jnp.where(now, np.array(compressor.ks(bucket), np.int32), k)
+            sent.append(first.marked(bucket, [v for _, v in held], k, room, self.workers))
+        tables, marks = [table for table, _ in sent], [own for _, own in sent]
+        small = packed_mean(grads.values()[1], self.workers)
+        return self._typed(Outcome(tables, small, idle.held, marks))
+
+    def _unmarked(self, wire: Wire, sent: Outcome) -> Outcome:
+        rows = zip(self.buckets, sent.held, sent.marks, strict=True)
+        left = [_left(held, own.kept(b, [v for _, v in held], wire)) for b, held, own in rows]
+        return self._typed(sent._replace(held=left))
 
     def _dense(
         self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers], room: Table
@@ -138,6 +172,15 @@ class Round(NamedTuple):
         table = room.filled(shares).mean(self.workers)
         means = [table.leaf(start, g.shape) for start, g in zip(bucket.starts, grads, strict=True)]
         return table, [after_dense(b, mean, *rule) for b, mean in zip(held, means, strict=True)]
+
+
+def _left(held: list[Buffers], kept: list[Kept]) -> list[Buffers]:
+    pairs = zip(held, kept, strict=True)
+    return [(None if u is None else own.cleared(u), own.residual) for (u, _), own in pairs]
+
+
+def _any(flags: Iterable[Any]) -> Any:
+    return functools.reduce(operator.or_, flags)
 
 
 def zero_mean(like: jax.Array) -> jax.Array:

@@ -32,7 +32,9 @@ def there_and_back(indices, values, ks, size):
     @jax.jit
     def run(indices, values):
         leaves = jnp.split(values, np.cumsum(ks)[:-1])
-        rounded = jnp.concatenate([WIRE.rounded(x, WIRE.levels(x)) for x in leaves])
+        rounded = jnp.concatenate(
+            [WIRE.rounded(x, WIRE.levels(x[:, None], (len(x),))[:, 0]) for x in leaves]
+        )
         message = WIRE.encode(sent := optx.SparseGrad(indices, rounded), ks, size)
         return sent, message, WIRE.decode(message, ks, size, values.dtype)
 

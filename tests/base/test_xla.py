@@ -117,7 +117,7 @@ ROWS = [
     Row("zeros_after", lambda: scratch(compressed(rampup_begin_step=1)), 5),
     Row("ordered_after", lambda: scratch(ADAM, leaves=8), 0.05),
     Row("overwriting", lambda: instructions(ADAM, "copy"), 6),
-    Row("at_most_one_of", lambda: scratch(compressed()), 1),
+    Row("each_if", lambda: scratch(compressed()), 1),
     Row("seldom", lambda: h100_plan(RAMP).temp_bytes / (2 * np.prod(SHAPE)), 6, on_h100=True),
     Row("in_one_kernel", lambda: h100_plan(ADAM).kernels, 15, on_h100=True),
     Row("unknown", distinct_kernels, 30),

@@ -9,7 +9,7 @@ from jax import P
 
 import optx
 from tests.helpers import assert_close, assert_same_bits, mostly_full
-from tests.meshes.setups import KINDS, SPECS, grid, lies_as, placed
+from tests.training.meshes import KINDS, SPECS, grid, lies_as, placed
 from tests.workers import collectives, gradients, linear_loss, mesh_of, simulate, zeros
 
 SHAPES = {"b": (200,), "down": (40, 6), "small": (8,), "up": (10, 40)}

@@ -21,8 +21,8 @@ from tests.helpers import (
     run,
     scaled,
 )
-from tests.meshes import setups
-from tests.rounds.problem import (
+from tests.training import meshes
+from tests.training.problem import (
     EPS,
     EVERY,
     RATE,
@@ -119,23 +119,23 @@ def in_loops(lowered):
     return found
 
 
-@pytest.mark.parametrize("kind", mostly_full(setups.KINDS, ["automatic"]))
+@pytest.mark.parametrize("kind", mostly_full(meshes.KINDS, ["automatic"]))
 def test_a_worker_may_be_a_group_of_devices(kind):
     def trained(mesh, params):
         # Each shard selects its own entries, so all are sent, for the two results to be equal.
         outer = sparse("data", sparsity=(1e-9,))
         init, step = optx.local_steps(
-            setups.token_loss, SCALED, outer, mesh, every=2, axis_name="data"
+            meshes.token_loss, SCALED, outer, mesh, every=2, axis_name="data"
         )
-        history = [jax.tree.map(lambda *x: np.stack(x), setups.rows(0), setups.rows(1))] * 2
+        history = [jax.tree.map(lambda *x: np.stack(x), meshes.rows(0), meshes.rows(1))] * 2
         history[0]["x"][0, -1] = np.nan
         lowered = jax.jit(step).lower(params, state := init(params), history[0])
         return init, lowered, *train(step, params, state, history)
 
-    mesh = setups.grid(2, 2, kind)
-    init, lowered, params, state, _ = trained(mesh, setups.placed(setups.weights(), mesh))
-    assert_close(params, trained(setups.grid(2, 1), setups.weights())[2], atol=1e-5)
-    assert setups.lies_as(state, optx.state_shardings(init, params))
+    mesh = meshes.grid(2, 2, kind)
+    init, lowered, params, state, _ = trained(mesh, meshes.placed(meshes.weights(), mesh))
+    assert_close(params, trained(meshes.grid(2, 1), meshes.weights())[2], atol=1e-5)
+    assert meshes.lies_as(state, optx.state_shardings(init, params))
     assert state.inner.inner[1].mu["up"].addressable_shards[0].data.shape == (1, 32, 128)
     assert optx.metrics(init, state)["skipped"] == 2
     assert "Worker 1: 2 steps taken, 2 skipped" in optx.explain(state, params)
@@ -148,7 +148,7 @@ def test_a_worker_may_be_a_group_of_devices(kind):
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, ["nadamw_int8", "accumulate"]))
 def test_every_transform_serves_as_it_would_in_a_plain_loop(name):
     inner = outer = catalog.TRANSFORMS[name]
-    if "loss_scale" in name or name.startswith("dgc"):
+    if "loss_scale" in name or name.startswith(("dgc", "no_rebound")):
         outer = NESTEROV
     params, guarded = catalog.tree(name), optx.chain(inner)
     grads = [[catalog.tree(name, 1 + 2 * i + j, np.float32) for j in range(2)] for i in range(2)]
@@ -257,7 +257,7 @@ BATCHES = rounds(1)[0]
     [
         (lambda: optx.local_steps(ADAM, loss_fn, ADAM, mesh_of(2), every=2), "The order is"),
         (lambda: optx.local_steps(loss_fn, ADAM, ADAM, mesh_of(2), every=0), "every must be"),
-        (lambda: optx.local_steps(loss_fn, ADAM, ADAM, setups.grid(), every=2), "axis_name must"),
+        (lambda: optx.local_steps(loss_fn, ADAM, ADAM, meshes.grid(), every=2), "axis_name must"),
         (lambda: trainer(optx.adam, NESTEROV), "inner must have init and update"),
         (lambda: trainer(ADAM, None), "outer must have init and update"),
         (lambda: trainer(ADAM, NESTEROV, has_aux=1), "has_aux must be a bool"),

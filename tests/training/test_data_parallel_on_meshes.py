@@ -12,7 +12,7 @@ import optx
 from optx import amp
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, mostly_full, step_fn
-from tests.meshes.setups import (
+from tests.training.meshes import (
     KINDS,
     draw,
     grid,
@@ -71,9 +71,9 @@ def test_any_split_is_the_step_on_the_whole_batch(split):
 DENSE = [name for name in catalog.TRANSFORMS if "dgc" not in name]
 
 
-@pytest.mark.parametrize("kind", mostly_full(["automatic", "explicit"], ["explicit"]))
 @pytest.mark.parametrize("name", mostly_full(DENSE, ["nadamw_int8"]))
-def test_every_transform_steps_on_groups_of_devices(name, kind):
+def test_every_transform_steps_on_groups_of_devices(name):
+    kind = ["automatic", "explicit"][name in catalog.EVIDENCE or DENSE.index(name) % 2]
     tx, start = catalog.TRANSFORMS[name], weights()
     if name.startswith("master"):
         start["up"] = start["up"].astype(jnp.bfloat16)

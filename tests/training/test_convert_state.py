@@ -97,6 +97,7 @@ SAME_LEAVES = [name for name in saved_states.FORMATS if name != "dgc_with_frozen
 def test_a_saved_state_converts_whole(name):
     (params, state), _ = opened(name)
     tx, *_ = saved_states.in_rounds() if name == "local_steps" else saved_states.FORMATS[name]
+    tx = amp.decorate(params, tx, level="O2")[1] if name == "decorated" else tx
     converted = optx.convert_state(state, tx, params)
     assert_same_bits(jax.tree.leaves(converted), jax.tree.leaves(state))
 

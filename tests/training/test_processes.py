@@ -8,9 +8,7 @@ import numpy as np
 import pytest
 
 import optx
-from tests import killed_workers
 from tests.helpers import assert_close, assert_same_bits, bits
-from tests.meshes import two_hosts
 from tests.processes import (
     ROOT,
     WORKER_ENV,
@@ -20,7 +18,8 @@ from tests.processes import (
     run_two_workers,
     two_workers,
 )
-from tests.two_processes import BAD_STEP, SETTINGS, STEPS
+from tests.training import killed_workers, two_hosts
+from tests.training.two_processes import BAD_STEP, SETTINGS, STEPS
 from tests.workers import gradients, simulate
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs jaxlib's gloo over TCP")
@@ -28,7 +27,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs jaxlib's 
 
 @pytest.mark.full
 def test_two_processes_agree_through_an_inf_and_a_restore(tmp_path):
-    results = run_two_workers("tests.two_processes", tmp_path)
+    results = run_two_workers("tests.training.two_processes", tmp_path)
     for straight, resumed in results:
         assert_same_bits(resumed, straight)
     (params, state), (other_params, other_state) = (straight for straight, _ in results)

@@ -12,8 +12,8 @@ from flax import serialization
 import optx
 from optx import amp
 from tests.helpers import assert_close, assert_same_bits, find
-from tests.meshes.setups import lies_as
-from tests.rounds.problem import loss_fn, rounds, train, trainer, weights
+from tests.training.meshes import lies_as
+from tests.training.problem import loss_fn, rounds, train, trainer, weights
 from tests.workers import AXIS, mesh_of
 
 

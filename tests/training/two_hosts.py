@@ -9,7 +9,7 @@ import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 
 import optx
-from tests.meshes.setups import grid, placed, rows, token_loss, tokens, weights
+from tests.training.meshes import grid, placed, rows, token_loss, tokens, weights
 
 TRANSFORMS = {
     "dense": optx.chain(optx.clip_by_global_norm(0.5), optx.adam(0.01, eps=0.01)),

@@ -11,7 +11,7 @@ import optx
 from optx import amp
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, mostly_full, step_fn
-from tests.meshes.setups import draw, grid
+from tests.training.meshes import draw, grid
 
 AXES = "data", "model"
 SPECS = {"b": P(), "v": P("model"), "w": P(AXES)}

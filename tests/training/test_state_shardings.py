@@ -14,7 +14,7 @@ from jax.sharding import NamedSharding
 import optx
 from tests import catalog
 from tests.helpers import assert_close, assert_same_bits, mostly_full, step_fn
-from tests.meshes.setups import grid, lies_as, placed, weights
+from tests.training.meshes import grid, lies_as, placed, weights
 from tests.workers import collectives
 
 pytestmark = pytest.mark.lenient
