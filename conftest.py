@@ -57,7 +57,7 @@ def pytest_collection_modifyitems(config, items):
         test = item.nodeid.partition("[")[0]
         repeats = item.get_closest_marker("sweep") and test in begun
         (slow if repeats or item.get_closest_marker("full") else quick).append(item)
-        begun.add(test)
+        begun |= set() if item.get_closest_marker("full") else {test}
     config.hook.pytest_deselected(items=slow)
     items[:] = quick
 

@@ -1,5 +1,5 @@
 site_name: optx
-site_description: Optimizer transforms for JAX that skip any step with an inf or NaN gradient.
+site_description: Optimizer transforms for JAX that skip any step with an inf or a NaN.
 strict: true
 theme:
   name: material

@@ -17,6 +17,7 @@ TREES = {
     "vision transformer": trees.vision_transformer(),
     "convnet": trees.convnet(),
     "embedding": trees.embedding(),
+    "mixed sizes": trees.mixed(),
 }
 
 

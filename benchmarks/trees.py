@@ -51,6 +51,13 @@ def embedding():
     return [(50257, 384), (384, 1536), (1536,), (1536, 384), (384,)]
 
 
+def mixed():
+    """Vectors and matrices of many sizes, from 60 entries to 2.4M: 20M parameters in 120 leaves."""
+    widths = [60, 100, 192, 250, 384, 500, 768, 1000, 1280, 1536]
+    layer = lambda n: [(n, n), (n, n // 2), (n // 4, n), (n,), (n,), (4 * n,)]
+    return [shape for n in widths * 2 for shape in layer(n)]
+
+
 def size(shapes):
     return sum(int(np.prod(shape)) for shape in shapes)
 

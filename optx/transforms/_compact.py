@@ -41,8 +41,8 @@ from optx._storage.noise import noise, seeds
 from optx._storage.slots import Slot, by_key, slots, with_nodes
 
 _NEEDS_DIGITS = (
-    "needs all its digits, as a copy of the weights does, or the two moments of centered RMSprop, "
-    "whose difference must not turn negative"
+    "needs all its digits, as a copy of the weights does, or a moment of centered RMSprop. That "
+    "takes the root of nu - mu**2, and rounding could make that negative"
 )
 
 
@@ -157,10 +157,9 @@ class _Compact(Stage):
             fields = sorted({name for slot in averages for name in _fields_around(slot)[-1:]})
             hint = " For smaller masters, use master_weights(extra_bits=8)." * (name == "master")
             if (name,) in exact or name not in known:
-                fault = _NEEDS_DIGITS if (name,) in exact else "is no field of inner's state"
-                raise ValueError(
-                    f"compact: {name!r} {fault}. The running averages there are {fields}.{hint}"
-                )
+                fault = f"inner's state has no field named {name!r} that can be rounded"
+                fault = f"{name!r} {_NEEDS_DIGITS}" if (name,) in exact else fault
+                raise ValueError(f"compact: {fault}. Its running averages are {fields}.{hint}")
         for slot in averages:
             if self.formats.keys().isdisjoint(_fields_around(slot)):
                 continue

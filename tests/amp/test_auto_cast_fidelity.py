@@ -45,6 +45,7 @@ AMPLIFIERS = {
 }
 
 
+@pytest.mark.sweep
 @levels
 @halves
 @pytest.mark.parametrize("name", AMPLIFIERS)
@@ -155,6 +156,7 @@ NOISING = {
 SIGNAL_LEFT = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000)).astype(F32)
 
 
+@pytest.mark.sweep
 @halves
 @pytest.mark.parametrize("name", NOISING)
 def test_o2_does_not_round_an_op_that_has_no_half_operand(name, dtype):

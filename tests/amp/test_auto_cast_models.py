@@ -102,6 +102,7 @@ class Net(nnx.Module):
         return self.layers(x)
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("how", ["argument", "function", "nnx.jit of nnx.grad"])

@@ -48,6 +48,7 @@ def cudnn(monkeypatch):
     assert jax.nn.dot_product_attention is stand_in
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
 def test_cudnn_attention_gets_half_inputs(cudnn, wrap, dtype):
@@ -196,6 +197,7 @@ FUTURE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", FUTURE)
 def test_it_casts_inside_calls_under_jaxs_announced_defaults(name):
     with flag(name):

@@ -226,6 +226,7 @@ def _jvp_rule(primals, tangents):
     return jvp_matmul(*primals), (slope, np.zeros((), jax.dtypes.float0), dx.sum())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("matmul", [vjp_matmul, jvp_matmul], ids=["vjp", "jvp"])
 @pytest.mark.parametrize("where", ["plain", "scan", "vmap", "checkpoint"])
 def test_a_custom_rule_is_kept_and_cast(matmul, where):

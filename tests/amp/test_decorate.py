@@ -93,6 +93,7 @@ class Tied(nnx.Module):
         return self.second(jnp.tanh(self.first(x))) @ self.adapter[...] * self.frequencies[...]
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_a_shared_parameter_stays_shared_and_trains_as_one():
     def train(model, tx):

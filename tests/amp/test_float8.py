@@ -33,6 +33,7 @@ def error(actual, expected):
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1e-12, 1, 1e12])
 @pytest.mark.parametrize(
     ("spec", "shapes"),
@@ -92,6 +93,7 @@ TRANSFORMS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("outside", [False, True])
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_it_composes_in_either_order(name, outside):
@@ -111,6 +113,7 @@ def test_each_example_under_vmap_has_its_own_scale():
         assert_close(own, grad(W, x)[0], 1e-2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
     "specs", [(P(), P("data")), (P(None, "data"), P()), (P("data"), P("data"))]
@@ -185,6 +188,7 @@ def with_rule(x, w):
 with_rule.defjvp(lambda p, t: (with_rule(*p), t[0] @ p[1] + p[0] @ t[1]))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("fn", "dtype", "why"),
     [
@@ -282,6 +286,7 @@ def equinox_model():
     return params, lambda params, x: jax.vmap(eqx.combine(params, rest))(x)
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("make", [linen_model, nnx_model, equinox_model])

@@ -42,6 +42,7 @@ def test_parameters_are_the_rounded_master_through_steps_of_every_size(dtype):
     assert_close(masters, exact, rtol=0, atol=2e-5)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("extra_bits", [None, 16, 8])
 @pytest.mark.parametrize("dtype", mostly_full([*HALF, jnp.float32], [jnp.bfloat16]))
 def test_an_infinite_mask_among_the_parameters_stays_as_it_is(extra_bits, dtype):
@@ -87,6 +88,7 @@ def test_a_value_that_the_user_loads_wins(dtype):
     assert state.master.tolist() == [5, 1 - 2**-14]
 
 
+@pytest.mark.full
 def test_around_the_chain_last_in_it_or_in_each_group():
     head, last = (amp.static_loss_scale(4), optx.clip_by_global_norm(1)), optx.adamw()
     start, gradients = random_tree(0, jnp.float16), [random_tree(i, jnp.float16) for i in (1, 2, 3)]

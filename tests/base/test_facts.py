@@ -91,6 +91,7 @@ def test_the_declared_mirrors_are_the_arrays_that_grow_with_the_parameters(name)
 STEPPED = [name for name in CATALOG if not any(word in name for word in NEEDS_A_LOSS)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", mostly_full(STEPPED, ["sam", "adamax", "inject_hyperparams"]))
 def test_a_state_of_optaxs_converts_to_itself_with_no_bit_changed(name):
     tx, grads = CATALOG[name], [jax.tree.map(lambda x: x / 100, random_tree(i)) for i in range(5)]

@@ -161,6 +161,7 @@ TYPE_ERRORS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize("message", VALUE_ERRORS | TYPE_ERRORS)
 def test_mistake(message):

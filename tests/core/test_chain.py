@@ -40,6 +40,7 @@ def loss_fn(params, x, activation=lambda x: x):
     return jnp.mean((x - 0.5) ** 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
 def test_every_second_batch_holds_an_inf(compile):
     tx, params = optx.chain(amp.dynamic_loss_scale(128), optx.adam(1e-4)), network([4, 6, 5, 2])
@@ -62,6 +63,7 @@ def test_every_second_batch_holds_an_inf(compile):
     assert optx.report(state).loss_scale == 128 / 2**5
 
 
+@pytest.mark.full
 def test_eager_jit_and_scan_give_the_same_losses():
     tx, params = optx.chain(optx.sgd(0.1)), network([4, 8, 2])
     batches = np.random.default_rng(1).normal(size=(100, 16, 4)).astype(np.float32)
@@ -122,6 +124,7 @@ def test_leaves_that_overflow_only_together():
     assert not optx.report(tx.update(grads, tx.init(grads))[1]).finite
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [jnp.float32, *HALF])
 @pytest.mark.parametrize("wrap", [amp.master_weights, lambda tx: tx])
 def test_odd_parameters_keep_their_bits_on_a_skip(dtype, wrap):
@@ -148,6 +151,7 @@ def test_nested_chains_add_nothing_to_the_program():
     assert program(flat).count("reduce_sum") == program(optx.chain()).count("reduce_sum")
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [jnp.float32, *HALF])
 @pytest.mark.parametrize("clip", [optx.chain(), optx.clip_by_global_norm(1)])
 def test_the_step_needs_no_copy_of_the_tree(dtype, clip):
@@ -202,6 +206,7 @@ class TestCheckUpdates:
         assert optx.report(state).skipped == 0
         assert_close(params, np.log(2))
 
+    @pytest.mark.sweep
     @pytest.mark.lenient
     @pytest.mark.parametrize("wrap", [lambda tx: tx, amp.master_weights, optax.chain])
     def test_a_window_whose_mean_makes_a_stage_fail_is_dropped(self, check, wrap):
@@ -214,6 +219,7 @@ class TestCheckUpdates:
         tx = optx.chain(optx.partition(groups, [0, 1]), **check)
         assert run(tx, [0.0, 0.0], [[-100.0, 7.0]] + [[4.0, 1.0]] * 3)[0] == [2, 1]
 
+    @pytest.mark.sweep
     def test_a_window_is_kept_if_the_fault_lies_elsewhere(self, check):
         window, root = optx.accumulate(optx.scale(1), 2), stateless(jnp.sqrt)
         for tx in (optx.chain(root, window), optx.partition({0: window, 1: root}, [0, 1])):

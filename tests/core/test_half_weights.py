@@ -17,6 +17,7 @@ ONES = jnp.ones((64, 64), jnp.bfloat16)
 mean = lambda x: np.asarray(x, float).mean()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "tx",
     [
@@ -35,6 +36,7 @@ def added_by_hand(param, update):
     return (param.astype("f") + update).astype(param.dtype)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [*HALF, jnp.float8_e4m3fn, jnp.float8_e5m2])
 @pytest.mark.parametrize("apply", [optx.apply_updates, added_by_hand])
 def test_a_sum_goes_to_one_of_its_two_neighbours_without_bias(dtype, apply):
@@ -73,6 +75,7 @@ def test_without_the_parameters_it_cannot_round_and_says_so():
         tx.update(ONES, tx.init(ONES))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("host", hosts.HOSTS)
 def test_in_flax_and_equinox(host):
     params, _ = hosts.HOSTS[host](optx.chain(optx.sgd(1e-3)), {"w": ONES}, lambda *_: {"w": ONES})
@@ -100,6 +103,7 @@ def test_on_both_sides_of_local_steps():
     assert np.asarray(carry[0], float).std() < 0.008  # With the same noise each round, it is more.
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("apply", [optx.apply_updates, optax.apply_updates])
 @pytest.mark.parametrize("bits", ["no master", None, 16, 8])
 def test_float16_saturates_and_comes_back(bits, apply):

@@ -23,6 +23,7 @@ MASTERS = optax.inject_hyperparams(lambda rate: amp.master_weights(optx.sgd(rate
 WINDOW = optx.accumulate(optx.sgd(1.0), 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "wrapped", [MASTERS, optax.chain(optx.chain(MASTERS)), optax.flatten(MASTERS)]
 )
@@ -76,6 +77,7 @@ def test_the_chain_checks_the_batch_weight_of_a_hidden_accumulate(weight):
     assert "batch_weight, was negative or not finite" in optx.explain(state, 0.0)
 
 
+@pytest.mark.full
 def test_an_extra_argument_of_another_librarys_stage_is_none_of_our_business():
     inner = optx.chain(optx.sgd(1.0), optax.contrib.reduce_on_plateau())
     tx = optx.chain(optax.chain(optax.GradientTransformationExtraArgs(*inner)))
@@ -90,6 +92,7 @@ def test_a_hidden_freeze_is_refused_and_the_remedy_works():
     assert first_update(optx.chain(clip, groups(optax.chain(optx.sgd(1.0)))), grads) == [0, -0.5]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "stages",
     [

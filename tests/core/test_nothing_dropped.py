@@ -41,6 +41,7 @@ class TestExtraArguments:
     def test_they_pass_through_optaxs_wrappers(self, tx):
         assert_close(window(tx)[0], -1)
 
+    @pytest.mark.full
     def test_optax_may_be_imported_after_the_transform_was_made(self):
         code = (
             "import sys, optx; tx = optx.sgd(1); assert isinstance(tx, tuple);"
@@ -198,6 +199,7 @@ class TestDerivatives:
 
         return np.asarray(jax.jit(jax.grad(second))(self.GRADS[by]))
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize(("name", "by"), [("bfloat16", 0), ("bfloat16", 1), ("int8", 1)])
     def test_they_go_straight_through_the_rounding(self, name, by):
         pairs = [
@@ -214,6 +216,7 @@ class TestDerivatives:
         with pytest.raises(TypeError, match="cannot pass from one step to the next through int8"):
             self.slope(optx.chain(tx), 0)
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("wire", ["exact", "compact"])
     def test_what_dgc_sends_late_counts_for_the_earlier_gradient(self, wire):
         tx = optx.dgc(momentum=0, sparsity=(0.99,), min_size=1, wire=wire)

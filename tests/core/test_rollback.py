@@ -30,6 +30,7 @@ def model_state(seed):
     }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("compile", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
 @pytest.mark.parametrize(
     ("gradients", "taken"),

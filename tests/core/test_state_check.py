@@ -24,6 +24,7 @@ DAMAGE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("damage", DAMAGE)
 @pytest.mark.parametrize("name", TRANSFORMS)
 def test_any_damaged_leaf_is_named(name, damage):

@@ -60,6 +60,7 @@ BAD_SETTINGS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", BAD_SETTINGS)
 def test_an_array_setting_out_of_range_skips_and_is_named(name):
     tx = optx.chain(amp.dynamic_loss_scale(1, min_scale=0.25), BAD_SETTINGS[name])
@@ -184,6 +185,7 @@ class TestAnotherLibrarysStage:
 
 
 class TestWhateverBuildsAStepGuardsIt:
+    @pytest.mark.sweep
     @pytest.mark.parametrize("library", [optx, optax])
     @pytest.mark.parametrize(
         "options", [{"level": "O2"}, {"level": "O1"}, {"level": "O2", "master_weights": False}]
@@ -192,6 +194,7 @@ class TestWhateverBuildsAStepGuardsIt:
         params, tx = amp.decorate(jnp.ones((2, 2)), library.adam(0.1), **options)
         assert_skips(tx, params * jnp.inf, "held an inf", params=params)
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("library", [optx, optax])
     def test_data_parallel(self, library):
         mesh, tx = jax.sharding.Mesh(jax.devices()[:2], ("x",)), library.adam(0.5)

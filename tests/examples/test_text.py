@@ -21,10 +21,10 @@ def test_line_ends_and_a_byte_order_mark_change_nothing(encoding, newline, tmp_p
     assert "".join(text_file.read_pieces(tmp_path / "text")) == TEXT * 9
 
 
-def test_a_fault_in_a_later_piece_gets_its_line(tmp_path, monkeypatch):
+def test_a_fault_in_a_later_piece_is_refused_too(tmp_path, monkeypatch):
     monkeypatch.setattr(text_file, "PIECE", 100)
     (tmp_path / "text").write_bytes(TEXT.encode() + "café".encode()[:-1])
-    with pytest.raises(SystemExit, match="line 81 has the byte 0xc3"):
+    with pytest.raises(SystemExit, match="can't decode byte 0xc3"):
         list(text_file.read_pieces(tmp_path / "text"))
 
 

@@ -43,6 +43,7 @@ def assert_top_k(x, k, label=""):
     assert_same_bits(values, x.ravel()[indices])
 
 
+@pytest.mark.sweep
 # One search; every entry; blocks with a ragged end; blocks that are searched by blocks in turn.
 @pytest.mark.parametrize(("n", "k"), [(1, 1), (1000, 250), (1025, 1025), (70_001, 70), (70_001, 1)])
 def test_selection_is_exact_on_every_pattern(n, k):
@@ -50,12 +51,14 @@ def test_selection_is_exact_on_every_pattern(n, k):
         assert_top_k(x.astype(np.float32), k, label)
 
 
+@pytest.mark.full
 def test_selection_is_exact_through_two_levels_of_blocks():
     inputs = patterns(2_200_003)
     for label in ("normal", "few values", "busy tail"):
         assert_top_k(inputs[label].astype(np.float32), 2200, label)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [*HALF, np.float64])
 def test_selection_in_other_dtypes_and_shapes(dtype, x64):
     x = 1 + 1e-12 * np.random.default_rng(0).normal(size=(7, 50, 200))  # Ties, unless in float64.

@@ -42,6 +42,7 @@ def check(losses, holder, params, leaf):
             assert (master.astype(param.dtype) == param).all()
 
 
+@pytest.mark.full
 def test_linen_train_state_with_batch_norm():
     class Net(linen.Module):
         @linen.compact
@@ -159,6 +160,7 @@ def test_equinoxs_apply_updates_promotes_and_ours_does_not():
     assert_close(optx.apply_updates(model, updates).weight, model.weight / 2)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("filtered", [True, False])
 def test_a_whole_equinox_model_with_dropout_as_the_parameters(filtered):
     model = eqx.nn.Sequential([eqx.nn.Linear(4, 1, key=jax.random.key(0)), eqx.nn.Dropout(0.25)])

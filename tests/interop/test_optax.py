@@ -34,6 +34,7 @@ def test_the_list_of_optimizers_is_whole():
     assert {"adafactor", "lion", "noisy_sgd", "polyak_sgd", "sgd", "yogi"} <= set(OPTIMIZERS)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("name", mostly_full(OPTIMIZERS, OPTIMIZERS[::4]))
 def test_an_optax_optimizer_is_a_stage_and_is_rolled_back(name):
@@ -56,6 +57,7 @@ def test_an_optax_stage_over_float16_keeps_float32_moments():
     assert_close(first_update(optx.chain(optax.adam(1e-3)), jnp.float16(1e-4)), -1e-3, rtol=1e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_ours_run_in_optax_chain_and_partition(name):
     ours, (start, *gradients) = catalog.TRANSFORMS[name], [catalog.tree(name, i) for i in range(4)]
@@ -72,6 +74,7 @@ def test_a_skip_is_neutral_in_optaxs_apply_updates():
     assert_same_bits(optax.apply_updates(params, updates), params)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("factory", "settings"),
     [

@@ -56,6 +56,7 @@ def tree(seed, dtype):
     return {key: jnp.asarray(rng.normal(size=shape), dtype) for key, (shape, _) in LEAVES.items()}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(TRANSFORMS, ["masters"]))
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_fsdp(name, kind):
@@ -103,6 +104,7 @@ def test_replicas_round_alike(state_dtype):
     assert len({np.asarray(shard.data).tobytes() for shard in updates.addressable_shards}) == 1
 
 
+@pytest.mark.full
 def test_under_vmap_each_member_skips_alone():
     def train(rate, params, grads):
         tx = optx.chain(amp.dynamic_loss_scale(4), optx.clip_by_global_norm(1), optx.adam(rate))

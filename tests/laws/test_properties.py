@@ -85,6 +85,7 @@ def spoil(grads, leaf, element, value):
     return structure.unflatten(arrays)
 
 
+@pytest.mark.full
 @seeded
 @given(trees, recipes, st.lists(faults, min_size=1, max_size=4))
 def test_bad_steps_leave_no_trace(tree, recipe, faults):

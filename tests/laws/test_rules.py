@@ -59,6 +59,7 @@ def test_its_feature_is_on_in_the_catalogs_trees(name, tx, random_tree):
         assert name not in catalog.EVIDENCE or catalog.EVIDENCE[name] in dtypes
 
 
+@pytest.mark.sweep
 @costly
 def test_it_changes_the_gradients_of_the_catalogs_trees(tx, random_tree):
     for params in (random_tree(), catalog.mixed_tree()):
@@ -66,6 +67,7 @@ def test_it_changes_the_gradients_of_the_catalogs_trees(tx, random_tree):
         assert (tx.update(params, state, params)[0]["w"] != jnp.float32(params["w"])).any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [jnp.float32, *HALF, jnp.float64])
 def test_state_is_a_scan_carry_and_updates_are_wide(name, tx, random_tree, dtype):
     with jax.enable_x64(dtype == jnp.float64):
@@ -100,6 +102,7 @@ def test_state_is_plain_containers_of_arrays(tx, random_tree):
     check(tx.init(random_tree()))
 
 
+@pytest.mark.sweep
 @costly
 def test_eager_donated_and_restored_steps_agree(tx, random_tree):
     gradients = [random_tree(seed) for seed in (1, 2)]
@@ -118,6 +121,7 @@ def test_eager_donated_and_restored_steps_agree(tx, random_tree):
     assert bits(jitted[0]) != bits(random_tree())
 
 
+@pytest.mark.sweep
 @costly
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_a_bad_step_did_not_happen(tx, random_tree, dtype):
@@ -133,6 +137,7 @@ def test_a_bad_step_did_not_happen(tx, random_tree, dtype):
         assert not optx.report(after).finite
 
 
+@pytest.mark.sweep
 @costly
 def test_none_integer_and_empty_leaves_pass_through(tx, random_tree):
     inert = {"none": None, "ids": jnp.arange(3), "zero": jnp.zeros((0, 2))}
@@ -144,6 +149,7 @@ def test_none_integer_and_empty_leaves_pass_through(tx, random_tree):
     assert_mostly_close(params, run(tx, random_tree(), gradients)[0], 1e-5)
 
 
+@pytest.mark.sweep
 def test_an_empty_tree_works(tx):
     tx = optx.chain(tx)
     updates, state = tx.update({}, tx.init({}), {})
@@ -178,6 +184,7 @@ def test_a_gradient_tree_that_does_not_fit_names_the_leaf(tx, random_tree):
             tx.update(grads, state, params)
 
 
+@pytest.mark.sweep
 def test_a_gradient_of_none_is_refused_only_if_the_state_has_the_leaf(tx, random_tree):
     params = random_tree()
     grads, guarded = params | {"b": None}, optx.chain(tx)

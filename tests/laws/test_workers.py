@@ -69,6 +69,7 @@ def test_every_transform(name):
     assert np.linalg.norm(wide(four[0]) - wide(one[0])) < limit * moved
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("loss_fn", "options"),
     [

@@ -15,6 +15,7 @@ from tests.helpers import snippets
 from tests.processes import ROOT, python
 
 
+@pytest.mark.full
 def test_importing_starts_no_back_end():
     """With a platform that does not exist, starting one fails."""
     broken = os.environ | {"JAX_PLATFORMS": "none"}

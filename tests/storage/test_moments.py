@@ -124,6 +124,7 @@ def test_second_moment_rises_and_decays(state_dtype):
     assert_close(later, [0.632 * 0.368 + 0.01 * 0.632] * 2, rtol=0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("outlier", [1e2, 1e3, 1e4, 1e8])
 def test_an_outlier_does_not_blow_up_its_neighbours(outlier):
     gradients = np.random.default_rng(0).normal(size=(100, 64, 256)).astype(np.float32)
@@ -133,6 +134,7 @@ def test_an_outlier_does_not_blow_up_its_neighbours(outlier):
     assert abs(updates).max() < 2.5  # With float32 state it is a little over 1.
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("state_dtype", "tolerance"), [("bfloat16", 0.02), ("int8", 0.1)])
 @pytest.mark.parametrize(
     ("factory", "settings", "implied"),
@@ -179,6 +181,7 @@ def test_float64_gradients_beyond_float32_do_no_lasting_harm(state_dtype, x64):
     assert (params < -1e-3).all()
 
 
+@pytest.mark.full
 def test_rare_tokens_of_an_output_layer_learn_under_the_remedy_that_the_manual_gives():
     """A softmax layer's gradients, where every second token is 1000 times rarer."""
     rng, odds = np.random.default_rng(0), np.tile([1e-3, 1], 512) / 512.512

@@ -24,6 +24,7 @@ def split_sgd(bits):
     return amp.master_weights(optx.sgd(1), extra_bits=bits)
 
 
+@pytest.mark.sweep
 @FORMATS
 def test_each_step_lands_close_to_the_true_sum(dtype, bits):
     rng, n = np.random.default_rng(0), 20000
@@ -55,6 +56,7 @@ def test_bfloat16_with_16_bits_holds_a_float32_to_one_ulp():
     assert (abs(amp.master_params(state, params) - expected) <= ulp(expected, jnp.float32)).all()
 
 
+@pytest.mark.sweep
 @FORMATS
 def test_a_tie_saturates_instead_of_wrapping(dtype, bits):
     half_ulp = float(jnp.finfo(dtype).eps) / 2
@@ -65,6 +67,7 @@ def test_a_tie_saturates_instead_of_wrapping(dtype, bits):
     assert (abs(error) <= 2 * half_ulp / 2**bits).all()
 
 
+@pytest.mark.sweep
 @FORMATS
 @pytest.mark.parametrize("size", [1e-4, 1e-6])
 def test_small_updates_add_up(dtype, bits, size):
@@ -77,6 +80,7 @@ def test_small_updates_add_up(dtype, bits, size):
     )
 
 
+@pytest.mark.sweep
 @FORMATS
 def test_a_loaded_value_is_off_by_half_a_unit_at_most(dtype, bits):
     tx, grads = split_sgd(bits), jnp.linspace(-0.01, 0.01, 99)

@@ -69,6 +69,7 @@ SAME_RULE = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", SAME_RULE)
 def test_a_run_goes_on_as_it_would_have(name):
     old, new = SAME_RULE[name]
@@ -78,6 +79,7 @@ def test_a_run_goes_on_as_it_would_have(name):
     assert abs(moved["w"] - run(new, params, AFTER)[0]["w"]).max() > 1e-3
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(name):
     tx, tree = optx.chain(catalog.TRANSFORMS[name]), catalog.mixed_tree
@@ -102,6 +104,7 @@ def test_a_saved_state_converts_whole(name):
     assert_same_bits(jax.tree.leaves(converted), jax.tree.leaves(state))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("params", [jnp.ones(()), jnp.ones(3), [jnp.ones(2), jnp.ones(())]])
 def test_parameters_that_are_not_a_dict(params):
     old, new = optax.adam(RATE), optx.chain(amp.dynamic_loss_scale(1), optx.adam(RATE))
@@ -163,6 +166,7 @@ def test_the_loss_scale_can_be_added_kept_bounded_and_dropped():
     assert again.loss_scale.scale == 64
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", [optx.adam(RATE), optx.sgd(RATE), optax.adam(RATE)])
 def test_an_unfrozen_group_starts_fresh_and_the_other_goes_on(optimizer):
     old, new = (optx.chain(groups(optimizer, b)) for b in (optx.freeze(), optimizer))
@@ -199,6 +203,7 @@ def test_leaves_may_come_and_go():
     assert optx.report(run(new, params, AFTER, more)[1]).steps == 6
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
@@ -349,6 +354,7 @@ def test_multi_steps_lends_its_update_count_and_its_open_window_is_said_to_be_lo
         optx.convert_state(run(old, params, BEFORE[:1], state)[1], new, params)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("old", "new"),
     [
@@ -373,6 +379,7 @@ def test_so_does_one_for_the_window_if_the_old_window_is_known():
     assert optx.convert_state(state, new, params, old_tx=old).inner[0].inner.count == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("lengths", [(4, 4), (4, 5), (5, 4)])
 @pytest.mark.parametrize("kind", ["MultiSteps", "apply_every"])
 def test_an_open_window_of_optaxs_that_fits_is_kept(kind, lengths):
@@ -391,6 +398,7 @@ def longest_step(tx, params, state, grads):
     return abs(jax.lax.scan(step, state, grads)[1]["b"]).max()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("size", [1e-4, 1.0])
 @pytest.mark.parametrize("adam", [optx.adam, optax.adam, optax.adamw])
 def test_a_leaf_that_joins_late_takes_steps_of_the_usual_length(adam, size):

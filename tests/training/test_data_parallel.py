@@ -124,6 +124,7 @@ def test_master_weights_accumulate_and_an_adaptive_optimizer(optimizer):
     assert_close(amp.master_params(state, params), expected, rtol=1e-4)
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize(
@@ -147,6 +148,7 @@ def test_dense_half_precision_gradients_are_averaged_in_float32():
     assert step(params, init(params), batch)[0]["w"].tolist() == [-60_000, -(2.0**-24)]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_keys_are_split_aux_is_stacked_and_a_donated_step_traces_once(kind):
     traces = []

@@ -58,6 +58,7 @@ def on_a_mesh(tx, params, batches, mesh, **options):
 SPLITS = [(k, *split) for k in KINDS for split in [(2, 2, 4), (4, 2, 1), (1, 8, 2), (8, 1, 2)]]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("split", mostly_full(SPLITS, [SPLITS[0], SPLITS[4]]), ids=str)
 def test_any_split_is_the_step_on_the_whole_batch(split):
     kind, workers, shards, parts = split
@@ -71,6 +72,7 @@ def test_any_split_is_the_step_on_the_whole_batch(split):
 DENSE = [name for name in catalog.TRANSFORMS if "dgc" not in name]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(DENSE, ["nadamw_int8"]))
 def test_every_transform_steps_on_groups_of_devices(name):
     kind = ["automatic", "explicit"][name in catalog.EVIDENCE or DENSE.index(name) % 2]
@@ -161,6 +163,7 @@ def as_function(model):
     return loss_fn, params, rest
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 def test_an_nnx_model_with_batch_norm_steps_as_on_one_device_and_rolls_back(kind):
@@ -232,6 +235,7 @@ def test_model_state_may_start_from_inf_and_what_is_unchanged_keeps_its_bits():
     assert lowest[2] == np.float32(0.1)
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.parametrize(
     "stages",

@@ -35,6 +35,7 @@ def transform(**options):
     )
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("workers", mostly_full([2, 1], [2]))
 @pytest.mark.parametrize("kind", mostly_full(KINDS, ["automatic"]))
 def test_each_shard_selects_its_own_share_and_a_nan_in_one_skips_all(kind, workers):
@@ -51,6 +52,7 @@ def test_each_shard_selects_its_own_share_and_a_nan_in_one_skips_all(kind, worke
     assert lies_as(state, optx.state_shardings(init, params))
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("check_vma", mostly_full([True, False], [True]))
 def test_the_same_in_a_shard_map_over_both_axes(check_vma):
     tx = optx.chain(
@@ -116,6 +118,7 @@ def test_lora_pays_for_its_adapters_alone():
     assert_close(params["lora"], -simulate([{"lora": history[0]["lora"]}])[0][0]["lora"])
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize("library", [optx, optax])
 def test_decay_with_a_schedule_may_come_before_it(library):

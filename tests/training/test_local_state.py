@@ -38,6 +38,7 @@ def run():
     return init, step, *train(step, weights(), init(weights()), history)[:2]
 
 
+@pytest.mark.full
 def test_report_metrics_and_explain_cover_all_workers(run):
     init, _, params, state = run
     steps, skipped, streak, finite, _, scale = optx.report({"any tree": state})
@@ -66,6 +67,7 @@ def test_the_inner_state_and_the_residuals_are_each_workers_own(run):
     assert lies_as(state, optx.state_shardings(init, params))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("way", ["pickle", "flax", "orbax", "convert_state"])
 def test_a_run_resumes_bit_for_bit(run, way, tmp_path):
     init, step, *saved = run
@@ -84,6 +86,7 @@ def test_a_run_resumes_bit_for_bit(run, way, tmp_path):
     assert_same_bits(train(step, *restored, rounds(2)), train(step, *saved, rounds(2)))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(("workers", "sources"), [(2, [0, 2]), (6, [0, 2, 3, 0, 2, 3])])
 def test_it_goes_on_with_other_workers_and_leaves_out_one_that_is_stuck(run, workers, sources):
     params, old = jax.device_get(run[2:])
@@ -105,6 +108,7 @@ def test_each_workers_moments_change_their_format(run):
     assert_close(after.mu, before.mu, rtol=2**-8)
 
 
+@pytest.mark.full
 def test_a_run_moves_between_local_steps_and_an_exchange_at_every_step(run):
     init, _, params, state = run
     dense_init, dense_step = optx.data_parallel(loss_fn, inner(), mesh_of(4))
@@ -119,6 +123,7 @@ def test_a_run_moves_between_local_steps_and_an_exchange_at_every_step(run):
     assert_same_bits(back.outer, init(params).outer)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("scaled", [False, True])
 def test_metrics_reads_a_state_on_an_explicit_mesh(scaled):
     mesh = mesh_of(2, jax.sharding.AxisType.Explicit)

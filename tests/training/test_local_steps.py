@@ -52,6 +52,7 @@ OUTERS = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", OUTERS)
 def test_it_follows_the_simulation_through_bad_steps_and_bad_rounds(name):
     (outer, settings), history = OUTERS[name], rounds(6)
@@ -90,6 +91,7 @@ def test_a_worker_whose_parameters_blow_up_counts_as_standing_still():
     assert "convert_state" in text
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", OUTERS)
 def test_no_byte_is_exchanged_within_a_round(name):
     inner = optx.chain(
@@ -119,6 +121,7 @@ def in_loops(lowered):
     return found
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", mostly_full(meshes.KINDS, ["automatic"]))
 def test_a_worker_may_be_a_group_of_devices(kind):
     def trained(mesh, params):
@@ -145,6 +148,7 @@ def test_a_worker_may_be_a_group_of_devices(kind):
     assert groups <= {"[2,2]<=[4]", "{{0,1},{2,3}}"}
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, ["nadamw_int8", "accumulate"]))
 def test_every_transform_serves_as_it_would_in_a_plain_loop(name):
     inner = outer = catalog.TRANSFORMS[name]
@@ -220,6 +224,7 @@ def equinox_model():
     return params, lambda params, x: jax.vmap(eqx.combine(params, rest))(x)
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.parametrize("model", mostly_full([linen_model, nnx_model, equinox_model], [nnx_model]))
 def test_models_of_flax_and_equinox_train_and_move_to_other_workers(model):

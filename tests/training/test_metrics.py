@@ -50,6 +50,7 @@ def test_every_transform_gives_scalars_that_outlive_its_state(name):
     assert not found["updated"]
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize(
     "optimizer",
@@ -78,6 +79,7 @@ def test_each_group_has_its_rate_and_a_hidden_rate_is_left_out():
     assert rates(optx.chain(optax.partition(theirs, {"w": "w", "b": "b"}))) == {}
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize(
     "tx",
@@ -102,6 +104,7 @@ def test_updated_says_whether_the_parameters_moved(tx, guarded):
         assert optx.metrics(tx, state)["updated"] == (norm(updates) > 0)
 
 
+@pytest.mark.full
 def test_norms_are_those_of_what_passes_and_nothing_else_changes():
     stages = amp.dynamic_loss_scale(8), optx.skip_spikes(), optx.clip_by_global_norm(0.5)
     noted = [optx.record_norms(name, per_leaf=True) for name in ("raw", "clipped", "update")]
@@ -164,6 +167,7 @@ def test_all_workers_note_the_same_norms():
     assert_close([found[key] for key in ("own", "halved", "shared")], [5, 2.5, 2])
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.parametrize("host", mostly_full(hosts.HOSTS, ["nnx_annotated"]))
 def test_in_flax_and_equinox(host):

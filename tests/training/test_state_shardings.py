@@ -40,6 +40,7 @@ def held(state):
     return sum(x.addressable_shards[0].data.nbytes for x in leaves), sum(x.nbytes for x in leaves)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 @pytest.mark.parametrize("name", mostly_full(EVERY, ["nadamw_int8", "optax.adafactor"]))
 def test_a_spread_state_steps_as_a_whole_one(name, kind):

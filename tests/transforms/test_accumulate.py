@@ -40,6 +40,7 @@ def test_a_skipped_micro_batch_does_not_count():
     assert updates[2] == -2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("wrap", [optx.chain, amp.master_weights, lambda tx: tx])
 def test_nothing_moves_between_updates(wrap):
     tx, params = wrap(optx.accumulate(optx.adamw(1e-4), 2)), random_tree(dtype=jnp.bfloat16)
@@ -104,7 +105,7 @@ def test_flush_ends_a_partial_window_and_the_next_one_is_whole():
 
 def test_flush_ends_nested_windows_but_not_one_whose_last_call_is_skipped():
     tx = optx.chain(optx.accumulate(optx.accumulate(optx.sgd(1.0), 2), 2))
-    assert windows(tx, [1, 3, 6], [2])[0] == [0, 0, 4]
+    assert windows(tx, [1, 3, 8], [2])[0] == [0, 0, 4]
     assert windows(tx, [1, np.nan, 3], [1, 2])[0] == [0, 0, 2]
 
 

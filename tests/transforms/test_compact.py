@@ -118,6 +118,7 @@ def test_only_the_named_field_is_compact_even_if_a_parameter_has_its_name():
     assert_same_bits(state.inner.z, params)
 
 
+@pytest.mark.full
 def test_a_field_is_found_in_every_group_and_through_every_wrapper():
     groups = {"matrix": optax.inject_hyperparams(optax.lion)(0.1), "other": optx.adam()}
     inner = optx.accumulate(optx.partition(groups, catalog.by_rank), 2)
@@ -138,6 +139,7 @@ def test_a_group_with_no_leaves_is_no_error():
     assert run(tx, tree(), [tree()])[0]["w"].max() == 0
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_the_state_is_sharded_like_the_parameters_and_steps_as_on_one_device(kind):
     mesh = mesh_of(4, kind)

@@ -28,6 +28,7 @@ def assert_follows_the_simulation(workers, how, steps, **settings):
     return update.lower(history[0], state)
 
 
+@pytest.mark.full
 def test_four_workers_follow_the_simulation_through_the_whole_ramp():
     ramp = {"sparsity": RAMP, "rampup_begin_step": 3, "rampup_step": 7}
     lowered = assert_follows_the_simulation(4, "shard_map", 14, nesterov=True, **ramp)
@@ -63,6 +64,7 @@ def test_32_workers_at_75_percent_take_the_dense_exchange_with_the_same_result()
     assert traffic.received == pytest.approx(traffic.dense_received, rel=0.01)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("wire", "sparsity"),
     [("exact", 0.99), ("compact", 0.99), ("compact", 0.1), ("packed", 0.97), ("packed", 0.5)],
@@ -119,6 +121,7 @@ def test_exactly_k_entries_leave_whatever_the_gradient():
     assert not update(0 * ones, tx.init(ones))[0].any()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("how", ["shard_map", "vmap"])
 def test_a_nan_on_one_worker_skips_all(how):
     compress = optx.dgc(axis_name=AXIS, **SMALL)

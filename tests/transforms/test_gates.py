@@ -74,6 +74,7 @@ def reference(values, threshold, window, max_consecutive):
 
 
 class TestSkipSpikes:
+    @pytest.mark.sweep
     @pytest.mark.parametrize(
         ("then", "skipped"),
         [
@@ -103,12 +104,14 @@ class TestSkipSpikes:
         assert skips(SCALED, [1] * 200 + [1.001, 1.1]) == [201]
         assert skips(ON_LOSS, [1] * 10, loss=[-1] * 8 + [-0.999, -0.9]) == [9]
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("window", [7, 8])
     def test_it_waits_for_half_a_window(self, window):
         tx = chain(skip_spikes(window=window), SGD)
         assert skips(tx, [*USUAL[:3], 50]) == []
         assert skips(tx, [*USUAL[:4], 50]) == [4]
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("window", [18, 128, 1000])
     def test_it_judges_from_the_tenth_step(self, window):
         tx = chain(skip_spikes(window=window), SGD)
@@ -146,6 +149,7 @@ class TestSkipSpikes:
         norms = [*USUAL, *(100 * x for x in USUAL[:80]), 500]
         assert skips(SCALED, norms) == [*range(200, 216), 280]
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("unit", [1, -1, 1e-25, 1e30])
     @pytest.mark.parametrize("settings", [(3.0, 16, 3), (1.5, 5, 1), (6.0, 128, 16)])
     def test_it_follows_the_rule_on_a_rough_run_of_any_size(self, settings, unit):
@@ -246,6 +250,7 @@ class TestTogether:
         params, state = run(tx, 0.0, [1.0, 2.0, 90.0, 3.0, 2.0])
         assert (params, *optx.report(state)[:2]) == (-2, 4, 1)
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("on", ["grad_norm", "loss"])
     def test_an_empty_micro_batch_stays_out_of_the_window(self, on):
         tx = chain(skip_spikes(on=on, max_consecutive=2), optx.accumulate(SGD, 4))
@@ -258,6 +263,7 @@ class TestTogether:
         assert "batch_weight, was negative" in optx.explain(state, 0.0)
         assert state.inner[0].streak == 0
 
+    @pytest.mark.full
     def test_each_member_of_a_vmap_has_its_own_statistics_and_threshold(self):
         def member(threshold, norms):
             tx = chain(skip_spikes(window=8, threshold=threshold), SGD)
@@ -272,6 +278,7 @@ class TestTogether:
         params, _ = run(tx, params, [jnp.full_like(params, x) for x in (1, 2, 90, 3)])
         assert params == -6
 
+    @pytest.mark.sweep
     @pytest.mark.lenient
     @pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
     def test_a_run_resumes_in_the_middle_of_a_streak(self, library, tmp_path):
@@ -308,6 +315,7 @@ class TestAcrossWorkers:
     GATES = skip_spikes(window=4), skip_spikes(on="loss", window=4)
     EXCHANGE = optx.dgc(min_size=4, sparsity=(0.5,), axis_name=workers.AXIS)
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("how", ["shard_map", "unchecked", "vmap"])
     def test_what_one_worker_sees_skips_the_step_on_all(self, how):
         tx = chain(chain(*self.GATES), skip_if(lambda norm, flag: flag), self.EXCHANGE, SGD)
@@ -325,6 +333,7 @@ class TestAcrossWorkers:
         assert "loss was 21" in said[3]
         assert "skip_if vetoed it" in said[4]
 
+    @pytest.mark.sweep
     @pytest.mark.parametrize("exchange", [chain(), EXCHANGE], ids=["dense", "dgc"])
     def test_data_parallel_gives_a_gate_the_unscaled_mean_loss(self, exchange):
         tx = chain(amp.dynamic_loss_scale(8), self.GATES[1], exchange, optx.sgd(1e-3))

@@ -92,6 +92,7 @@ class ReferenceTest(chex.TestCase):
             check(tx.init(buffers)._replace(trace=buffers), reference.sgd, start, jnp.float32)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("whole", "direction", "decoupled"),
     [
@@ -107,6 +108,7 @@ def test_an_optimizer_is_its_parts(whole, direction, decoupled):
     assert_close(run(parts, random_tree(), gradients)[0], run(whole, random_tree(), gradients)[0])
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("dtype", [jnp.float32, *HALF])
 @pytest.mark.parametrize("masters", [False, True])
 def test_nadam_in_two_groups_under_a_schedule(dtype, masters):
@@ -194,6 +196,7 @@ def test_state_survives_a_change_of_rate_or_decay():
     assert state.count == 2
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("optimizer", [optx.adam(0.1), optx.nadam(0.1), optx.sgd(0.1)])
 @pytest.mark.parametrize("grad", [0.0, 0.5])
 def test_gradient_through_a_step(optimizer, grad, x64):
@@ -218,6 +221,7 @@ def test_the_count_stops_instead_of_wrapping(kind):
     assert 0 < params < 1
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("eps", [0, 1e-30])
 @pytest.mark.parametrize("state_dtype", [None, "bfloat16", "int8"])
 def test_a_gradient_too_small_to_square_takes_no_huge_step(eps, state_dtype):

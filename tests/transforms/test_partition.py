@@ -104,6 +104,7 @@ def test_no_stage_sees_or_moves_a_frozen_leaf():
     assert_close(seen, [np.zeros((2, 3))] * 3)
 
 
+@pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optx.chain, optx.amp.master_weights])
 @pytest.mark.parametrize("dtype", [jnp.float8_e4m3fn, jnp.float8_e5m2, jnp.float8_e4m3fnuz])

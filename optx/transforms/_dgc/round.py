@@ -102,7 +102,9 @@ class Round(NamedTuple):
         ]
         if masked:
             keep_rest = functools.partial(self._unmarked, next(iter(masked)).wire)
-            branches.append((_any(masked.values()), keep_rest))
+            (now, send), *more = branches
+            both = [(now, lambda idle: keep_rest(send(idle)))]
+            branches = [*branches, (_any(masked.values()), keep_rest)] if more else both
         exchange = functools.partial(self._exchange, grads, is_built_up)
         branches += [
             (now, functools.partial(exchange, c)) for c, now in due.items() if c not in masked
