@@ -52,7 +52,7 @@ def embedding():
 
 
 def mixed():
-    """Vectors and matrices of many sizes, from 60 entries to 2.4M: 20M parameters in 120 leaves."""
+    """Vectors and matrices of many sizes, from 60 entries to 2.4M: 21M parameters in 120 leaves."""
     widths = [60, 100, 192, 250, 384, 500, 768, 1000, 1280, 1536]
     layer = lambda n: [(n, n), (n, n // 2), (n // 4, n), (n,), (n,), (4 * n,)]
     return [shape for n in widths * 2 for shape in layer(n)]

@@ -114,9 +114,10 @@ def fused_reduction(combine: Callable[..., jax.Array], x: jax.Array, axis: int) 
 
     A CPU hands a plain sum or maximum to a library, and first writes its operand to memory. That is
     a float32 copy of a half-precision leaf. XLA does not recognize this form, so it fuses it.
+    With an `abs` around the running total too, the kernel would take five times as long.
     """
-    of_magnitudes = lambda a, b: combine(jnp.abs(a), jnp.abs(b))
-    return lax.reduce(x, np.zeros((), x.dtype), of_magnitudes, (axis,))
+    disguised = lambda total, value: combine(total, jnp.abs(value))
+    return lax.reduce(jnp.abs(x), np.zeros((), x.dtype), disguised, (axis,))
 
 
 def largest_byte(x: jax.Array) -> jax.Array:
