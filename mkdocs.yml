@@ -7,6 +7,7 @@ theme:
   features: [content.code.copy]
 nav:
   - Guide: index.md
+  - When a run goes wrong: trouble.md
   - Recipes: recipes.md
   - Examples: examples.md
   - Gates: gates.md

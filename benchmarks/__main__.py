@@ -14,6 +14,7 @@ NAMES = [
     "spread",
     "spikes",
     "loss_scale",
+    "diagnose",
     "gpu",
     "import_time",
     "soak",

@@ -1,5 +1,6 @@
 """Gradient compression: selection, the step, payloads, a slow link, a model of scale, accuracy."""
 
+import resource
 import statistics
 import time
 
@@ -78,6 +79,21 @@ def step():
     print_table(f"One worker's guarded step at 99.9%, {SIZE / 1e6:.0f}M parameters", header, rows)
 
 
+def compiling():
+    rows = []
+    for layers in (6, 25):
+        shapes, seconds = trees.transformer(layers), []
+        for ramp in ({}, {"sparsity": RAMP, "rampup_step": 5}):
+            jax.clear_caches()
+            start = time.perf_counter()
+            compressed(wire="packed", **ramp).compile(shapes)
+            seconds.append(time.perf_counter() - start)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20  # Linux counts in KiB.
+        rows.append((len(shapes), *(f"{x:.1f}" for x in (*seconds, seconds[1] / seconds[0], peak))))
+    header = "Leaves", "No ramp, s", "A ramp of 5 phases, s", "Ratio", "Peak memory so far, GiB"
+    print_table("Trace and compile the packed step, with empty caches", header, rows)
+
+
 def payload():
     rows = []
     for name in ("transformer", "convnet", "embedding"):
@@ -124,4 +140,4 @@ def h100():
 
 
 if __name__ == "__main__":
-    main(__doc__, [selection, step, payload, link, model, digits, language, h100])
+    main(__doc__, [compiling, selection, step, payload, link, model, digits, language, h100])

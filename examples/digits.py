@@ -74,6 +74,8 @@ def train(x, y):
         batch = x[rows]
         if i == CORRUPT_STEP:
             batch[0, 0] = np.nan
+        if i in (0, CORRUPT_STEP):  # The first step overflows, since the loss scale starts so high.
+            progress.write(f"Step {i}: {optx.diagnose(step, params, state, batch, y[rows])}\n")
         params, state, (loss, report) = step(params, state, batch, y[rows])
         history.append((loss, report))
         if i % 100 == 99:  # Reading a value waits for the device, so do it seldom.

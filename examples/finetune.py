@@ -71,6 +71,7 @@ def train(args, model, run, training, held_out):
             for batch in runs.passages(training, args, step, (args.accumulate, args.batch)):
                 params, state, loss = micro_step(params, state, batch)
                 losses.append(loss)
+            runs.stop_if_stuck(micro_step, params, state, batch)
             progress.set_postfix_str(f"loss {np.mean(losses):.3f}")
             save(step + 1, (params, state))
 

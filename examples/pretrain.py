@@ -106,8 +106,11 @@ def train(args, mesh, training, held_out):
         with tqdm(initial=done, total=args.steps, unit="step") as progress:
             for i in range(done, args.steps, every):
                 numbers = range(i, i + every)
-                batches = [runs.passages(training, args, n, (args.batch,)) for n in numbers]
-                params, state, losses = step(params, state, np.stack(batches))
+                batches = np.stack(
+                    [runs.passages(training, args, n, (args.batch,)) for n in numbers]
+                )
+                params, state, losses = step(params, state, batches)
+                runs.stop_if_stuck(step, params, state, batches)
                 losses, found = np.ravel(losses), jax.device_get(optx.metrics(init, state))
                 progress.update(every)
                 progress.set_postfix_str(

@@ -1,9 +1,13 @@
-"""The arguments and the batches of the examples that train on a text."""
+"""What the examples that train on a text share: arguments, batches, and the end of a stuck run."""
 
 import argparse
 import sys
 
 import numpy as np
+
+import optx
+
+STUCK = 20  # Skips in a row. That is more than it takes skip_spikes to accept a new level.
 
 
 def positive(kind):
@@ -33,3 +37,11 @@ def passages(tokens, args, step, shape):
     """Random passages, seeded by the step, so that a resumed run reads the same ones."""
     starts = np.random.default_rng(step).integers(len(tokens) - args.length, size=(*shape, 1))
     return tokens[starts + np.arange(args.length + 1)].astype(np.int32)
+
+
+def stop_if_stuck(step, params, state, batch):
+    """Exit with the cause if no step is being taken any more. The last checkpoint stays."""
+    report = optx.report(state)
+    if report.consecutive_skipped >= STUCK:
+        found = optx.diagnose(step, params, state, batch)
+        sys.exit(f"\n{optx.explain(state, params)}" + f"\n\n{found}" * (not found.finite))

@@ -14,6 +14,7 @@ from optx._training.data_parallel import data_parallel
 from optx._training.local_steps import local_steps
 from optx._training.metrics import metrics
 from optx._training.state_shardings import state_shardings
+from optx.amp._watch.diagnose import Diagnosis, diagnose
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
 from optx.transforms._chain import chain
@@ -36,6 +37,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdamState",
+    "Diagnosis",
     "GradientTransformation",
     "NAdamState",
     "Report",
@@ -56,6 +58,7 @@ __all__ = [
     "dgc",
     "dgc_step",
     "dgc_traffic",
+    "diagnose",
     "explain",
     "freeze",
     "local_steps",

@@ -53,6 +53,15 @@ def without_boxes(tree: Tree) -> Tree:
     return jax.tree.map(lambda x: contents(x) if is_box(x) else x, tree, is_leaf=is_box)
 
 
+def parameters_in(model: Tree) -> Tree:
+    """The parameters among the variables of a Flax model. Any other tree is returned as it is."""
+    if isinstance(model, Mapping) and "params" in model:
+        return model["params"]
+    param = getattr(sys.modules.get("flax.nnx"), "Param", ())
+    kept = lambda node: None if is_nnx_box(node) and not isinstance(node, param) else node
+    return jax.tree.map(kept, model, is_leaf=is_nnx_box)
+
+
 def unboxed(node: T) -> T:
     """A NamedTuple of arrays, with any box around a field removed."""
     return type(node)(*jax.tree.leaves(node))

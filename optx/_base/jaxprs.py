@@ -1,6 +1,6 @@
 """Helpers for code that reads a traced program, a jaxpr, and runs its equations again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -38,3 +38,10 @@ def plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
         if placed or params["compiler_options_kvs"]:
             return None
     return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+
+
+def as_body(fn: Callable[..., Any], avals: Sequence[Any]) -> AnyJaxpr:
+    """The jaxpr of `fn`, in a form that a loop or a conditional can take as its body."""
+    closed = jax.make_jaxpr(fn)(*avals)
+    # Such a body cannot hold constants, but a `jit` inside it can.
+    return jax.make_jaxpr(jax.jit(fn))(*avals) if closed.consts else closed

@@ -44,6 +44,7 @@ class Facts:
     # Each of the rest is the class's method of the same name, if it has one.
     own_leaves: Hook = None  # Bools like the state, true where workers differ. None if none can.
     explain_skip: Hook = None  # `(record, so_far)` gives `so_far`, improved by what a gate knows.
+    concern: Hook = None  # `(record)` gives a sentence on a harm that no skip shows, or None.
     progress: Hook = None  # A sentence on the updates that the micro-batches have made.
     emptied: Hook = None  # `(after, flag)` drops the micro-batches that a failed step used up.
     has_closed: Hook = None  # Whether the last call closed the window and made an update.

@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from optx._base.boxes import without_boxes
-from optx._base.facts import having
+from optx._base.boxes import parameters_in, without_boxes
+from optx._base.facts import facts_of, having, update_counts
 from optx._base.meshes import fetched
-from optx._base.trees import Path, Tree, find, leaf_name, printable, trainable
-from optx._core.gate import Diagnosis, is_stuck
+from optx._base.trees import Path, Tree, find, is_trainable, leaf_name, printable, trainable
+from optx._core.gate import Account, is_stuck
 from optx._core.local_state import LocalState, local_state
 from optx._core.record import SETTINGS, Fault, GuardState, SkipRecord
 from optx._core.report import guard_state
@@ -27,37 +27,45 @@ _MISSED = (
 )
 
 _CHECK_THE_MODEL = (
-    "look for NaN in the batch, and for log(0) or 0/0 in the model. If the forward pass overflows "
-    "float16, as a large activation can, no loss scale can cure it: run that part under "
+    "call optx.diagnose(step, params, state, batch) with a batch that is skipped. It names the "
+    "argument or the line where the inf or NaN begins, which the leaves do not, since it spreads."
+)
+_FLOAT16 = (
+    " If the forward pass overflows float16, no loss scale can cure it: run that part under "
     "optx.amp.full_precision(), or use bfloat16."
 )
+_RECOVERED = (
+    "The run has recovered. A rare skip does no harm, provided that any state of the model's own, "
+    "such as BatchNorm statistics, goes through optx.rollback."
+)
+_HUGE_NORM = 1e8
 _CHECK_THE_STAGES = "check the schedules, and any stage that divides or takes a root."
 # Any other fault comes from a gate, and the gate's own `explain_skip` puts it into words.
-_DIAGNOSES = {
-    Fault.OVERFLOW: Diagnosis(
+_ACCOUNTS = {
+    Fault.OVERFLOW: Account(
         ("the gradients held an inf, or were too large to square",), _CHECK_THE_MODEL
     ),
-    Fault.NAN: Diagnosis(("the gradients held a NaN",), _CHECK_THE_MODEL),
-    Fault.UPDATE: Diagnosis(
+    Fault.NAN: Account(("the gradients held a NaN",), _CHECK_THE_MODEL),
+    Fault.UPDATE: Account(
         ("a stage made a non-finite update from finite gradients",), _CHECK_THE_STAGES
     ),
-    Fault.STATE: Diagnosis(
+    Fault.STATE: Account(
         ("a stage turned its state non-finite on finite gradients",), _CHECK_THE_STAGES
     ),
-    Fault.TOO_LARGE: Diagnosis(
+    Fault.TOO_LARGE: Account(
         ("the gradients times the rates and factors of the stages were too large",),
         "lower the learning rate, or the factor of a scale.",
     ),
-    Fault.EXTRA: Diagnosis(
+    Fault.EXTRA: Account(
         ("an extra argument of update, batch_weight, was negative or not finite",),
         "check how that argument is computed.",
     ),
-    Fault.EMPTY: Diagnosis(
+    Fault.EMPTY: Account(
         ("the batch was empty, with batch_weight=0",),
         "leave empty batches out. Under accumulate, dividing the loss by max(tokens, 1) does too.",
     ),
 } | {
-    Fault.SETTING + i: Diagnosis(
+    Fault.SETTING + i: Account(
         (f"a stage's {name} was not {allowed.text}",),
         f"correct {name}. A schedule stays at that value, as a skip does not advance it.",
     )
@@ -67,11 +75,15 @@ _LEAF_CAUSES = {Fault.OVERFLOW: "inf or too large", Fault.NAN: "NaN", Fault.UPDA
 
 
 def explain(state: Any, params: Tree) -> str:
-    """Say when the last skip was, which leaves caused it, whether the run is stuck, what to try.
+    """Say when the last skip was and why, what else looks wrong, and what to try.
+
+    It reads only the state, and runs nothing. To find where an inf or NaN began, use `diagnose`.
 
     Args:
         state: As for `report`, but outside `jit`. Under `local_steps`, it covers each worker.
-        params: The parameters, which give the leaves their names.
+        params: The parameters, which give the leaves their names. With a whole NNX model, or all of
+            a Linen model's variables, it also checks the model's own state. So it does for any
+            arrays that lie beside the optimizer's state in `state`, as in a `TrainState`.
 
     Examples:
         >>> tx, params = optx.chain(optx.sgd(0.1)), {"b": jnp.ones(2), "w": jnp.ones(2)}
@@ -80,27 +92,42 @@ def explain(state: Any, params: Tree) -> str:
         0 steps taken, 1 skipped.
         The last skip was call 1, the latest: the gradients held a NaN.
           ['w']: NaN
-        If it goes on, look for NaN in the batch, ...
+        If it goes on, call optx.diagnose(step, params, state, batch) ...
     """
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(state)):
         raise TypeError("explain: the state is being traced. Call it outside jit, or use report.")
-    leaves = jax.tree.leaves_with_path(trainable(params))
-    if local := local_state(state):
-        lines = _on_rounds(local, leaves)
+    local = local_state(state)
+    guard = guard_state("explain", local.inner if local else state)
+    floats = lambda tree: jax.tree.leaves_with_path(trainable(tree))
+    leaves = given = floats(params)
+    if len(given) != np.shape(guard.record.leaf_faults)[-1]:
+        leaves = floats(parameters_in(params))
+    beside = jax.tree.leaves_with_path(state, lambda node: bool(facts_of(node).kind))
+    trained = {id(x) for _, x in leaves}
+    others = [(path, x) for path, x in given + beside if is_trainable(x) and id(x) not in trained]
+    broken = [
+        *_not_finite(leaves, "These parameters are not finite. Restore a checkpoint:"),
+        *_not_finite(
+            others,
+            "The model's own state is not finite, and no skip protects that. Restore a checkpoint, "
+            "and from then on pass it through optx.rollback in each step:",
+        ),
+    ]
+    if local:
+        lines = _on_rounds(local, guard, leaves)
     else:
-        guard = guard_state("explain", state)
         lines = _on_steps(guard, leaves, having(guard, "progress"))
-    if broken := [leaf_name(path) for path, p in leaves if not jnp.isfinite(p).all()]:
-        lines.append(
-            "These parameters are not finite. Restore a checkpoint, and lower the learning rate:"
-        )
-        lines += _listed(broken)
-    return "\n".join(map(printable, lines))
+    lines = [line for line in lines if not (broken and line.endswith(_RECOVERED))]
+    return "\n".join(map(printable, lines + broken))
 
 
-def _on_rounds(state: LocalState, leaves: Leaves) -> list[str]:
+def _not_finite(leaves: Leaves, heading: str) -> list[str]:
+    names = [leaf_name(path) for path, x in leaves if not jnp.isfinite(x).all()]
+    return [heading, *_listed(names)] if names else []
+
+
+def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves) -> list[str]:
     """The lines for a run of local steps: on each worker that has skipped, and then on `outer`."""
-    guard = guard_state("explain", state.inner)
     windows = having(guard, "progress")
     # Only what is small is fetched, since the other workers may be at the end of a slow link.
     small = guard._replace(inner=having(guard.inner, "explain_skip"))
@@ -108,16 +135,17 @@ def _on_rounds(state: LocalState, leaves: Leaves) -> list[str]:
     skipped, calls = small.record.skipped, "micro-batches" if windows else "steps"
     total = f"{small.record.steps.sum()} {calls} taken, {skipped.sum() or 'none'} skipped"
     lines = [f"{len(missed)} workers: {total}."]
-    troubled = sorted(np.flatnonzero(skipped + missed), key=lambda i: (-missed[i], -skipped[i]))
+    each = [jax.tree.map(operator.itemgetter(i), small) for i in range(len(missed))]
+    troubled = [i for i, own in enumerate(each) if skipped[i] or missed[i] or _concerns(own)]
+    troubled.sort(key=lambda i: (-missed[i], -skipped[i]))
     for i in troubled[:_LISTED]:
-        own = jax.tree.map(operator.itemgetter(i), small)
-        first, *rest = _on_steps(own, leaves, [], calls=calls)
+        first, *rest = _on_steps(each[i], leaves, [], calls=calls)
         if missed[i]:
             latest = "" if took_part[i] else ", the latest included"
             rest.append(f"Rounds that it missed: {missed[i]}{latest}. {_MISSED}")
         lines += [f"Worker {i}: {first}", *(f"  {line}" for line in rest)]
     if len(troubled) > _LISTED:
-        lines.append(f"{len(troubled) - _LISTED} more workers have skipped.")
+        lines.append(f"{len(troubled) - _LISTED} more workers have skipped or are in trouble.")
     for outer in find(state.outer, GuardState):
         first, *rest = _on_steps(guard_state("explain", outer), None, [], calls="rounds")
         lines += [f"Outer optimizer: {first}", *(f"  {line}" for line in rest)]
@@ -132,7 +160,10 @@ def _on_steps(
     leaves = [] if leaves is None else _fitting(record, leaves)
     record = SkipRecord(*jax.device_get(record))
     steps, skipped = int(record.steps), int(record.skipped)
-    calls = calls or ("micro-batches" if windows else "steps")
+    # A run that gained its `accumulate` on the way has more updates than its windows could make.
+    in_windows = windows and 2 * max(map(int, update_counts(windows)), default=0) <= steps
+    calls = calls or ("micro-batches" if in_windows else "steps")
+    concerns = _concerns(guard._replace(record=record))
     lines = [f"{steps} {calls} taken, {skipped or 'none'} skipped."]
     if len(windows) == 1:
         lines[0] += f" {without_boxes(windows[0]).progress()}"
@@ -143,30 +174,57 @@ def _on_steps(
         one = calls.removesuffix("es").removesuffix("s")
         when = f"{since} good {calls if since > 1 else one} ago" if since else "the latest"
         call = int(record.steps_at_skip) + skipped
-        diagnosis = _diagnosis(guard, record)
-        lines.append(f"The last skip was call {call}, {when}: {'; '.join(diagnosis.causes)}.")
+        account = _account(guard, record, leaves)
+        lines.append(f"The last skip was call {call}, {when}: {'; '.join(account.causes)}.")
         faults = zip(leaves, record.leaf_faults, strict=False)
         lines += _listed([f"{leaf_name(p)}: {_LEAF_CAUSES[Fault(f)]}" for (p, _), f in faults if f])
-        lines.append(_advice(record, diagnosis))
-    return lines
+        if not ((advice := _advice(record, account)) == _RECOVERED and concerns):
+            lines.append(advice)
+    return lines + concerns
 
 
-def _diagnosis(guard: GuardState, record: SkipRecord) -> Diagnosis:
-    diagnosis = _DIAGNOSES.get(int(record.fault), Diagnosis((), "check the gates."))
+def _concerns(guard: GuardState) -> list[str]:
+    """What speaks against a run although it takes its steps."""
+    record, scale, _ = guard
+    gates = map(without_boxes, having(guard, "concern"))
+    found = [text for gate in gates if (text := gate.concern(record))]
+    if record.consecutive_skipped or not record.steps:
+        return found
+    if record.grad_norm == 0:
+        remedy = "a higher loss scale" if scale else "optx.amp.dynamic_loss_scale() in the chain"
+        found.append(
+            "The last gradients were all zero. If the model computes in float16, they have "
+            f"underflowed, and it needs {remedy}; optx.amp.ranges shows where. Otherwise, check "
+            "that the loss depends on the parameters."
+        )
+    elif record.grad_norm > _HUGE_NORM:
+        found.append(
+            f"The last gradient norm was {float(record.grad_norm):.3g}. Unless the loss is meant "
+            "to be that steep, the run is diverging, or its loss is scaled and nothing unscales it."
+        )
+    return found
+
+
+def _account(guard: GuardState, record: SkipRecord, leaves: Leaves) -> Account:
+    account = _ACCOUNTS.get(int(record.fault), Account((), "check the gates."))
+    dtypes = {jnp.result_type(x).name for _, x in leaves}
+    in_float16 = "float16" in dtypes or (guard.loss_scale and "bfloat16" not in dtypes)
+    if account.remedy == _CHECK_THE_MODEL and in_float16:
+        account = account._replace(remedy=_CHECK_THE_MODEL + _FLOAT16)
     for state in having(guard, "explain_skip"):
-        diagnosis = without_boxes(state).explain_skip(record, diagnosis)
+        account = without_boxes(state).explain_skip(record, account)
     # The gate may be gone, if the state was converted to another transform since.
-    return diagnosis._replace(causes=diagnosis.causes or ("a gate vetoed it",))
+    return account._replace(causes=account.causes or ("a gate vetoed it",))
 
 
-def _advice(record: SkipRecord, diagnosis: Diagnosis) -> str:
-    streak, remedy = int(record.consecutive_skipped), diagnosis.remedy
+def _advice(record: SkipRecord, account: Account) -> str:
+    streak, remedy = int(record.consecutive_skipped), account.remedy
     if streak == 0:
         if record.skipped > 20 and record.skipped > record.steps // 10:
             return f"The run goes on, but skips often. To find out why, {remedy}"
-        return "The run has recovered. A rare skip is harmless."
-    if diagnosis.outlook:
-        return diagnosis.outlook
+        return _RECOVERED
+    if account.outlook:
+        return account.outlook
     if is_stuck(record):
         return f"The run is stuck: {streak} skipped in a row. To free it, {remedy}"
     return f"If it goes on, {remedy}"

@@ -77,7 +77,7 @@ class LossScaleGate(Gate):
         return EmptyState()
 
 
-class Diagnosis(NamedTuple):
+class Account(NamedTuple):
     """What `explain` says of the latest skip."""
 
     causes: tuple[str, ...]  # Each completes the sentence "The step was skipped because ...".

@@ -17,7 +17,7 @@ from optx._core.foreign import Foreign
 from optx._core.gate import Evidence, Gate, LossScaleGate
 from optx._core.norms import leaf_squares, norm_from
 from optx._core.protocol import Context, EmptyState, Flow, Stage
-from optx._core.record import Fault, GuardState, empty_record, fault_of, recorded
+from optx._core.record import VERDICT, Fault, GuardState, empty_record, fault_of, recorded
 from optx._core.rounding import rounded_at_random
 from optx._core.trial import Trial, has_window, without_closed_windows
 from optx._core.weight_gate import WeightGate
@@ -138,7 +138,9 @@ def _evidence(
         squares, means = jnp.split(workers.mean(jnp.append(squares, stacked)), [len(squares)])
         square, measured = structure.unflatten(jnp.unstack(means))
         norm = safe_sqrt(square)
-    shared = Evidence(norm, fault_of(square), {}, extra, ctx.anywhere)
+    with jax.named_scope(VERDICT):
+        fault = fault_of(square)
+    shared = Evidence(norm, fault, {}, extra, ctx.anywhere)
     each = (shared._replace(measured=own) for own in measured)
     return squares, shared, dict(zip(gates, each, strict=True))
 

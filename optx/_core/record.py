@@ -11,6 +11,9 @@ from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 
+# The name scope of the guard's test for inf and NaN, by which `diagnose` finds a skipped step.
+VERDICT = "optx_verdict"
+
 
 class Fault(enum.IntEnum):
     """Why a step was skipped. The numbers are stored in checkpoints."""

@@ -8,6 +8,7 @@ from optx.amp._loss_scale import LossScaleState, dynamic_loss_scale, static_loss
 from optx.amp._master import master_params, master_weights
 from optx.amp._scaling import scale_loss, unscale, value_and_grad
 from optx.amp._state_dict import load_state_dict, state_dict
+from optx.amp._watch.ranges import ranges
 
 __all__ = [
     "LossScaleState",
@@ -19,6 +20,7 @@ __all__ = [
     "load_state_dict",
     "master_params",
     "master_weights",
+    "ranges",
     "scale_loss",
     "state_dict",
     "static_loss_scale",

@@ -12,7 +12,7 @@ from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree, is_trainable
 from optx._core.entry import transformation
-from optx._core.gate import Diagnosis, Evidence, LossScaleGate, is_stuck
+from optx._core.gate import Account, Evidence, LossScaleGate, is_stuck
 from optx._core.protocol import Flow, GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
@@ -30,6 +30,7 @@ _DOUBLING, _DEBT_IN_A_ROW, _DEBT_SCATTERED, _MAX_DEBT = 8, 18, 39, 2**11 - 1
 _SOON, _CALM = 32, 1000
 _TRIES = 2  # A rebound survives one overflow, since that may be one more bad batch.
 MEMORIES, _COUNTS = 4 * (_MAX_DEBT + 1), 2**18  # Their product fits an int32.
+_LOW_SCALE, _MANY_SKIPS = 128, 6  # `explain` warns of a scale that so many skips have left so low.
 
 
 @state_class(
@@ -68,7 +69,7 @@ class LossScaleState(NamedTuple):
         scale = jnp.clip(self.scale, self.min_scale, self.max_scale)
         return self._replace(scale=scale) if self.dynamic else fresh
 
-    def explain_skip(self, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if int(record.fault) not in (Fault.OVERFLOW, Fault.NAN):
             return so_far
         streak, remedy = f"{int(record.consecutive_skipped)} skipped in a row", so_far.remedy
@@ -86,6 +87,17 @@ class LossScaleState(NamedTuple):
             )
         stuck = f"The run is stuck: {streak}, with the loss scale at min_scale. To free it, "
         return so_far._replace(outlook=stuck + remedy if is_stuck(record) else None)
+
+    def concern(self, record: SkipRecord) -> str | None:
+        scale, skips = float(self.scale), int(record.skipped)
+        if not self.dynamic or is_stuck(record) or scale > _LOW_SCALE or skips < _MANY_SKIPS:
+            return None
+        return (
+            f"The loss scale is down to {scale:g}, so float16 gradients below {2**-25 / scale:.0e} "
+            "underflow to zero. Each skip for an inf or a NaN lowers it, even if a bad batch was "
+            "the cause. Pass loss=loss to update, so that such batches leave it alone. If the "
+            "overflows are real, optx.amp.ranges shows where."
+        )
 
 
 def unpacked(bad_steps: Any) -> tuple[jax.Array, jax.Array]:

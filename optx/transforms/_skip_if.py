@@ -12,7 +12,7 @@ from optx._base.numerics import cast, keep
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.gate import Diagnosis, Evidence, Gate
+from optx._core.gate import Account, Evidence, Gate
 from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
@@ -25,14 +25,14 @@ class SkipIfState(NamedTuple):
     arguments: dict[str, jax.Array]  # In float32, for "grad_norm" and each name that it reads.
     shown: dict[str, jax.Array]  # False for an argument that was left out, or was not a scalar.
 
-    def explain_skip(self, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if record.fault != Fault.VETO or not self.vetoed:
             return so_far
         figures = [
             f"{name}={float(x):.4g}" for name, x in self.arguments.items() if self.shown[name]
         ]
         cause = f"skip_if vetoed it, as its predicate was true at {', '.join(figures)}"
-        return Diagnosis((*so_far.causes, cause), "look at the batches, and at the predicate.")
+        return Account((*so_far.causes, cause), "look at the batches, and at the predicate.")
 
 
 def skip_if(predicate: Callable[..., Any]) -> GradientTransformation:

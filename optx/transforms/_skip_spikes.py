@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optx._base.checks import POSITIVE, Check, Scalar, is_real_scalar
 from optx._base.numerics import cast, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.gate import Diagnosis, Evidence, Gate
+from optx._core.gate import Account, Evidence, Gate
 from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
@@ -22,6 +23,7 @@ _MARGIN = 0.01
 # The gate takes the first `_UNJUDGED` values as they come. Until it knows `_ENOUGH` values, their
 # deviation may be far too low by chance, so it widens the limit. Half a window caps both numbers.
 _UNJUDGED, _ENOUGH = 9, 64
+_RECENT = 5  # `explain` takes the median of so many values as the present level.
 
 
 class _Finding(enum.IntEnum):
@@ -30,6 +32,7 @@ class _Finding(enum.IntEnum):
     NOTHING = 0
     SPIKE = 1
     NON_FINITE = 2
+    GAVE_IN = 3  # It was a spike, and the last of `max_consecutive` in a row.
 
 
 @state_class(gate="gate", set_by={"history": "on or window"})
@@ -43,13 +46,13 @@ class SpikeState(NamedTuple):
     finding: jax.Array  # A `_Finding`, of the latest step that any gate vetoed.
     spike: jax.Array  # Of the latest spike: its value, and the mean, deviation and limit then.
 
-    def explain_skip(self, record: SkipRecord, so_far: Diagnosis) -> Diagnosis:
+    def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if record.fault != Fault.VETO or int(self.finding) == _Finding.NOTHING:
             return so_far
         (on,) = self.history
         if int(self.finding) == _Finding.NON_FINITE:
             cause = f"skip_spikes vetoed it, as {on} was not finite"
-            return Diagnosis((*so_far.causes, cause), f"check how {on} is computed.")
+            return Account((*so_far.causes, cause), f"check how {on} is computed.")
         value, mean, deviation, limit = self.spike.tolist()
         distance = f"{(value - mean) / deviation:,.1f} standard deviations " if deviation else ""
         cause = (
@@ -64,7 +67,26 @@ class SpikeState(NamedTuple):
                 "That made max_consecutive spikes in a row, so the gate now learns the new level."
             )
         remedy = "look at the batches of the skipped calls, or raise the threshold."
-        return Diagnosis((*so_far.causes, cause), remedy, outlook)
+        return Account((*so_far.causes, cause), remedy, outlook)
+
+    def concern(self, record: SkipRecord) -> str | None:
+        """Say so if the values now lie above the limit that the latest spike broke."""
+        ((on, history),), (_, mean, _, limit) = self.history.items(), self.spike.tolist()
+        recent = np.roll(history, -int(self.written))[-min(int(self.written), _RECENT) :]
+        if not (self.written and self.spike.any() and (now := np.median(recent)) > limit):
+            return None
+        event = "Since the last spike"
+        if int(self.finding) == _Finding.GAVE_IN:
+            is_last_skip = record.fault == Fault.VETO
+            call = f" at call {int(record.steps_at_skip) + int(record.skipped)}" * bool(
+                is_last_skip
+            )
+            event = f"skip_spikes gave in{call}, after max_consecutive vetoes. Since then"
+        return (
+            f"{event}, {on} has stayed far above what it was: {now:.4g}, against {mean:.4g}. "
+            "Unless you expect that, the run is diverging. Go back to a checkpoint, and lower the "
+            "learning rate."
+        )
 
 
 def skip_spikes(
@@ -188,6 +210,7 @@ class _SkipSpikes(Gate):
         streak = state.streak + cast(is_spike, jnp.int32)
         afresh = streak >= self.max_consecutive
         finding = jnp.where(is_spike, _Finding.SPIKE.value, _Finding.NON_FINITE.value)
+        finding = jnp.where(afresh, _Finding.GAVE_IN.value, finding)
         vetoed = state._replace(
             written=jnp.where(afresh, 0, state.written),
             streak=jnp.where(afresh, 0, streak),

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -11,7 +13,10 @@ def test_it_learns_through_overflows_and_a_corrupt_batch(tmp_path, capsys):
     assert accuracy >= 0.97
     assert not reports.finite[digits.CORRUPT_STEP]
     assert (~reports.finite & np.isfinite(losses)).any()
-    assert "The last skip was call" in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert "The last skip was call" in printed
+    assert "The argument x holds NaN, first at [0, 0]." in printed
+    assert re.search(r"digits.py:\d+, backward pass: \w+ in float16 made -?inf", printed)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")
 
 

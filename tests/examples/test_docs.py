@@ -31,7 +31,7 @@ def test_the_api_page_has_every_public_name():
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", ["quick_start", "mixed_precision", "gradient_compression"])
+@pytest.mark.parametrize("name", [path.stem for path in sorted(ROOT.glob("notebooks/*.ipynb"))])
 def test_a_notebook_runs_and_plots(name):
     notebook = nbformat.read(ROOT / "notebooks" / f"{name}.ipynb", as_version=4)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": ROOT}}).execute()

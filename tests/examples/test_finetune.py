@@ -242,3 +242,10 @@ def test_a_dropped_download_gets_its_cause_and_can_be_repeated(tmp_path_factory,
             assert_same_bits(gpt2_files.load("someone/tiny").params, gpt2_files.load("tiny").params)
         finally:
             server.shutdown()
+
+
+@pytest.mark.full
+def test_a_stuck_run_stops_with_the_line_at_fault():
+    with pytest.raises(SystemExit, match=r"(?s)stuck.*gpt2.py:\d+, forward pass.*diverged"):
+        run("--rate", "1e22", "--steps", "50")
+    assert not Path("out/model").exists()

@@ -17,7 +17,7 @@ from optx.amp._cast.needs import OUTPUT
 from optx.amp._cast.op_names import OpList, resolve
 from optx.amp._cast.plan import argument, plan
 from optx.amp._cast.policy import FLOAT32, WHITE, Policy, check_level, half_dtype
-from optx.amp._cast.program import Need, Op, Program, castable
+from optx.amp._cast.program import Need, Op, Program, all_ops, castable
 from optx.amp._cast.scopes import mark
 from optx.amp._cast.source import Source, default_dtype, source
 from optx.amp._cast.tracing import Call
@@ -98,7 +98,7 @@ def auto_cast(
         call = Call(fn, args, kwargs)
         found = source(call, Policy(low or default_dtype(call), level, *lists, least))
         program, dtypes = _planned(found)
-        for message in _warnings(list(_all_ops(program))):
+        for message in _warnings([op for op, _ in all_ops(program)]):
             warnings.warn(message, stacklevel=2)
         with jax.named_scope(mark("body")):
             interpreter = Interpreter(found.policy, recompute=True)
@@ -132,13 +132,6 @@ def _planned(found: Source) -> tuple[Program, list[np.dtype | None]]:
     # An output that narrowing might damage is returned in float32, whatever it was traced in.
     outputs = zip(program.outputs, traced, strict=True)
     return program, [FLOAT32 if value.kind.wide else dtype for value, dtype in outputs]
-
-
-def _all_ops(program: Program) -> Iterator[Op]:
-    for op in program.ops:
-        yield op
-        for body in op.bodies:
-            yield from _all_ops(body)
 
 
 def _warnings(ops: list[Op]) -> Iterator[str]:

@@ -172,6 +172,6 @@ def _hides_a_matmul(op: Op) -> bool:
     return any(
         eqn.primitive.name in WHITE
         and any(castable(atom.aval) is FLOAT32 for atom in eqn.invars)
-        and not (matmuls.sets_precision(eqn) or marked_reason(eqn))
+        and not (matmuls.sets_precision(eqn) or marked_reason(eqn.source_info.name_stack))
         for eqn in list(all_equations(op.eqn))[1:]
     )

@@ -1,31 +1,21 @@
 """A table of the dtypes in a traced program."""
 
-import html
 import math
 import os
-import sysconfig
 from collections import Counter
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
-from jax.extend.core import Jaxpr, JaxprEqn
-
-from optx._base.jaxprs import opened, words
-from optx._base.trees import printable
+from optx._base.jaxprs import words
 from optx.amp._cast import matmuls
-from optx.amp._cast.bodies import bodies_of, name_of
 from optx.amp._cast.policy import EXACT, REASONS, WHITE
-from optx.amp._cast.program import is_jax_function
+from optx.amp._cast.program import Op, all_ops, unfold
 from optx.amp._cast.scopes import marked_reason
+from optx.amp._cast.sites import model_line, widest_float
+from optx.amp._cast.table import Table
 from optx.amp._cast.tracing import Call, trace
 
 _HIDDEN = EXACT | words("convert_element_type reduce_precision iota optimization_barrier")
-_LIBRARIES = tuple(f"{os.sep}{name}{os.sep}" for name in ("jax", "flax", "equinox", "haiku"))
-_OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
-_STANDARD_LIBRARY = sysconfig.get_path("stdlib")
-_HEADER = ("source", "dtype", "why", "FLOPs", "ops")
 _OUTSIDE = "outside auto_cast"
 
 
@@ -39,7 +29,7 @@ class Row(NamedTuple):
     ops: dict[str, int]  # How often each primitive appears.
 
 
-class Description:
+class Description(Table):
     """What `describe` returns. It shows as a table, in a terminal or a notebook.
 
     Attributes:
@@ -48,6 +38,8 @@ class Description:
             float8, or 0 if there are none.
         float8_share: The share that runs in float8.
     """
+
+    _header = "source", "dtype", "why", "FLOPs", "ops"
 
     def __init__(self, rows: list[Row]) -> None:
         self.rows = rows
@@ -59,28 +51,11 @@ class Description:
         chosen = sum(row.flops for row in self.rows if row.dtype.startswith(dtypes))
         return chosen / self._flops if self._flops else 0.0
 
-    def __repr__(self) -> str:
-        table = [_HEADER, *self._cells()]
-        widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-        lines = ["  ".join(map(str.ljust, cells, widths)).rstrip() for cells in table]
-        return "\n".join([*lines, "", self._summary()])
-
-    def _repr_html_(self) -> str:
-        def line(tag: str, cells: tuple[str, ...]) -> str:
-            start = f'<{tag} style="text-align: left">'
-            return "<tr>" + "".join(f"{start}{html.escape(c)}</{tag}>" for c in cells) + "</tr>"
-
-        body = "".join(line("td", cells) for cells in self._cells())
-        table = f"<table><thead>{line('th', _HEADER)}</thead><tbody>{body}</tbody></table>"
-        return f"{table}<p>{html.escape(self._summary())}</p>"
-
     def _cells(self) -> Iterator[tuple[str, ...]]:
-        previous = None
         for source, dtype, why, flops, ops in self.rows:
             share = f"{flops / self._flops:.1%}" if flops else ""
             counts = ", ".join(op if n == 1 else f"{op} x{n}" for op, n in ops.items())
-            yield "" if source == previous else printable(source), dtype, why, share, counts
-            previous = source
+            yield source, dtype, why, share, counts
 
     def _summary(self) -> str:
         text = "No matmuls or convolutions."
@@ -129,17 +104,18 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
     if not callable(fn):
         raise TypeError(f"describe: fn must be a function, got {fn!r}. Try describe(fn, *args).")
     lines: dict[str, dict[tuple[str, str], tuple[Counter[str], list[int]]]] = {}
-    for eqn, reason, traceback, repeats in _walk(trace(Call(fn, args, {})).jaxpr.jaxpr):
-        name, dtype = name_of(eqn), _dtype(eqn)
+    for op, around in all_ops(unfold(trace(Call(fn, args, {})).jaxpr)):
+        name, dtype, reason = op.name, widest_float(op.inputs), marked_reason(op.name_stack)
         listed = reason in ("custom_white", "custom_black") and name != "convert_element_type"
-        if dtype is None or reason == "constant" or (name in _HIDDEN and not listed):
+        if op.bodies or dtype is None or reason == "constant" or (name in _HIDDEN and not listed):
             continue
         if reason == "float8" and name not in WHITE:  # The quantization is part of the matmul.
             continue
-        key = dtype, _OUTSIDE if reason is None else REASONS[reason]
-        ops, flops = lines.setdefault(_source(traceback), {}).setdefault(key, (Counter(), []))
+        key = dtype.name, _OUTSIDE if reason is None else REASONS[reason]
+        source = os.path.basename(model_line(op))
+        ops, flops = lines.setdefault(source, {}).setdefault(key, (Counter(), []))
         ops[name] += 1
-        flops.append(repeats * matmuls.flops(eqn))
+        flops.append(math.prod(map(_repeats, around)) * matmuls.flops(op.eqn))
     return Description(
         [
             Row(source, dtype, why, sum(flops), dict(ops))
@@ -149,43 +125,9 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
     )
 
 
-def _walk(
-    jaxpr: Jaxpr, inherited: str | None = None, caller: Any = None, repeats: int = 1
-) -> Iterator[tuple[JaxprEqn, str | None, Any, int]]:
-    """Each equation that is not a call, with its reason, its traceback and how often it runs."""
-    for eqn in jaxpr.eqns:
-        reason = marked_reason(eqn) or inherited
-        traceback = caller or eqn.source_info.traceback
-        name, params = name_of(eqn), eqn.params
-        bodies = list(map(opened, bodies_of(eqn)))
-        # Look into a solver or a kernel too, but not into the combiner of a scatter.
-        if not bodies or name.startswith(("scatter", "reduce", "select")):
-            yield eqn, reason, traceback, repeats
-            continue
-        times = params["length"] if name == "scan" else 1
-        if name == "shard_map":
-            times = math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
-        for body in bodies:
-            site = traceback if name == "jit" and is_jax_function(body) else caller
-            yield from _walk(body, reason, site, repeats * times)
-
-
-def _dtype(eqn: JaxprEqn) -> str | None:
-    """The widest float dtype among an equation's inputs."""
-    dtypes: list[Any] = [getattr(atom.aval, "dtype", bool) for atom in eqn.invars]
-    floats = [dtype for dtype in dtypes if jnp.issubdtype(dtype, jnp.inexact)]
-    # Of the two float8 formats in a backward matmul, this names the cotangent's.
-    return max(floats, key=lambda x: (x.itemsize, x.name)).name if floats else None
-
-
-def _source(traceback: Any) -> str:
-    """The innermost frame of the user's own code."""
-    for frame in traceback.frames if traceback else ():
-        path = frame.file_name
-        installed = "-packages" + os.sep in path
-        if installed and any("-packages" + library in path for library in _LIBRARIES):
-            continue
-        if path.startswith(_OWN_FOLDER) or (path.startswith(_STANDARD_LIBRARY) and not installed):
-            continue
-        return f"{os.path.basename(path)}:{frame.line_num}"
-    return "unknown"
+def _repeats(op: Op) -> int:
+    """How often the body of `op` runs, over all devices."""
+    params = op.eqn.params
+    if op.name == "shard_map":
+        return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+    return params["length"] if op.name == "scan" else 1

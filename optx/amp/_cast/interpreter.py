@@ -8,7 +8,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.extend import source_info_util
 
-from optx._base.jaxprs import AnyJaxpr, bind, opened
+from optx._base.jaxprs import AnyJaxpr, as_body, bind, opened
 from optx.amp._cast.bodies import CUSTOM_RULES, bodies_of, carried, high_level
 from optx.amp._cast.casting import Arrays, cast, run_op
 from optx.amp._cast.custom_rules import with_jvp_rule, with_vjp_rule
@@ -135,12 +135,7 @@ class Interpreter:
             given = zip(program.inputs, _input_dtypes(program, shared), strict=True)
             avals = [v.aval if dtype is None else v.aval.update(dtype=dtype) for v, dtype in given]
             body = lambda *xs: self.run(program, [*map(cast, xs, _input_dtypes(program))], dtypes)
-            closed = jax.make_jaxpr(body)(*avals)
-            # Constants come from a `jit` that `flatten` inlined. The body of a loop or a
-            # conditional cannot hold any, so wrap them in a `jit` again.
-            if closed.consts:
-                closed = jax.make_jaxpr(jax.jit(body))(*avals)
-            program.retraced[key] = closed
+            program.retraced[key] = as_body(body, avals)
         return program.retraced[key]
 
     def _run_rule(

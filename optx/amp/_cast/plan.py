@@ -114,7 +114,7 @@ def _is_real(value: Value) -> bool:
 
 def _plan_op(op: Op, policy: Policy) -> list[Kind]:
     """Record the choice for `op`, and return the kinds of its results."""
-    if marked_reason(op.eqn):
+    if marked_reason(op.eqn.source_info.name_stack):
         return [as_traced(value) for value in op.outputs]
     if op.name == "convert_element_type":
         op.reason = "unknown"

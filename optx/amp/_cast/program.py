@@ -1,11 +1,13 @@
 """A jaxpr as one flat list of ops, with plain `jit` calls inlined.
 
 Much of `jax.numpy` is jitted. Inlining those calls lets a value stay in half precision through
-`jnp.where`, and lets the plan see the constants that are passed to it.
+`jnp.where`, and lets the plan see the constants that are passed to it. This is the one walk over a
+jaxpr: `auto_cast`, `describe`, `diagnose` and `ranges` all work from its result.
 """
 
 import enum
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,11 +18,11 @@ from jax.extend import source_info_util
 from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 from optx._base.jaxprs import AnyJaxpr, opened, plain_call
-from optx.amp._cast.bodies import name_of
+from optx.amp._cast.bodies import bodies_of, name_of
 from optx.amp._cast.policy import FLOAT32, HALVES
 from optx.amp._cast.scopes import marked_reason
 
-_JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
 
 
 class Kind(NamedTuple):
@@ -64,6 +66,8 @@ class Op:
     outputs: list[Value]
     name_stack: Any
     traceback: Any
+    # The tracebacks of the calls around it, innermost first. Its own ends where its trace began.
+    callers: tuple[Any, ...]
     written: JaxprEqn | None = None  # Its twin in the trace on the arguments' own dtypes.
     dtype: np.dtype | None = None  # The dtype to run in, or None to run as traced.
     # A key of `REASONS`. None if an inner `auto_cast` or `full_precision` has chosen the dtype.
@@ -103,19 +107,43 @@ def is_jax_function(jaxpr: Jaxpr) -> bool:
 
     JAX caches such a trace, so the tracebacks in it point at its first caller, not the current one.
     """
-    return (jaxpr.debug_info.func_filename or "").startswith(_JAX_FOLDER)
+    return (jaxpr.debug_info.func_filename or "").startswith(JAX_FOLDER)
 
 
-def flatten(jaxpr: AnyJaxpr) -> Program:
-    """List the ops of `jaxpr`. No dtype is chosen yet."""
+def flatten(jaxpr: AnyJaxpr, within: Op | None = None) -> Program:
+    """List the ops of `jaxpr`, which may be a body of the op `within`. No dtype is chosen yet."""
     program = Program([_value(var) for var in opened(jaxpr).invars])
-    stack = source_info_util.new_name_stack()
-    program.outputs = _append(program, jaxpr, program.inputs, stack, None)
+    stack, callers = source_info_util.new_name_stack(), ()
+    if within:
+        stack, callers = within.name_stack, (within.traceback, *within.callers)
+    program.outputs = _append(program, jaxpr, program.inputs, stack, None, callers)
     return program
 
 
+def unfold(jaxpr: AnyJaxpr, within: Op | None = None) -> Program:
+    """`flatten`, with the bodies of its ops at any depth, except for the combiner of a scatter."""
+    program = flatten(jaxpr, within)
+    for op in program.ops:
+        if not op.name.startswith(("scatter", "reduce", "select")):
+            op.bodies = [unfold(body, op) for body in bodies_of(op.eqn)]
+    return program
+
+
+def all_ops(program: Program, around: tuple[Op, ...] = ()) -> Iterator[tuple[Op, tuple[Op, ...]]]:
+    """Each op at any depth, with the ops whose bodies it lies in, outermost first."""
+    for op in program.ops:
+        yield op, around
+        for body in op.bodies:
+            yield from all_ops(body, (*around, op))
+
+
 def _append(
-    program: Program, closed: AnyJaxpr, inputs: list[Value], stack: Any, caller: Any
+    program: Program,
+    closed: AnyJaxpr,
+    inputs: list[Value],
+    stack: Any,
+    caller: Any,
+    callers: tuple[Any, ...],
 ) -> list[Value]:
     """Add the ops of `closed` to `program`, inlining plain calls, and return its outputs."""
 
@@ -135,13 +163,13 @@ def _append(
         scope = stack + eqn.source_info.name_stack
         traceback = caller or eqn.source_info.traceback
         # A call stays if its dtypes are already chosen.
-        if (body := plain_call(eqn)) is not None and not marked_reason(eqn):
+        if (body := plain_call(eqn)) is not None and not marked_reason(eqn.source_info.name_stack):
             site = traceback if is_jax_function(opened(body)) else caller
             scope = scope.extend(eqn.params.get("name", "call"))
-            results = _append(program, body, operands, scope, site)
+            results = _append(program, body, operands, scope, site, (traceback, *callers))
         else:
             results = [_value(var) for var in eqn.outvars]
-            program.ops.append(Op(eqn, operands, results, scope, traceback))
+            program.ops.append(Op(eqn, operands, results, scope, traceback, callers))
         values.update(zip(eqn.outvars, results, strict=True))
     return [read(atom) for atom in jaxpr.outvars]
 

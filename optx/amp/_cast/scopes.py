@@ -7,9 +7,9 @@ pass is still there in the backward pass, for an outer `auto_cast` and for `desc
 import contextlib
 import re
 from collections.abc import Generator
+from typing import Any
 
 import jax
-from jax.extend.core import JaxprEqn
 
 _PREFIX = "optx_amp."
 _MARK = re.compile(re.escape(_PREFIX) + r"(\w+)")
@@ -20,9 +20,9 @@ def mark(reason: str) -> str:
     return _PREFIX + reason
 
 
-def marked_reason(eqn: JaxprEqn) -> str | None:
-    """The innermost mark on an equation, if it has one."""
-    found = _MARK.findall(str(eqn.source_info.name_stack))
+def marked_reason(name_stack: Any) -> str | None:
+    """The innermost mark among an op's name scopes, if there is one."""
+    found = _MARK.findall(str(name_stack))
     return found[-1] if found else None
 
 

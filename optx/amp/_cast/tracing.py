@@ -37,10 +37,19 @@ class Traced(NamedTuple):
     finish: Callable[[Sequence[Any]], Any]
 
 
-def trace(call: Call, dtype: np.dtype | None = None) -> Traced:
-    """Trace `call` on its float arrays, in `dtype` if given. Other leaves pass as they are."""
+def is_float(x: Any) -> bool:
+    """Whether `x` is an array that JAX takes as float32 or half precision."""
+    if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
+        return False
+    return castable(jax.typeof(x)) is not None
+
+
+def trace(
+    call: Call, dtype: np.dtype | None = None, *, on: Callable[[Any], bool] = is_float
+) -> Traced:
+    """Trace `call` on the leaves that `on` picks, in `dtype` if given. Others pass as they are."""
     leaves, structure = jax.tree.flatten(call)
-    chosen = [i for i, x in enumerate(leaves) if is_float(x) or type(x) is jax.ShapeDtypeStruct]
+    chosen = [i for i, x in enumerate(leaves) if on(x) or type(x) is jax.ShapeDtypeStruct]
     found: dict[str, Any] = {}
 
     def flat(*inputs: Any) -> list[Any]:
@@ -68,13 +77,6 @@ def trace(call: Call, dtype: np.dtype | None = None) -> Traced:
     inputs = [leaves[i] for i in chosen]
     types = [x if dtype is None else jax.typeof(x).update(dtype=dtype) for x in inputs]
     return Traced(jax.make_jaxpr(flat)(*types), inputs, finish)
-
-
-def is_float(x: Any) -> bool:
-    """Whether `x` is an array that JAX takes as float32 or half precision."""
-    if not isinstance(x, jax.Array | np.ndarray) or not jnp.issubdtype(x.dtype, jnp.floating):
-        return False
-    return castable(jax.typeof(x)) is not None
 
 
 def _replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:

@@ -1,0 +1,133 @@
+"""A table of how much of its dtype's range each op uses."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from optx.amp._cast.bodies import LOOPS
+from optx.amp._cast.policy import EXACT
+from optx.amp._cast.program import Op, Program
+from optx.amp._cast.sites import forward_ops, user_line
+from optx.amp._cast.table import Table
+from optx.amp._watch.readings import largest
+from optx.amp._watch.subject import Subject, is_readable, steps
+from optx.amp._watch.watcher import Watcher
+
+_MOST_TURNS = 256  # The turns of a longer scan share their rows, as those of a `while` loop do.
+_FLOAT16_TOP = float(jnp.finfo(jnp.float16).max)
+
+
+class Row(NamedTuple):
+    """The results of one op, in one turn of the loops around it."""
+
+    source: str
+    backward: bool
+    iterations: tuple[int | None, ...]  # None stands for the worst of all turns of a loop.
+    dtype: str
+    largest: float
+    underflow: float
+    primitive: str
+
+
+class Ranges(Table):
+    """What `ranges` returns. It shows as a table, with the worst figures of each source line.
+
+    Attributes:
+        rows: A `Row(source, backward, iterations, dtype, largest, underflow, primitive)` for each
+            op, in the order that they ran. `largest` is the greatest magnitude among its results,
+            and `underflow` is the share of its non-zero results that became zero.
+    """
+
+    _header = "source", "pass", "dtype", "largest", "underflow"
+
+    def __init__(self, rows: list[Row]) -> None:
+        self.rows = rows
+
+    def _cells(self) -> Iterator[tuple[str, ...]]:
+        lines: dict[str, dict[tuple[bool, str], list[Row]]] = {}
+        for row in self.rows:
+            lines.setdefault(row.source, {}).setdefault((row.backward, row.dtype), []).append(row)
+        for source, groups in lines.items():
+            for (backward, dtype), rows in groups.items():
+                top, lost = _largest(rows), max(row.underflow for row in rows)
+                cells = "backward" if backward else "forward", dtype, f"{top.largest:.3g}"
+                yield os.path.basename(source), *cells, f"{100 * lost:.3g}%" if lost else ""
+
+    def _summary(self) -> str:
+        # Where some ops are narrow already, the others were left wide on purpose.
+        narrow = [row for row in self.rows if jnp.dtype(row.dtype).itemsize < 4]
+        rows, which = narrow or self.rows, " below float32" * bool(narrow)
+        sentences = []
+        for backward, name in enumerate(("forward", "backward")):
+            if own := [row for row in rows if row.backward == backward]:
+                top = _largest(own)
+                sentences.append(
+                    f"The {name} pass{which} reaches {top.largest:.3g}, at {_place(top)}"
+                    f"{_room(top.largest, bool(backward))}."
+                )
+        if (worst := max(rows, key=lambda row: row.underflow, default=None)) and worst.underflow:
+            share = f"{100 * worst.underflow:.3g}%"
+            sentences.append(f"At worst {share} of an op's results underflow, at {_place(worst)}.")
+        return " ".join(sentences) or "No op computes a float."
+
+
+def _largest(rows: list[Row]) -> Row:
+    """The row with the largest value, or else the first that is not finite."""
+    return max(rows, key=lambda row: math.inf if math.isnan(row.largest) else row.largest)
+
+
+def _place(row: Row) -> str:
+    turns = ", ".join(str(turn) for turn in row.iterations if turn is not None)
+    return os.path.basename(row.source) + f" in turn {turns}" * bool(turns)
+
+
+def _room(size: float, backward: bool) -> str:
+    if not 0 < size < math.inf:
+        return ", and optx.diagnose finds where that began" * (size != 0)
+    doublings = math.floor(math.log2(_FLOAT16_TOP / size))
+    if backward:
+        return f", so float16 has room for 2**{doublings} times this loss scale"
+    return ", which is too large for float16" if doublings < 0 else ", which float16 can hold"
+
+
+def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
+    """Run `fn(*args)`, and show each op's largest value and the share of its values that underflow.
+
+    Give it the gradient of a function from `auto_cast`, or a whole step, to see both passes in the
+    dtypes of training. Ops that only move values are left out. `fn` and `args` are as for
+    `diagnose`. It reads every op, so it takes several times as long to compile as `fn` does.
+
+    Returns:
+        A table to print, with the attribute `rows`.
+
+    Examples:
+        >>> x = jnp.array([200.0, 1e-4], jnp.float16)
+        >>> (row,) = optx.amp.ranges(lambda x: x * x, x).rows
+        >>> row.dtype, row.largest, row.underflow
+        ('float16', 40000.0, 0.5)
+    """
+    subject = Subject("ranges", fn, args)
+    ops = [op for op in subject.ops if not (op.bodies or op.name in EXACT or op.name == "select_n")]
+    watched = {value for op in ops for value in op.outputs if is_readable(value)} - subject.copies
+    watcher, forward = Watcher(subject, watched, underflow=True), forward_ops(subject.program)
+    sources: dict[Op, str] = {op: user_line(op) for op in ops}
+
+    def rows(program: Program, log: np.ndarray, turns: tuple[int | None, ...]) -> Iterator[Row]:
+        for op, records, readings in watcher.parts(program, log):
+            for body, matrix in zip(steps(op), records, strict=True):
+                merges = op.name == "while" or len(matrix) > _MOST_TURNS
+                order = -1 if op.eqn.params.get("reverse") else 1
+                for record in [matrix.max(axis=0)] if merges else matrix[::order]:
+                    turn = (None if merges else int(record[0]) - 1,) * (op.name in LOOPS)
+                    yield from rows(body, record[1:], turns + turn) if record[0] else ()
+            if values := watcher.peaks(op):
+                lost = readings.pop() if len(readings) > len(values) else 0
+                figures = largest(max(readings)), largest(lost)
+                site = sources[op], op not in forward, turns, values[0].aval.dtype.name
+                yield Row(*site, *figures, op.name)
+
+    return Ranges(list(rows(subject.program, watcher.log(), ())))

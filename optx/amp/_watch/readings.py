@@ -1,0 +1,108 @@
+"""The scalars that are read off an array. Each is a uint32, and the maximum merges two of them.
+
+The peak of a finite array is the bits of its largest magnitude, as a float32. Otherwise its top bit
+is set, the next two give the worst `Kind` of value, and the rest the first element of that kind.
+"""
+
+import enum
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from optx._base.jaxprs import bind, words
+from optx._base.numerics import widen
+from optx._base.trees import is_trainable
+from optx.amp._cast.policy import WHITE
+from optx.amp._cast.program import Op
+
+_INDEX_BITS = 29
+_LAST = 2**_INDEX_BITS - 1
+_TOP = float(np.finfo(np.float32).max)
+_EXPONENTIALS = words("exp exp2 logistic")
+_PRODUCTS = WHITE | words("mul div square integer_pow")
+CAN_UNDERFLOW = _PRODUCTS | _EXPONENTIALS | words("convert_element_type reduce_precision")
+
+
+class Kind(enum.IntEnum):
+    FINITE = 0
+    MINUS_INF = 1
+    INF = 2
+    NAN = 3
+
+    def __str__(self) -> str:
+        return ("finite", "-inf", "inf", "NaN")[self]
+
+
+@jax.jit
+def peak(x: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(x):
+        return jnp.maximum(peak(x.real), peak(x.imag))
+    x, shape, index = widen(x), _indexed(x.shape), np.uint32(_LAST)
+    for axis, length in enumerate(shape):
+        along = [length if i == axis else 1 for i in range(x.ndim)]
+        stride = np.uint32(math.prod(shape[axis + 1 :]))
+        index = index - stride * lax.broadcasted_iota(np.uint32, along, axis)
+    inf, minus_inf, nan = (np.uint32(_code(k)) for k in (Kind.INF, Kind.MINUS_INF, Kind.NAN))
+    size = jnp.abs(x)
+    code = jnp.where(x > 0, inf, jnp.where(x < 0, minus_inf, nan)) + index
+    code = jnp.where(size < np.inf, np.uint32(0), code)
+    size = size if x.dtype == np.float32 else jnp.minimum(size, _TOP).astype(np.float32)
+    # A reduction of two arrays at once is one kernel, and writes neither of them to memory.
+    pair, merge = (lax.bitcast_convert_type(size, np.uint32), code), functools.partial(map, lax.max)
+    zeros = np.uint32(0), np.uint32(0)
+    return lax.max(*lax.reduce(pair, zeros, lambda a, b: tuple(merge(a, b)), range(x.ndim)))
+
+
+def peak_of_scalar(x: Any) -> int:
+    """`peak`, on the host."""
+    if np.isfinite(x := complex(x)):
+        return int(np.float32(min(abs(x), _TOP)).view(np.uint32))
+    return _code(Kind.NAN if np.isnan(x) else Kind.MINUS_INF if x.real < 0 else Kind.INF) + _LAST
+
+
+def _code(kind: Kind) -> int:
+    return (4 + kind) << _INDEX_BITS
+
+
+def _indexed(shape: Sequence[int]) -> Sequence[int]:
+    """The leading axes of `shape`, as many as a peak has bits for."""
+    return shape if math.prod(shape) <= _LAST else _indexed(shape[:-1])
+
+
+def kinds(log: Any) -> Any:
+    """The `Kind` of each reading of an array. Any reading that is no peak counts as finite."""
+    return (log >> _INDEX_BITS).clip(4) - 4
+
+
+def kind(reading: int) -> Kind:
+    return Kind(max((reading >> _INDEX_BITS) - 4, 0))
+
+
+def first_element(reading: int, shape: Sequence[int]) -> list[int]:
+    return list(map(int, np.unravel_index(_LAST - (reading & _LAST), _indexed(shape))))
+
+
+def largest(reading: int) -> float:
+    """The largest magnitude, from a peak."""
+    finite = float(np.uint32(reading).view(np.float32))
+    return (finite, math.inf, math.inf, math.nan)[kind(reading)]
+
+
+def underflow(op: Op, inputs: Sequence[Any], result: Any) -> jax.Array:
+    """The share of an op's results that are zero and should not be, as the bits of a float32."""
+    first, *rest = map(jnp.asarray, inputs)
+    exact = jnp.isfinite(first) if op.name in _EXPONENTIALS else first != 0
+    if op.name in _PRODUCTS:
+        # Run it again in float32 and scaled up, which also shows what float32 itself loses.
+        rest = [widen(x) if is_trainable(x) else x for x in rest]
+        wide = dict.fromkeys(op.eqn.params.keys() & {"preferred_element_type", "out_dtype"})
+        gain = 1.0 if op.eqn.params.get("y", 1) < 0 else 2.0**60
+        exact = jnp.abs(bind(op.eqn, [widen(first) * gain, *rest], **wide)[0]) > 0
+    lost, count = (flags.sum(dtype=np.float32) for flags in (exact & (result == 0), exact))
+    return lax.bitcast_convert_type(lost / jnp.maximum(count, 1), np.uint32)

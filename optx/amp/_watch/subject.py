@@ -1,0 +1,137 @@
+"""The traced function that is to be watched, and where each of its values comes from."""
+
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.core import ShapedArray, Tracer
+
+from optx._base.jaxprs import words
+from optx._base.trees import Path, printable
+from optx.amp._cast.bodies import ENTERED, LOOPS, carried
+from optx.amp._cast.program import Op, Program, Value, all_ops, unfold
+from optx.amp._cast.sites import is_inexact
+from optx.amp._cast.tracing import Call, trace
+
+_REARRANGING = words("""
+    reshape transpose squeeze rev broadcast_in_dim concatenate stack tile copy stage stop_gradient
+    name device_put sharding_constraint reshard pvary optimization_barrier
+""")
+
+
+class Subject:
+    """`fn(*args)` as a program.
+
+    Attributes:
+        arrays: The arrays of its arguments, and those that `fn` closes over.
+        names: The path of each argument, such as "batch['x']".
+        sources: For each value, those that it is computed from, also across the edge of a body.
+        copies: The values that hold just what their sources do, and so need no reading.
+    """
+
+    def __init__(self, caller: str, fn: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        if not callable(fn):
+            raise TypeError(
+                f"{caller}: fn must be a function, got {fn!r}. Try {caller}(fn, *args)."
+            )
+        call = Call(fn, args, {})
+        leaves = jax.tree.leaves_with_path(call)
+        for path, x in leaves:
+            _check(caller, x, lambda path=path: _name(call, path))
+        jaxpr, inputs, _ = trace(call, on=_is_input)
+        self.program = program = unfold(jaxpr)
+        names = (_name(call, path) for path, x in leaves if _is_input(x))
+        self.names = dict(zip(program.inputs, names, strict=True))
+        self.arrays = dict(zip(program.inputs, inputs, strict=True))
+        self.arrays |= {v: x for v, x in program.constants.items() if isinstance(x, jax.Array)}
+        self.sources: dict[Value, list[Value]] = {}
+        self.copies: set[Value] = set()
+        self.ops: list[Op] = []
+        for op, _ in all_ops(program):
+            op.bodies = op.bodies if op.name in ENTERED else []  # A kernel or a solver is one op.
+            self.ops.append(op)
+            self._link(op)
+
+    def _link(self, op: Op) -> None:
+        for i, value in enumerate(op.outputs):
+            self.sources[value] = [body.outputs[i] for body in steps(op)] or operands(op, i)
+        if _rearranges(op) or (op.bodies and op.name not in (*LOOPS, "cond")):
+            self.copies.update(op.outputs)
+        for body in steps(op):
+            given = op.inputs[len(op.inputs) - len(body.inputs) :]
+            self.sources |= {inner: [x] for inner, x in zip(body.inputs, given, strict=True)}
+            self.copies.update(body.inputs[: carries(op).start if op.name in LOOPS else None])
+
+    def upstream(self, values: Sequence[Value], stop: Callable[[Value], bool]) -> Iterator[Value]:
+        """The floats that `values` come from, nearest first, up to those at which to `stop`."""
+        queue, seen = list(values), set(values)
+        for value in queue:
+            for source in self.sources.get(value, ()):
+                if source not in seen and is_inexact(source):
+                    seen.add(source)
+                    queue += [] if stop(source) else [source]
+                    yield source
+
+
+def is_readable(value: Value) -> bool:
+    is_array = isinstance(value.aval, ShapedArray) and is_inexact(value)
+    return is_array and not value.aval.sharding.spec.unreduced
+
+
+def steps(op: Op) -> list[Program]:
+    """The bodies that compute the results of `op`, which leaves out the test of a `while`."""
+    return op.bodies[1:] if op.name == "while" else op.bodies
+
+
+def carries(op: Op) -> range:
+    """The positions of a loop's carries among the inputs of its step."""
+    span, skipped = carried(op.eqn), len(op.inputs) - len(op.bodies[-1].inputs)
+    return range(span.start - skipped, span.stop - skipped)
+
+
+def operands(op: Op, i: int) -> list[Value]:
+    """The inputs that result `i` of an op without a body depends on."""
+    return [op.inputs[i]] if op.name in _REARRANGING and len(op.outputs) > 1 else op.inputs
+
+
+def _rearranges(op: Op) -> bool:
+    if op.name == "convert_element_type" and all(map(is_inexact, (*op.inputs, *op.outputs))):
+        old, new = (value.aval.dtype for value in (*op.inputs, *op.outputs))
+        return old == new or (new.kind == "f" and new.itemsize > max(old.itemsize, 2))
+    return op.name in _REARRANGING
+
+
+def _is_input(x: Any) -> bool:
+    """Whether a leaf is traced. A Python number may be a static argument, unless it is a fault."""
+    if isinstance(x, np.ndarray | np.generic):
+        return jnp.issubdtype(x.dtype, np.number) or x.dtype == bool
+    return isinstance(x, jax.Array) or (isinstance(x, float) and not np.isfinite(x))
+
+
+def _check(caller: str, x: Any, name: Callable[[], str]) -> None:
+    if isinstance(x, Tracer | jax.ShapeDtypeStruct | jax.Ref):
+        raise TypeError(
+            f"{caller}: it runs fn, so it needs arrays with fixed values, but {name()} is a "
+            f"{type(x).__name__}. Call it outside jit, grad and vmap, and put those inside fn."
+        )
+    if isinstance(x, jax.Array) and x.is_deleted():
+        raise ValueError(
+            f"{caller}: {name()} was donated to an earlier call, and is gone. Pass the parameters "
+            "and the state that the step returned. A skipped step leaves them as they were."
+        )
+
+
+def _name(call: Call, path: Path) -> str:
+    """The path of a leaf of `call`, which starts with the name of its parameter if it has one."""
+    if path[0].name == "fn":
+        return printable("fn" + jax.tree_util.keystr(path[1:]))
+    try:
+        parameters = inspect.signature(call.fn).parameters.values()
+    except ValueError:  # A built-in function may have no signature.
+        parameters = []
+    named = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    head = named[i] if (i := path[1].idx) < len(named) else f"args[{i}]"
+    return printable(head + jax.tree_util.keystr(path[2:]))

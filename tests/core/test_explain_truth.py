@@ -1,0 +1,122 @@
+"""`explain` on runs that have gone wrong in ways that no skip shows."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+from flax.training.train_state import TrainState
+
+import optx
+from optx import amp
+
+W = {"w": jnp.ones(2)}
+
+
+def after(tx, sizes, params=W):
+    """The state after one step for each size, with gradients of that size."""
+
+    def step(state, size):
+        grads = jax.tree.map(lambda p: jnp.full_like(p, size), params)
+        return tx.update(grads, state, params)[1], None
+
+    return jax.lax.scan(step, tx.init(params), np.float32(sizes))[0]
+
+
+@pytest.mark.parametrize("calls", [130, 300, 500])
+def test_a_run_that_diverges_after_the_gate_gave_in(calls):
+    tx = optx.chain(optx.skip_spikes(), optx.sgd(optx.piecewise_constant([100], [1e-4, 2.1])))
+
+    def step(carry, _):
+        updates, state = tx.update(*carry)
+        return (optx.apply_updates(carry[0], updates), state), None
+
+    params, state = jax.lax.scan(step, (W, tx.init(W)), None, calls)[0]
+    text = optx.explain(state, params)
+    assert "skip_spikes gave in at call 117" in text
+    assert "far above what it was" in text
+    assert "recovered" not in text
+
+
+def test_a_level_that_came_back_down_is_no_concern():
+    state = after(optx.chain(optx.skip_spikes()), [1] * 50 + [9] * 20 + [1] * 10)
+    assert "recovered" in optx.explain(state, W)
+    assert "diverging" not in optx.explain(state, W)
+
+
+def test_a_huge_norm_is_no_recovery():
+    text = optx.explain(after(optx.chain(), [np.nan, 1, 1e12]), W)
+    assert "diverging" in text
+    assert "recovered" not in text
+
+
+def test_gradients_that_underflow():
+    text = optx.explain(after(optx.chain(optx.adam()), [0] * 30), W)
+    assert "all zero" in text
+    assert "dynamic_loss_scale()" in text
+    scaled = optx.explain(after(optx.chain(amp.static_loss_scale(2)), [np.nan, 0]), W)
+    assert "a higher loss scale" in scaled
+    assert "recovered" not in scaled
+
+
+def test_a_scale_that_bad_batches_wore_down():
+    tx = optx.chain(amp.dynamic_loss_scale(rebound=False))
+    text = optx.explain(after(tx, ([np.nan] + [1] * 9) * 18), W)
+    for words in ("down to 1,", "underflow", "bad batch"):
+        assert words in text
+    assert "recovered" not in text
+    assert "underflow" not in optx.explain(after(tx, [np.nan, 1]), W)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
+def test_advice_on_float16_needs_float16(dtype):
+    params = {"w": jnp.ones(2, dtype)}
+    text = optx.explain(after(optx.chain(), [np.nan] * 5, params), params)
+    assert "optx.diagnose(" in text
+    assert ("float16" in text) == (dtype == "float16")
+
+
+def test_it_does_not_send_a_veto_to_diagnose():
+    state = after(optx.chain(optx.skip_if(lambda norm: norm > 1)), [5] * 5)
+    assert "diagnose" not in optx.explain(state, W)
+
+
+@pytest.mark.lenient
+def test_the_statistics_of_an_nnx_model():
+    model = nnx.Sequential(nnx.Linear(2, 2, rngs=nnx.Rngs(0)), nnx.BatchNorm(2, rngs=nnx.Rngs(0)))
+    optimizer = nnx.Optimizer(model, optx.chain(optx.sgd(0.1)), wrt=nnx.Param)
+    step = nnx.jit(lambda m, o, x: o.update(m, nnx.grad(lambda m: (m(x) ** 3).sum())(m)))
+    for size in (np.nan, 1):
+        step(model, optimizer, size * np.float32([[1, 2], [3, 5], [9, 0]]))
+    for whole in (model, nnx.state(model)):
+        text = optx.explain(optimizer, whole)
+        assert "mean" in text.split("optx.rollback")[1]
+        assert "recovered" not in text
+    assert "optx.rollback" in optx.explain(optimizer, nnx.state(model, nnx.Param))
+
+
+def test_the_statistics_of_a_linen_model():
+    class WithStatistics(TrainState):
+        batch_stats: dict
+
+    stats, tx = {"var": jnp.array([1, jnp.inf])}, optx.chain(optx.sgd(0.1))
+    holder = WithStatistics.create(apply_fn=None, params=W, tx=tx, batch_stats=stats)
+    assert ".batch_stats['var']" in optx.explain(holder, W)
+    variables = {"params": W, "batch_stats": stats}
+    assert "['batch_stats']['var']" in optx.explain(holder.opt_state, variables)
+
+
+def test_the_counts_agree_after_a_run_gained_an_accumulate():
+    state = after(optx.chain(optx.adam()), [1] * 30)
+    state = optx.convert_state(state, optx.chain(optx.accumulate(optx.adam(), 2)), W)
+    assert optx.explain(state, W).startswith("30 steps taken, none skipped. 30 updates made")
+
+
+def test_a_worker_whose_gradients_are_zero():
+    mesh, w = jax.sharding.Mesh(jax.devices()[:2], ("i",)), jnp.ones(())
+    loss = lambda w, x: (w * x).mean()
+    init, step = optx.local_steps(loss, optx.chain(optx.sgd(0.1)), optx.sgd(1.0), mesh, every=1)
+    text = optx.explain(step(w, init(w), np.float32([[1, 0]]))[1], w)
+    assert "Worker 1" in text
+    assert "all zero" in text
+    assert "Worker 0" not in text
