@@ -1,7 +1,9 @@
 """Settings shared by the tests and the doctests."""
 
+import collections
 import gc
 import os
+import random
 from pathlib import Path
 
 import jax
@@ -21,6 +23,12 @@ def pytest_addoption(parser):
         help="also run the installs, notebooks and kills, and the widest sweeps in full",
     )
     parser.addoption(
+        "--sample",
+        type=int,
+        metavar="N",
+        help="with --full, add at most N cases of each test to those of the quick suite",
+    )
+    parser.addoption(
         "--require-h100",
         action="store_true",
         help="fail the tests of the H100's program, instead of skipping them, if they cannot run",
@@ -28,7 +36,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    os.environ["OPTX_TEST_FULL"] = "1" * config.getoption("full")
+    os.environ["OPTX_TEST_FULL"] = "1" * (config.option.full and config.option.sample is None)
     # Most of the suite's time is XLA's. These settings reach the tests' subprocesses too.
     flags = "--xla_backend_optimization_level=0"  # Plain machine code. Fusion stays as it is.
     if jax.__version_info__ < (0, 11):
@@ -50,16 +58,23 @@ def pytest_collection_finish():
 
 
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("full"):
-        return
-    quick, slow, begun = [], [], set()
+    full, sample = config.getoption("full"), config.getoption("sample")
+    if sample is not None and not full:
+        raise pytest.UsageError("--sample needs --full.")
+    slow, begun = collections.defaultdict(list), set()
     for item in items:
         test = item.nodeid.partition("[")[0]
-        repeats = item.get_closest_marker("sweep") and test in begun
-        (slow if repeats or item.get_closest_marker("full") else quick).append(item)
-        begun |= set() if item.get_closest_marker("full") else {test}
-    config.hook.pytest_deselected(items=slow)
-    items[:] = quick
+        if item.get_closest_marker("full") or (item.get_closest_marker("sweep") and test in begun):
+            slow[test].append(item)
+        else:
+            begun.add(test)
+    dropped = set()
+    for test, cases in slow.items():
+        if not full or not (sample is None or cases[0].get_closest_marker("unsampled")):
+            kept = random.Random(test).sample(cases, min(sample or 0, len(cases)))
+            dropped |= set(cases) - set(kept)
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(autouse=True)

@@ -10,7 +10,7 @@ import pytest
 
 import optx
 
-FULL = bool(os.environ.get("OPTX_TEST_FULL"))  # Set by `--full`.
+FULL = bool(os.environ.get("OPTX_TEST_FULL"))  # Set by `--full`, unless with `--sample`.
 HALF = [jnp.float16, jnp.bfloat16]
 
 

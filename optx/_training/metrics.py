@@ -54,7 +54,9 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     """
     trainer, local = trainer_of(tx), local_state(state)
     if local and isinstance(trainer, Rounds):
-        return _of_rounds(trainer, local)
+        # On an explicit mesh, a schedule's constants can be batched only within that mesh.
+        with jax.sharding.use_abstract_mesh(trainer.team.mesh.abstract_mesh):
+            return _of_rounds(trainer, local)
     if local:
         raise TypeError(
             "metrics: this state is from local_steps, which has two transforms. Pass the init that "

@@ -88,7 +88,9 @@ def test_the_declared_mirrors_are_the_arrays_that_grow_with_the_parameters(name)
         assert slot.param is None or slot.param[:1] == ("a",) * (name != "flatten")
 
 
-STEPPED = [name for name in CATALOG if not any(word in name for word in NEEDS_A_LOSS)]
+# On its own, `scale_by_muon` takes only one matrix. The entry "muon" steps its state.
+UNSTEPPED = *NEEDS_A_LOSS, "scale_by_muon"
+STEPPED = [name for name in CATALOG if not any(word in name for word in UNSTEPPED)]
 
 
 @pytest.mark.sweep

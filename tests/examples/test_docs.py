@@ -14,6 +14,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.mark.lenient
+@pytest.mark.unsampled
 @pytest.mark.parametrize(
     "page", mostly_full(filter(snippets, PAGES), PAGES[:1]), ids=lambda page: page.name
 )

@@ -148,6 +148,7 @@ def assert_the_laws_of_a_step(recipe, compile):
     [("chain", "sgd"), ("gated", "clip_by_global_norm", "accumulate")],
 )
 @or_refused
+@pytest.mark.unsampled
 def test_under_jit(recipe):
     assert_the_laws_of_a_step(recipe, jax.jit)
 

@@ -39,7 +39,8 @@ trees = st.recursive(
     max_leaves=4,
 )
 # Those that may stand anywhere in a chain, and whose state keeps its bits on a bad step.
-FREE = [n for n in catalog.TRANSFORMS if not re.search("loss|master|accu|freeze|skip|record", n)]
+BOUND = "loss|rebound|master|accu|freeze|skip|record"
+FREE = [name for name in catalog.TRANSFORMS if not re.search(BOUND, name)]
 STAGES = {name: catalog.TRANSFORMS[name] for name in FREE} | {"optax": optax.lamb(0.1)}
 WRAPPERS = {
     "chain": optx.chain,
