@@ -102,7 +102,7 @@ class Net(nnx.Module):
         return self.layers(x)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("how", ["argument", "function", "nnx.jit of nnx.grad"])
@@ -138,6 +138,7 @@ class Linen(linen.Module):
         return linen.Dense(2)(linen.MultiHeadAttention(2)(linen.LayerNorm()(x)))
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_a_linen_model():
     x, key = normal(2, 6, 3), jax.random.key(0)

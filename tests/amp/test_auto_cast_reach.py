@@ -48,7 +48,7 @@ def cudnn(monkeypatch):
     assert jax.nn.dot_product_attention is stand_in
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [F16, BF16])
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, jax.checkpoint])
 def test_cudnn_attention_gets_half_inputs(cudnn, wrap, dtype):

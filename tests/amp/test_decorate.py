@@ -112,6 +112,7 @@ def test_a_shared_parameter_stays_shared_and_trains_as_one():
     assert_close(half.first.kernel[...], expected, atol=1e-3)
 
 
+@pytest.mark.full
 def test_a_shared_parameter_is_kept_by_either_of_its_names():
     keep = lambda path, _: "second" in jax.tree_util.keystr(path)
     half, _ = amp.decorate(Tied(), optx.adam(), level="O2", keep_float32=keep)
@@ -167,9 +168,9 @@ def test_bad_input():
         amp.decorate(tx, params, level="O2")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", HALF)
 @pytest.mark.parametrize("level", ["O1", "O2"])
-@pytest.mark.sweep
 def test_three_steps_of_adam_with_a_scale_and_a_clip(level, dtype):
     x = jnp.asarray(np.random.default_rng(1).normal(size=(16, 2)), jnp.float32)
     loss = lambda p, x: jnp.mean(jnp.square(x @ p["w"] + p["b"][None]))

@@ -105,6 +105,7 @@ def test_it_composes_in_either_order(name, outside):
         assert 0.005 < error(actual, wanted) < 0.15
 
 
+@pytest.mark.full
 def test_each_example_under_vmap_has_its_own_scale():
     xs = jnp.stack([X, 1e-9 * X])
     grad = gradient(float8(layer))
@@ -286,7 +287,7 @@ def equinox_model():
     return params, lambda params, x: jax.vmap(eqx.combine(params, rest))(x)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.parametrize("level", ["O1", "O2"])
 @pytest.mark.parametrize("make", [linen_model, nnx_model, equinox_model])

@@ -56,7 +56,7 @@ def test_a_static_scale_skips_but_never_moves():
     assert (params, optx.report(state).skipped, optx.report(state).loss_scale) == (-2001, 3, 4)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("clip", [optx.clip_by_global_norm(1.0), optx.clip_by_norm(1.0)])
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
 def test_a_checkpoint_brings_a_tiny_scale_to_a_default_transform(clip, dtype):

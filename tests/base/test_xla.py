@@ -125,7 +125,7 @@ ROWS = [
 ]
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name + " on an H100" * row.on_h100)
 def test_a_workaround_cures_its_symptom_and_is_still_needed(row, request):
     if row.on_h100:

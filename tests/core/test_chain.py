@@ -40,7 +40,7 @@ def loss_fn(params, x, activation=lambda x: x):
     return jnp.mean((x - 0.5) ** 2)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("compile", [jax.jit, lambda f: f])
 def test_every_second_batch_holds_an_inf(compile):
     tx, params = optx.chain(amp.dynamic_loss_scale(128), optx.adam(1e-4)), network([4, 6, 5, 2])
@@ -233,6 +233,7 @@ class TestCheckUpdates:
         assert_close(first_update(tx, 1.0), -1e-3)
         assert len(calls) == 1
 
+    @pytest.mark.full
     def test_compact_state_needs_little_more_scratch_than_without_it(self):
         def scratch(**options):
             tx = optx.chain(optx.adam(state_dtype="int8"), **options)

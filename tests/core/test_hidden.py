@@ -92,7 +92,7 @@ def test_a_hidden_freeze_is_refused_and_the_remedy_works():
     assert first_update(optx.chain(clip, groups(optax.chain(optx.sgd(1.0)))), grads) == [0, -0.5]
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize(
     "stages",
     [

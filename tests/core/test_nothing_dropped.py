@@ -216,7 +216,7 @@ class TestDerivatives:
         with pytest.raises(TypeError, match="cannot pass from one step to the next through int8"):
             self.slope(optx.chain(tx), 0)
 
-    @pytest.mark.sweep
+    @pytest.mark.full
     @pytest.mark.parametrize("wire", ["exact", "compact"])
     def test_what_dgc_sends_late_counts_for_the_earlier_gradient(self, wire):
         tx = optx.dgc(momentum=0, sparsity=(0.99,), min_size=1, wire=wire)

@@ -98,6 +98,7 @@ def test_state_that_is_returned_twice_unchanged_swapped_or_constant(wrap):
     assert_guarded_and_unchanged(stage(wrap(update), init))
 
 
+@pytest.mark.full
 def test_state_that_comes_out_of_a_conditional_or_a_loop():
     assert_guarded_and_unchanged(optax.MultiSteps(optax.adam(0.1), 2))
     thrice = lambda s, g: jax.lax.fori_loop(0, 3, lambda _, x: x + g, s)
@@ -268,6 +269,7 @@ def test_a_stage_that_calls_relu_needs_no_more_scratch():
     assert scratch(Contender(guarded(stage(update)))) < 1.5
 
 
+@pytest.mark.full
 def test_the_argument_of_a_gate_does_not_reach_a_line_search():
     loss_fn, w = lambda w: jnp.sum((w - 3) ** 2), jnp.zeros(2)
     tx, (loss, grad) = optx.chain(optx.skip_spikes(on="loss"), optax.lbfgs()), (18.0, w - 6)

@@ -66,6 +66,7 @@ def test_a_stage_with_state_does_not():
         optx.chain(optx.clip_by_global_norm(1.0)).update(1.0, None)
 
 
+@pytest.mark.full
 def test_a_hyperparameter_may_be_set_to_a_python_number(x64):
     tx, params = optx.chain(optax.inject_hyperparams(optx.sgd)(1.0)), jnp.float32(1)
     state = tx.init(params)

@@ -92,6 +92,7 @@ def test_a_schedule_that_is_not_finite_at_the_start_is_refused(tx, compile):
         compile(optx.chain(tx).init)(ONES)
 
 
+@pytest.mark.full
 def test_each_run_of_a_sweep_is_judged_by_its_own_schedule():
     first = lambda peak: first_update(optx.chain(optx.sgd(lambda c: peak / (c + 1))), 1.0)
     assert jax.vmap(first)(jnp.array([2.0, np.nan])).tolist() == [-2, 0]
@@ -174,6 +175,7 @@ class TestAnotherLibrarysStage:
         )
         assert_close(checked, trusted, 1e-6)
 
+    @pytest.mark.full
     def test_a_stage_before_dgc_does_not_make_it_exchange_twice_or_copy_its_buffers(self):
         def scratch(*stages):
             tx, w = optx.chain(*stages, optx.dgc(), optx.sgd(0.1)), jnp.ones((512, 512))

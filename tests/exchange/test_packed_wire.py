@@ -99,7 +99,7 @@ def test_an_entry_takes_at_most_14_bits(shapes, density):
     assert traffic.payload / sum(round(density * x.size) for x in params) <= 1.75
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("sparsity", [0.97, 0.7])
 def test_workers_get_the_mean_of_two_bit_values_in_the_bytes_that_are_counted(sparsity):
     settings = {"sparsity": (sparsity,), "min_size": 100, "wire": "packed"}

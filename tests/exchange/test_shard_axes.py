@@ -44,6 +44,7 @@ def by_hand(
 WHOLE = [name for name in catalog.TRANSFORMS if "dgc" not in name]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(WHOLE, ["dynamic_loss_scale", "clip_by_norm"]))
 def test_every_transform_steps_as_on_whole_leaves(name):
     dtype = jnp.bfloat16 if name.startswith("master") else np.float32

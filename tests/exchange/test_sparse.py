@@ -74,6 +74,7 @@ def test_the_search_of_an_accelerator_finds_the_same_value():
     assert found.tolist() == np.sort(keys.reshape(3, -1))[range(3), -k].tolist()
 
 
+@pytest.mark.full
 def test_rows_of_different_lengths_are_selected_together():
     lengths, ks = (70_001, 5, 3000, 5000), (70, 5, 700, 1)
     groups = [[x.astype(np.float32) for x in patterns(n).values()][:4] for n in lengths]

@@ -25,7 +25,7 @@ def through_orbax(saved, target, folder):
         return checkpointer.restore(folder / "saved", target)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_resume(name, tmp_path):
     tx = optx.chain(catalog.TRANSFORMS[name])

@@ -84,6 +84,7 @@ def nnx_model():
     return nnx.Sequential(nnx.Linear(4, 16, rngs=rngs), jax.nn.relu, nnx.Linear(16, 1, rngs=rngs))
 
 
+@pytest.mark.full
 def test_nnx_optimizer():
     model, tx = amp.decorate(nnx_model(), guarded(), level="O2")
     optimizer = nnx.Optimizer(model, tx, wrt=nnx.Param)
@@ -131,6 +132,7 @@ def test_nnx_groups_and_masks_match_though_paths_differ(spec, use):
     assert (model.layers[0].bias[...] == 1).all()
 
 
+@pytest.mark.full
 def test_equinox_with_filtered_trees():
     model = eqx.nn.MLP(4, 1, 16, 1, key=jax.random.key(0))
     model, tx = amp.decorate(model, guarded(), level="O2")
@@ -223,6 +225,7 @@ def test_a_box_that_holds_several_arrays(state_dtype):
     assert_close([updates["a"].mean(), updates["b"].mean()], [-0.5, 0.5], rtol=1e-3)
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_int8_state_for_an_nnx_layer_within_a_linen_model():
     mesh = jax.sharding.Mesh(jax.devices()[:4], ("model",))

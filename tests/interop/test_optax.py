@@ -57,7 +57,7 @@ def test_an_optax_stage_over_float16_keeps_float32_moments():
     assert_close(first_update(optx.chain(optax.adam(1e-3)), jnp.float16(1e-4)), -1e-3, rtol=1e-3)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_ours_run_in_optax_chain_and_partition(name):
     ours, (start, *gradients) = catalog.TRANSFORMS[name], [catalog.tree(name, i) for i in range(4)]
@@ -97,6 +97,7 @@ def test_inject_hyperparams(factory, settings):
     assert_close(state.inner[0].hyperparams["learning_rate"], 0.07)
 
 
+@pytest.mark.full
 def test_inject_hyperparams_over_bfloat16_parameters():
     one = jnp.ones(2, jnp.bfloat16)
     with pytest.raises(ValueError, match=r"came as bfloat16.*hyperparam_dtype=jnp\.float32"):

@@ -153,11 +153,13 @@ def test_under_jit(recipe):
     assert_the_laws_of_a_step(recipe, jax.jit)
 
 
+@pytest.mark.full
 @over([("chain", name) for name in nestings.REPRESENTATIVES], [("chain", "optax.adam")])
 def test_outside_jit(recipe):
     assert_the_laws_of_a_step(recipe, lambda update: update)
 
 
+@pytest.mark.full
 @over(turn(PAIRS, 1) + turn(WRAPPED, 1), [("chain", "clip_by_global_norm", "accumulate_optax")])
 @or_refused
 def test_under_vmap_beside_a_run_that_skips_when_this_one_does_not(recipe):
@@ -177,6 +179,7 @@ def test_under_vmap_beside_a_run_that_skips_when_this_one_does_not(recipe):
     assert_the_laws_of_a_step(recipe, compile)
 
 
+@pytest.mark.full
 @over(SINGLES + turn(PAIRS, 2) + turn(WRAPPED, 2), [("chain", "sgd_nesterov", "accumulate_optax")])
 @or_refused
 def test_its_derivatives_under_jit_are_those_of_its_stages(recipe):
@@ -205,6 +208,7 @@ def test_its_derivatives_under_jit_are_those_of_its_stages(recipe):
     assert_mostly_close(found, jax.grad(expected, (0, 1))(grads[0], 0.5), 3e-3)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", ["skip_spikes", "skip_if"])
 @pytest.mark.parametrize("host", mostly_full(hosts.HOSTS, ["nnx"]))
 def test_the_catalogs_gates_veto_in_flax_and_equinox(name, host):
@@ -216,6 +220,7 @@ def test_the_catalogs_gates_veto_in_flax_and_equinox(name, host):
     jax.tree.map(assert_mostly_close, params, run(tx, tree(0), [tree(1), tree(2)])[0])
 
 
+@pytest.mark.full
 @over(SINGLES, [("chain", "master_weights_8")])
 def test_it_trains_in_flax_and_equinox_as_on_a_dict(recipe):
     names = list(hosts.HOSTS) if FULL else ["nnx_annotated"]

@@ -106,6 +106,7 @@ def test_bad_steps_leave_no_trace(tree, recipe, faults):
     assert_same_bits(train(faults), train([]))
 
 
+@pytest.mark.full
 @seeded
 @given(trees, recipes, st.sampled_from([jnp.log, jnp.reciprocal, lambda g: 1e30 * g]), faults)
 def test_checked_state_never_turns_non_finite(tree, recipe, hazard, fault):
@@ -126,6 +127,7 @@ def test_checked_state_never_turns_non_finite(tree, recipe, hazard, fault):
         assert i >= 3 or optx.report(state).finite == (i != fault[0])
 
 
+@pytest.mark.full
 @seeded
 @given(trees, recipes, faults, st.booleans())
 def test_state_is_a_scan_carry_and_the_step_traces_once(tree, recipe, fault, check_updates):

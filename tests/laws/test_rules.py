@@ -59,7 +59,7 @@ def test_its_feature_is_on_in_the_catalogs_trees(name, tx, random_tree):
         assert name not in catalog.EVIDENCE or catalog.EVIDENCE[name] in dtypes
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @costly
 def test_it_changes_the_gradients_of_the_catalogs_trees(tx, random_tree):
     for params in (random_tree(), catalog.mixed_tree()):
@@ -102,7 +102,7 @@ def test_state_is_plain_containers_of_arrays(tx, random_tree):
     check(tx.init(random_tree()))
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @costly
 def test_eager_donated_and_restored_steps_agree(tx, random_tree):
     gradients = [random_tree(seed) for seed in (1, 2)]

@@ -69,7 +69,7 @@ def test_every_transform(name):
     assert np.linalg.norm(wide(four[0]) - wide(one[0])) < limit * moved
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("loss_fn", "options"),
     [
@@ -108,6 +108,7 @@ def test_an_open_window_goes_on_with_another_number_of_workers():
     assert step(w, optx.convert_state(state, init, w), np.zeros(4))[0] == -5
 
 
+@pytest.mark.full
 def test_a_window_that_another_library_wraps_is_weighted_too():
     tx = optax.inject_hyperparams(lambda rate: optx.accumulate(optx.sgd(rate), 2))(1.0)
     loss_fn = lambda w, b: jnp.sum(w * b["x"] * b["mask"]) / tokens(b)
@@ -123,6 +124,7 @@ def test_loss_scales_in_the_groups_of_optax_are_refused(other):
         trained(lambda w, x: sum(w), tx, [0.0, 0.0], [np.ones(4)], 4)
 
 
+@pytest.mark.full
 def test_a_chain_that_optax_injects_into_keeps_its_loss_scale_and_its_guard():
     build = lambda learning_rate: optx.chain(amp.static_loss_scale(1024), optx.sgd(learning_rate))
     init, step = optx.data_parallel(

@@ -3,7 +3,7 @@ import pytest
 from benchmarks import soak
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("start", [0, 2**31 - 11])
 def test_a_short_soak(start):
     skips, error, _ = soak.soak(6000, start)

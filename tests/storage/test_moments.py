@@ -82,8 +82,8 @@ def test_bfloat16_round_trip_is_within_one_ulp(shape):
     assert_close((state.mu, state.nu), (x, x.astype(float) ** 2), rtol=2**-7, atol=0)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("state_dtype", FORMATS)
-@pytest.mark.sweep
 def test_rounding_is_unbiased_at_every_position(state_dtype):
     rng = np.random.default_rng(0)
     x = (rng.uniform(0.01, 1, (64, 256)) * rng.choice([-1, 1], (64, 256))).astype(np.float32)
@@ -108,8 +108,8 @@ def test_noise_differs_between_leaves_positions_and_moments():
         assert abs(np.corrcoef(first.ravel(), second.ravel())[0, 1]) < 0.04
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("state_dtype", FORMATS)
-@pytest.mark.sweep
 def test_second_moment_rises_and_decays(state_dtype):
     # The second half is below its blocks' peaks, so its codes must do the work and not the scale.
     g = np.ones((64, 256), np.float32)
@@ -151,8 +151,8 @@ def test_the_path_follows_the_reference(state_dtype, tolerance, factory, setting
     assert np.linalg.norm(end - expected) < tolerance * np.linalg.norm(expected - start)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(("state_dtype", "extra_bits"), [("bfloat16", 16), ("int8", 8)])
-@pytest.mark.sweep
 def test_in_groups_under_accumulate_bad_steps_leave_no_trace(state_dtype, extra_bits):
     adam = optx.adamw(0.01, state_dtype=state_dtype, amsgrad=True)
     groups = optx.partition({0: adam, 1: optx.nadam(state_dtype=state_dtype)}, [0, 1, 1])

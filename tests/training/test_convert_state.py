@@ -69,7 +69,7 @@ SAME_RULE = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("name", SAME_RULE)
 def test_a_run_goes_on_as_it_would_have(name):
     old, new = SAME_RULE[name]
@@ -79,7 +79,7 @@ def test_a_run_goes_on_as_it_would_have(name):
     assert abs(moved["w"] - run(new, params, AFTER)[0]["w"]).max() > 1e-3
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(name):
     tx, tree = optx.chain(catalog.TRANSFORMS[name]), catalog.mixed_tree
@@ -124,6 +124,7 @@ SETTINGS = [(None, None), ("int8", 8), ("bfloat16", 16), ("int8", 16, True)]
 PAIRS = [(a, b) for a in SETTINGS for b in SETTINGS if a != b]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("pair", mostly_full(PAIRS, PAIRS[:1]), ids=str)
 def test_moments_and_masters_cross_formats(pair):
     (old, new), tree = (adamw(*own) for own in pair), lambda seed: catalog.tree("master", seed)
@@ -274,6 +275,7 @@ def test_the_error_for_another_transforms_state_points_here_and_not_at_the_order
     assert "order" not in str(caught.value)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("workers", mostly_full([1, 2, 4], [2]))
 def test_what_the_workers_still_owe_survives_a_change_in_their_number(workers):
     """Without momentum, all that was ever computed is in the parameters or in the residuals."""
@@ -295,6 +297,7 @@ def test_what_the_workers_still_owe_survives_a_change_in_their_number(workers):
     )
 
 
+@pytest.mark.full
 def test_the_result_is_sharded_like_the_new_parameters():
     tree, tx = lambda seed: catalog.tree("adam", seed)["w"], optx.adam(state_dtype="int8")
     on = lambda n, x: jax.device_put(
@@ -308,6 +311,7 @@ def test_the_result_is_sharded_like_the_new_parameters():
     assert run(tx, params, [params], converted)[1].count == 2
 
 
+@pytest.mark.full
 def test_linen_with_annotations_and_equinox():
     tree, new = lambda seed: catalog.tree("adam", seed), optx.chain(optx.adam(state_dtype="int8"))
     boxed = lambda t: t | {"w": linen.Partitioned(t["w"], (None, "m"))}
@@ -322,6 +326,7 @@ def test_linen_with_annotations_and_equinox():
     assert_close(ends[1:], ends[:1] * 2, 0, 3e-4)
 
 
+@pytest.mark.full
 def test_an_nnx_optimizer_takes_the_result():
     model, x = nnx.Linear(64, 64, rngs=nnx.Rngs(0)), catalog.tree("adam")["w"]
     step = nnx.jit(lambda model, opt: opt.update(model, nnx.grad(lambda m: m(x).var())(model)))

@@ -32,6 +32,7 @@ def train(step, params, state, batches):
     return params, state
 
 
+@pytest.mark.full
 def test_a_changing_loss_scale_and_a_skip_leave_the_trajectory_alone(scaled):
     init, step = scaled
     history, (bad,) = gradients(8, 4), gradients(1, 4)
@@ -52,6 +53,7 @@ def test_a_restored_run_has_the_same_bits(scaled):
     assert len({worker.tobytes() for worker in residuals}) == 4
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_orbax_restores_each_workers_residual_in_its_place(scaled, tmp_path):
     checkpoint = pytest.importorskip("orbax.checkpoint")
@@ -73,8 +75,8 @@ def test_a_state_of_another_number_of_workers_is_refused(scaled, workers):
         step(zeros(), saved, gradients(1, workers)[0])
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("wire", ["exact", "compact"])
-@pytest.mark.sweep
 def test_only_what_dgc_traffic_counts_crosses_the_wire(wire):
     shapes = {f"w{i}": (200, 100) for i in range(6)} | {f"b{i}": (100,) for i in range(6)}
     tx = optx.chain(optx.dgc(axis_name=AXIS, wire=wire), optx.sgd(0.1))
@@ -104,8 +106,8 @@ def test_one_worker_receives_nothing_and_half_precision_counts_as_float32():
     assert optx.dgc_traffic(params, 2, sparsity=0).received == 4_000_000
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("optimizer", [optx.adam, optx.nadam])
-@pytest.mark.sweep
 def test_master_weights_accumulate_and_an_adaptive_optimizer(optimizer):
     settings = {"momentum": 0, "min_size": 100, "sparsity": (0.9,)}
     inner = optx.chain(optx.dgc(axis_name=AXIS, **settings), optimizer(1e-3))
@@ -148,7 +150,7 @@ def test_dense_half_precision_gradients_are_averaged_in_float32():
     assert step(params, init(params), batch)[0]["w"].tolist() == [-60_000, -(2.0**-24)]
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_keys_are_split_aux_is_stacked_and_a_donated_step_traces_once(kind):
     traces = []

@@ -96,6 +96,7 @@ def test_workers_count_by_their_tokens():
         assert step(0.0, init(0.0), batch)[0] == -2.5
 
 
+@pytest.mark.full
 def test_accumulate_weighs_whole_steps_by_their_tokens():
     batches = [rows(0), rows(1, count=8)]
     joined = jax.tree.map(lambda *xs: np.concatenate(xs), *batches)
@@ -163,7 +164,7 @@ def as_function(model):
     return loss_fn, params, rest
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 def test_an_nnx_model_with_batch_norm_steps_as_on_one_device_and_rolls_back(kind):
@@ -185,6 +186,7 @@ def test_an_nnx_model_with_batch_norm_steps_as_on_one_device_and_rolls_back(kind
     assert optx.report(after[2]).skipped == 1
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_micro_batches_move_the_statistics_once_and_draw_their_own_dropout():
     loss_fn, params, rest = as_function(Normed(dropout=0.5))
@@ -197,6 +199,7 @@ def test_micro_batches_move_the_statistics_once_and_draw_their_own_dropout():
     assert new["dropout"]["rngs"]["count"][...] == 4
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_rollback_keeps_a_bad_batch_out_of_flaxs_float8_history():
     model = linen.Dense(16, dot_general_cls=linen.Fp8DirectDotGeneralOp)

@@ -80,6 +80,7 @@ def test_the_same_in_a_shard_map_over_both_axes(check_vma):
     assert_close(total(stacked), shard_by_shard(history, 4), atol=1e-5)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("kind", mostly_full(["automatic", "explicit"], ["automatic"]))
 def test_no_leaf_is_gathered(kind):
     if kind == "explicit" and jax.__version_info__ < (0, 12):
@@ -95,6 +96,7 @@ def test_no_leaf_is_gathered(kind):
     assert sum(size for op, size in found if op != "all-gather") < 100
 
 
+@pytest.mark.full
 def test_shardings_that_were_never_seen_are_asked_for():
     mesh = grid()
     init, step = optx.data_parallel(linear_loss, transform(), mesh, axis_name="data")
@@ -106,6 +108,7 @@ def test_shardings_that_were_never_seen_are_asked_for():
     assert jax.eval_shape(step, params, state, batch)[0]["up"].shape == (10, 40)
 
 
+@pytest.mark.full
 def test_lora_pays_for_its_adapters_alone():
     shapes = {"base": (1000, 1000), "lora": (20, 1000)}
     groups = optx.partition({"base": optx.freeze(), "lora": optx.sgd(1.0)}, {k: k for k in shapes})
@@ -118,7 +121,7 @@ def test_lora_pays_for_its_adapters_alone():
     assert_close(params["lora"], -simulate([{"lora": history[0]["lora"]}])[0][0]["lora"])
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.lenient
 @pytest.mark.parametrize("library", [optx, optax])
 def test_decay_with_a_schedule_may_come_before_it(library):

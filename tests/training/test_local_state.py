@@ -86,7 +86,7 @@ def test_a_run_resumes_bit_for_bit(run, way, tmp_path):
     assert_same_bits(train(step, *restored, rounds(2)), train(step, *saved, rounds(2)))
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize(("workers", "sources"), [(2, [0, 2]), (6, [0, 2, 3, 0, 2, 3])])
 def test_it_goes_on_with_other_workers_and_leaves_out_one_that_is_stuck(run, workers, sources):
     params, old = jax.device_get(run[2:])
@@ -99,6 +99,7 @@ def test_it_goes_on_with_other_workers_and_leaves_out_one_that_is_stuck(run, wor
     assert optx.report(step(params, new, rounds(1)[0])[1]).steps == 9 * workers
 
 
+@pytest.mark.full
 def test_each_workers_moments_change_their_format(run):
     params, old = jax.device_get(run[2:])
     new = optx.convert_state(old, trainer(inner(state_dtype="bfloat16"), OUTER)[0], params)
@@ -135,6 +136,7 @@ def test_metrics_reads_a_state_on_an_explicit_mesh(scaled):
     assert_close((found["steps"], found["learning_rate"]), (6, 0.04))
 
 
+@pytest.mark.full
 def test_the_shared_masters_are_carried_in_both_directions():
     tx, outer = amp.master_weights(optx.sgd(1e-3)), amp.master_weights(optx.sgd(0.5), extra_bits=16)
     w = jnp.ones((), jnp.bfloat16)

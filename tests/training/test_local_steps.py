@@ -52,7 +52,7 @@ OUTERS = {
 }
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("name", OUTERS)
 def test_it_follows_the_simulation_through_bad_steps_and_bad_rounds(name):
     (outer, settings), history = OUTERS[name], rounds(6)
@@ -70,6 +70,7 @@ def test_it_follows_the_simulation_through_bad_steps_and_bad_rounds(name):
     assert state.missed.tolist() == [1, 1, 1, 2]
 
 
+@pytest.mark.full
 @pytest.mark.lenient
 def test_optax_serves_on_both_sides_and_is_guarded():
     history = rounds(2)
@@ -91,7 +92,7 @@ def test_a_worker_whose_parameters_blow_up_counts_as_standing_still():
     assert "convert_state" in text
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("name", OUTERS)
 def test_no_byte_is_exchanged_within_a_round(name):
     inner = optx.chain(
@@ -181,6 +182,7 @@ def test_steps_below_the_precision_of_half_parameters_add_up():
     assert_close(amp.master_params(state, w), 0.98, atol=2e-5)
 
 
+@pytest.mark.full
 def test_frozen_integer_and_infinite_leaves_stay_and_frozen_ones_are_not_sent():
     params = weights() | {"steps": np.int32(7), "mask": np.float32([0, -np.inf])}
     labels = {"b": "on", "w": "off", "mask": "on", "steps": "off"}

@@ -147,6 +147,7 @@ def test_a_norm_that_overflows_skips_nothing():
     assert optx.report(run(tx, 0.0, [1.0])[1]).steps == 1
 
 
+@pytest.mark.full
 def test_at_the_head_it_adds_no_read_of_the_gradients():
     def reads(*stages):
         tx, params = optx.chain(amp.dynamic_loss_scale(), *stages), [jnp.ones((256, 256))] * 2
@@ -157,6 +158,7 @@ def test_at_the_head_it_adds_no_read_of_the_gradients():
     assert reads(noted, clip) == reads(clip) < reads(clip, noted)
 
 
+@pytest.mark.full
 def test_all_workers_note_the_same_norms():
     mesh = mesh_of(2)
     exchange = optx.dgc(momentum=0, axis_name=mesh.axis_names[0])

@@ -40,7 +40,7 @@ def held(state):
     return sum(x.addressable_shards[0].data.nbytes for x in leaves), sum(x.nbytes for x in leaves)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("kind", ["automatic", "explicit"])
 @pytest.mark.parametrize("name", mostly_full(EVERY, ["nadamw_int8", "optax.adafactor"]))
 def test_a_spread_state_steps_as_a_whole_one(name, kind):
@@ -108,6 +108,7 @@ def test_a_7b_model_costs_no_memory():
     assert optx.state_shardings(tx, w, spread_over="data").inner.master.spec == P("data")
 
 
+@pytest.mark.full
 def test_orbax_restores_onto_another_mesh(tmp_path):
     tx = optx.chain(optx.adamw(state_dtype="int8"))
     params = placed(weights(), grid(2, 2))

@@ -40,7 +40,7 @@ def test_a_skipped_micro_batch_does_not_count():
     assert updates[2] == -2
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("wrap", [optx.chain, amp.master_weights, lambda tx: tx])
 def test_nothing_moves_between_updates(wrap):
     tx, params = wrap(optx.accumulate(optx.adamw(1e-4), 2)), random_tree(dtype=jnp.bfloat16)
@@ -136,6 +136,7 @@ def test_flush_makes_no_update_from_a_window_of_no_weight():
     assert (update, state.inner.count) == (0, 0)
 
 
+@pytest.mark.full
 def test_workers_flush_together_if_only_one_has_examples():
     tx = optx.accumulate(optx.dgc(momentum=0, axis_name="x"), 3)
     step = lambda grad, weight: tx.update(grad, tx.init(0.0), batch_weight=weight, flush=True)[0]

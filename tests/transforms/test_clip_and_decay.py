@@ -41,8 +41,8 @@ def test_a_later_clip_does_not_use_the_guards_norm(before, expected):
     assert_close(first_update(tx, jnp.array([3.0, 4.0])), expected)
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", [jnp.float32, *HALF])
-@pytest.mark.sweep
 def test_the_norm_of_large_odd_and_repeated_shapes(dtype):
     rng = np.random.default_rng(0)
     shapes = [(5,), (131, 257), (), (5,), (2**15,), (2, 3), (5,)]

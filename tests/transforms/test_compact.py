@@ -139,7 +139,7 @@ def test_a_group_with_no_leaves_is_no_error():
     assert run(tx, tree(), [tree()])[0]["w"].max() == 0
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 def test_the_state_is_sharded_like_the_parameters_and_steps_as_on_one_device(kind):
     mesh = mesh_of(4, kind)

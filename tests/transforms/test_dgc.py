@@ -37,6 +37,7 @@ def test_four_workers_follow_the_simulation_through_the_whole_ramp():
     assert sorted(gathers) == [4 * 2 * 8 * k for k in (1, 4, 16, 66, 262)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("workers", "how", "settings"),
     [
@@ -49,11 +50,11 @@ def test_four_workers_follow_the_simulation_through_the_whole_ramp():
         (1, "shard_map", {"momentum": 0, "sparsity": (0.5,), "residual_decay": 0}),
     ],
 )
-@pytest.mark.sweep
 def test_workers_follow_the_simulation(workers, how, settings):
     assert_follows_the_simulation(workers, how, 7, **settings)
 
 
+@pytest.mark.full
 def test_32_workers_at_75_percent_take_the_dense_exchange_with_the_same_result():
     assert_follows_the_simulation(32, "vmap", 3, sparsity=(0.75,))
     tx, grads = optx.dgc(sparsity=(0.75,), min_size=100, axis_name=AXIS), zeros()
@@ -64,7 +65,7 @@ def test_32_workers_at_75_percent_take_the_dense_exchange_with_the_same_result()
     assert traffic.received == pytest.approx(traffic.dense_received, rel=0.01)
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("wire", "sparsity"),
     [("exact", 0.99), ("compact", 0.99), ("compact", 0.1), ("packed", 0.97), ("packed", 0.5)],
@@ -79,6 +80,7 @@ def test_what_is_sent_plus_what_is_kept_is_what_came_in(wire, sparsity):
     assert_close(sent + state.v["w"].mean(0), sum(g["w"] for g in history).mean(0), 0, 2e-6)
 
 
+@pytest.mark.full
 def test_the_compact_wire_keeps_its_rounding_error_and_does_not_overflow():
     grads = np.zeros(200_000, np.float32)
     places = [0, 65_535, 65_536, 199_999]
@@ -90,6 +92,7 @@ def test_the_compact_wire_keeps_its_rounding_error_and_does_not_overflow():
     assert not state.u.any()
 
 
+@pytest.mark.full
 def test_paddles_operator_test_through_the_stage():
     u, v, grad, param = np.random.default_rng(0).random((4, 102_400), np.float32)
     compress = optx.dgc(momentum=0.9, nesterov=True, sparsity=RAMP, rampup_step=10)
@@ -121,7 +124,7 @@ def test_exactly_k_entries_leave_whatever_the_gradient():
     assert not update(0 * ones, tx.init(ones))[0].any()
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("how", ["shard_map", "vmap"])
 def test_a_nan_on_one_worker_skips_all(how):
     compress = optx.dgc(axis_name=AXIS, **SMALL)
@@ -142,6 +145,7 @@ def test_a_nan_on_one_worker_skips_all(how):
         assert f"['w']: {cause}" in optx.explain(after, zeros())
 
 
+@pytest.mark.full
 def test_check_updates_agrees_on_a_fault_that_only_one_worker_sees():
     root = lambda g, state, params=None: (jax.tree.map(jnp.sqrt, g), state)
     hide = lambda g, state, params=None: (jax.tree.map(jnp.nan_to_num, g), state)
@@ -166,6 +170,7 @@ def test_a_clip_before_it_sees_the_workers_own_gradient():
     assert_close(update(np.float32([[30, 40], [1, 0]]), state)[0], np.array([2, 2]))
 
 
+@pytest.mark.full
 def test_accumulate_exchanges_each_workers_weighted_mean():
     tx = optx.chain(optx.accumulate(optx.dgc(axis_name=AXIS, **SMALL), 2))
     state, update = by_hand(tx, zeros(), 2)
@@ -210,6 +215,7 @@ def test_frozen_leaves_are_not_sent():
     assert sorted(found) == [("all-gather", 2 * 8 * 11), ("all-reduce", 4 * (3 + 1))]
 
 
+@pytest.mark.full
 def test_leaves_of_several_dtypes_travel_apart(x64):
     dtypes = {"b": np.complex64, "w": np.float64, "x": np.float16}
     params = {name: x.astype(dtypes[name]) for name, x in zeros().items()}

@@ -88,6 +88,7 @@ class TestSkipSpikes:
     def test_after_usual_norms(self, then, skipped):
         assert skips(SCALED, [*USUAL, *then]) == list(range(200, 200 + skipped))
 
+    @pytest.mark.full
     def test_a_veto_leaves_the_loss_scale_and_its_counters_alone(self):
         before, after = (feed(SCALED, np.float32(USUAL + more))[0] for more in ([], [50, 5]))
         assert_same_bits(after.loss_scale, before.loss_scale)
@@ -140,6 +141,7 @@ class TestSkipSpikes:
     def test_early_spikes_that_are_the_majority_hide_none_once_they_are_outnumbered(self):
         assert skips(SCALED, [*[1e6] * 7, *USUAL[:8], 50, *USUAL[:184]]) == [15]
 
+    @pytest.mark.full
     def test_it_vetoes_few_clean_steps_of_short_runs(self):
         vetoes = clean_vetoes(100, 100)
         del vetoes["Log-normal, sigma 1"]  # Its largest values are spikes by any usual measure.
@@ -172,6 +174,7 @@ class TestSkipSpikes:
         assert "loss was not finite" in optx.explain(state, 0.0)
         assert "stuck" in optx.explain(state, 0.0)
 
+    @pytest.mark.full
     def test_frozen_leaves_do_not_count(self):
         groups = optx.partition({"on": SGD, "off": optx.freeze()}, ["on", "off"])
         gradients = [[x, 0.0] for x in USUAL[:8]] + [[1.0, 50.0], [50.0, 0.0]]
@@ -182,6 +185,7 @@ class TestSkipSpikes:
         tx = chain(skip_spikes(window=8), stateless(jnp.sqrt), check_updates=True)
         assert skips(tx, [1, -1000, 1.1, 0.9, 1, 50]) == [1, 5]
 
+    @pytest.mark.full
     def test_a_derivative_through_the_step_is_finite(self):
         tx = chain(skip_spikes(window=2), SGD)
         final = lambda g: run(tx, 0.0, [g, g, g, 50 * g])[0]
@@ -236,6 +240,7 @@ class TestExplain:
         assert said((50, 1, 3), (50, 1, 99), clues=["skip_if"]) == [False]
         assert said((50, 9, 3), (np.nan, 1, 99)) == [False, False, False]
 
+    @pytest.mark.full
     def test_a_new_level_is_not_called_stuck_or_blamed_on_the_loss_scale(self):
         for spikes, clue in [(5, "accepts it after max_consecutive"), (16, "learns the new level")]:
             text = optx.explain(feed(SCALED, np.float32(USUAL + [50] * spikes))[0], 0.0)
@@ -272,13 +277,14 @@ class TestTogether:
         norms = np.float32([[*USUAL[:8], 5], [*USUAL[:8], 5], [*(5 * x for x in USUAL[:8]), 5]])
         assert jax.vmap(member)(np.float32([6, 600, 6]), norms).tolist() == [True, False, False]
 
+    @pytest.mark.full
     def test_gates_may_be_in_master_weights_and_in_a_chain_at_the_head(self):
         head = chain(amp.dynamic_loss_scale(1), skip_spikes(window=4))
         params, tx = amp.decorate(jnp.zeros((1, 1)), chain(head, chain(SGD)), level="O2")
         params, _ = run(tx, params, [jnp.full_like(params, x) for x in (1, 2, 90, 3)])
         assert params == -6
 
-    @pytest.mark.sweep
+    @pytest.mark.full
     @pytest.mark.lenient
     @pytest.mark.parametrize("library", ["orbax", "flax", "pickle"])
     def test_a_run_resumes_in_the_middle_of_a_streak(self, library, tmp_path):
@@ -315,7 +321,7 @@ class TestAcrossWorkers:
     GATES = skip_spikes(window=4), skip_spikes(on="loss", window=4)
     EXCHANGE = optx.dgc(min_size=4, sparsity=(0.5,), axis_name=workers.AXIS)
 
-    @pytest.mark.sweep
+    @pytest.mark.full
     @pytest.mark.parametrize("how", ["shard_map", "unchecked", "vmap"])
     def test_what_one_worker_sees_skips_the_step_on_all(self, how):
         tx = chain(chain(*self.GATES), skip_if(lambda norm, flag: flag), self.EXCHANGE, SGD)

@@ -196,7 +196,7 @@ def test_state_survives_a_change_of_rate_or_decay():
     assert state.count == 2
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("optimizer", [optx.adam(0.1), optx.nadam(0.1), optx.sgd(0.1)])
 @pytest.mark.parametrize("grad", [0.0, 0.5])
 def test_gradient_through_a_step(optimizer, grad, x64):

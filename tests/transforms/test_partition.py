@@ -122,6 +122,7 @@ def test_frozen_leaves_cost_no_state():
     assert max(x.size for x in jax.tree.leaves(state)) == 3
 
 
+@pytest.mark.full
 def test_the_backward_pass_stops_at_the_last_trained_layer():
     params, x = [jnp.eye(8) + i for i in range(4)], jnp.ones((5, 8))
 

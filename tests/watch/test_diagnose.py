@@ -115,6 +115,7 @@ def test_a_nan_in_an_array_that_is_closed_over_is_a_fault():
     assert (found.finite, found.argument, found.source) == (False, None, line(fn, "w * data"))
 
 
+@pytest.mark.full
 def test_a_derivative_is_backward_although_jax_computes_it_early():
     def distance(x):
         return jnp.sqrt(jnp.square(x).sum())
@@ -248,6 +249,15 @@ def test_a_whole_step_after_it_was_skipped(optimizer):
         diagnose(step, first, tx.init(jnp.ones(3)), bad)
 
 
+@pytest.mark.full
+def test_an_infinite_parameter_that_a_step_hands_back_is_no_fault():
+    params = {"w": jnp.ones(3), "mask": jnp.array([0, -jnp.inf, 0])}
+    loss = lambda p, x: (jax.nn.softmax(p["w"] * x + p["mask"]) * risky(x)).sum()
+    tx = optx.chain(optx.adamw(0.1))
+    assert diagnose(step_of(loss, tx), params, tx.init(params), X + 1).finite
+    assert diagnose(step_of(loss, tx), params, tx.init(params), X - 1).source == LOG
+
+
 def test_the_remedy_fits_the_pass_and_the_dtype():
     def said(dtype, x, *stages):
         tx, w = optx.chain(*stages, optx.sgd(0.1)), jnp.ones((3, 3))
@@ -262,7 +272,7 @@ def test_the_remedy_fits_the_pass_and_the_dtype():
     assert "loss scale" not in text
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize("kind", KINDS)
 def test_the_step_of_data_parallel_on_a_mesh(kind):
     def loss(params, batch):
@@ -278,6 +288,7 @@ def test_the_step_of_data_parallel_on_a_mesh(kind):
     assert blamed(diagnose(step, params, state, batch)) == (LOG, "log", False, (1,))
 
 
+@pytest.mark.full
 def test_one_skipped_step_of_one_worker_in_a_round_of_local_steps():
     loss, w = lambda w, x: (w * risky(x)).mean(), jnp.ones(())
     init, step = optx.local_steps(loss, optx.chain(optx.sgd(0.1)), optx.sgd(1.0), PAIR, every=4)

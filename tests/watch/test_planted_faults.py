@@ -144,7 +144,7 @@ class Autoencoder(linen.Module):
         return error + angle + jax.lax.linalg.cholesky(matrix).sum()
 
 
-@pytest.mark.sweep
+@pytest.mark.full
 @pytest.mark.parametrize(
     ("fault", "text", "backward"),
     [
@@ -162,6 +162,7 @@ def test_an_autoencoder_in_linen(fault, text, backward):
     assert (found.source, found.backward) == (line(Autoencoder, text), backward)
 
 
+@pytest.mark.full
 def test_an_nnx_step_that_changes_its_arguments_leaves_them_alone():
     rngs = nnx.Rngs(0)
     layers = nnx.Linear(8, 8, rngs=rngs), nnx.BatchNorm(8, rngs=rngs), nnx.Dropout(0.5, rngs=rngs)
@@ -180,6 +181,7 @@ def test_an_nnx_step_that_changes_its_arguments_leaves_them_alone():
     assert diagnose(step, model, optimizer, X).argument.startswith("model.layers[0].bias")
 
 
+@pytest.mark.full
 def test_an_equinox_step():
     model, tx = eqx.nn.MLP(8, 2, 8, 2, key=jax.random.key(0)), optx.chain(optx.adam())
 

@@ -69,6 +69,7 @@ def test_long_loops_share_their_rows_and_a_branch_not_taken_has_none():
     assert rows == [("mul", (None,), 128), ("add", (None,), 1128), ("neg", (), 1128)]
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("dtype", ["float16", "float8"])
 def test_the_room_for_the_loss_scale_and_what_underflows_without_one(dtype):
     options = {"min_float8_dim": 2} if dtype == "float8" else {}

@@ -77,10 +77,11 @@ def culprit(subject: Subject) -> Origin | None:
         if _is_verdict(op):
             watched.add(op.inputs[0])
     watched, finite, doubted = set(filter(is_readable, watched)), set(), set()
+    is_step = any(map(_is_verdict, subject.ops))
     while True:
         trail = _Trail(Watcher(subject, watched), finite)
         blames = trail.results()
-        faults = [blame for blame in blames if not blame.origin.is_constant]
+        faults = [blame for blame in blames if not _is_meant(blame, is_step)]
         first = min(faults, key=lambda blame: (blame.idle, blame.origin.time), default=None)
         doubts = {value for blame in ([first] if first else blames) for value in blame.doubts}
         doubts = set(filter(is_readable, doubts - subject.copies))
@@ -90,6 +91,12 @@ def culprit(subject: Subject) -> Origin | None:
         doubted |= doubts
         finite |= watched - trail.bad
         watched = doubted | (watched & trail.bad)
+
+
+def _is_meant(blame: Blame, is_step: bool) -> bool:
+    """A constant is. So is an inf that a step hands back, as a mask or a best loss so far may be."""
+    handed_back = blame.idle and blame.kind != Kind.NAN and blame.origin.op is None
+    return blame.origin.is_constant or (is_step and handed_back)
 
 
 def _is_verdict(op: Op) -> bool:
@@ -107,7 +114,8 @@ class _Trail:
     def results(self) -> list[Blame]:
         program = self.subject.program
         outputs = self._run(program, self.watcher.log(), [Seen()] * len(program.inputs), ())
-        return [seen.blame for seen in (*outputs, *self.verdicts) if seen.blame]
+        skips = [seen.blame._replace(idle=False) for seen in self.verdicts if seen.blame]
+        return [seen.blame for seen in outputs if seen.blame] + skips
 
     def _run(self, program: Program, log: Any, inputs: Sequence[Seen], turns: Turns) -> list[Seen]:
         held = dict(zip(program.inputs, inputs, strict=True))

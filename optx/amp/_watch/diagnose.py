@@ -50,8 +50,8 @@ class Diagnosis:
     """What `diagnose` returns. It prints as a few sentences, which end with a remedy.
 
     Attributes:
-        finite: No result holds an inf or a NaN, other than a constant such as a mask, and no chain
-            skipped a step for one.
+        finite: No result holds an inf or a NaN, and no chain skipped a step for one. A constant
+            such as a mask does not count, nor does an inf that a step gets and hands back.
         argument: The path of the argument that brought it in, such as "batch['x']", or None.
         source: Otherwise, the line of your code that made it, as "path/file.py:41".
         primitive: The name of the JAX primitive that made it.
