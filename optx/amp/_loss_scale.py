@@ -76,10 +76,14 @@ class LossScaleState(NamedTuple):
         if not self.dynamic:
             lower = "try a lower static scale, or dynamic_loss_scale()."
             return so_far._replace(remedy=f"{lower} Then {remedy}")
-        if record.consecutive_skipped and self.good_steps:  # An overflow resets that count.
+        at_floor = self.scale <= self.min_scale
+        # An overflow resets the good steps. Nor can the scale have fallen from above its maximum.
+        falls = int(record.consecutive_skipped) // int(self.backoff_interval)
+        has_stood = self.scale > self.max_scale * float(self.backoff_factor) ** falls
+        if record.consecutive_skipped and (self.good_steps or (has_stood and not at_floor)):
             cause = "the loss was not finite either, so the loss scale was left alone"
             return so_far._replace(causes=(*so_far.causes, cause))
-        if self.scale > self.min_scale:
+        if not at_floor:
             return so_far._replace(
                 outlook=f"{streak}, and the loss scale is backing off, unless update was given a "
                 "loss that is not finite. In that case, or if the skips go on down to "

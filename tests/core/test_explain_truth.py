@@ -68,6 +68,14 @@ def test_a_scale_that_bad_batches_wore_down():
     assert "underflow" not in optx.explain(after(tx, [np.nan, 1]), W)
 
 
+def test_a_scale_that_has_never_moved_is_not_backing_off():
+    tx = optx.chain(amp.dynamic_loss_scale())
+    step = lambda state, _: (tx.update(np.nan, state, loss=np.nan)[1], None)
+    text = optx.explain(jax.lax.scan(step, tx.init(0.0), None, 20)[0], 0.0)
+    assert "stuck" in text
+    assert "backing off" not in text
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 def test_advice_on_float16_needs_float16(dtype):
     params = {"w": jnp.ones(2, dtype)}

@@ -59,6 +59,15 @@ def test_each_layer_has_its_rows_in_both_passes():
     assert [cell.text for cell in html.iter("th")][-2:] == ["largest", "underflow"]
 
 
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.checkpoint])
+def test_every_backward_value_grows_with_the_loss_scale(wrap):
+    gradient = jax.grad(lambda x, scale: scale * wrap(jnp.tanh)(x).sum())
+    tables = (amp.ranges(gradient, WIDE, np.float32(scale)) for scale in (1, 8))
+    plain, scaled = (np.array([r.largest for r in t.rows if r.backward]) for t in tables)
+    assert plain.size
+    np.testing.assert_array_equal(scaled, 8 * plain)
+
+
 def test_long_loops_share_their_rows_and_a_branch_not_taken_has_none():
     def fn(x):
         x = lax.while_loop(lambda x: x < 100, lambda x: x * 2, x)

@@ -15,6 +15,7 @@ from optx.amp._cast.program import JAX_FOLDER, Op, Program, Value, all_ops
 _INSTALLED = "-packages" + os.sep
 _FRAMEWORKS = tuple(f"{_INSTALLED}{name}{os.sep}" for name in ("flax", "equinox", "haiku"))
 _OWN_FOLDER = f"{Path(__file__).parents[2]}{os.sep}"
+_RECOMPUTED = "rematted_computation"  # JAX's name scope for what a checkpoint runs again.
 _STANDARD_LIBRARY = sysconfig.get_path("stdlib")
 
 
@@ -57,6 +58,11 @@ def widest_float(values: Iterable[Value]) -> np.dtype | None:
     return max(dtypes, key=lambda dtype: (dtype.itemsize, dtype.name), default=None)
 
 
+def is_transposed(op: Op) -> bool:
+    """Whether `op` is a step of backpropagation, whose values the loss scale multiplies."""
+    return "transpose(" in str(op.name_stack).rpartition(_RECOMPUTED)[2]
+
+
 def forward_ops(program: Program) -> set[Op]:
     """The ops that compute the function itself, and not its derivative.
 
@@ -66,7 +72,7 @@ def forward_ops(program: Program) -> set[Op]:
     forward: set[Op] = set()
     _mark(program, [True] * len(program.outputs), forward)
     # A checkpoint runs some of these again during the backward pass.
-    again = [op for op, _ in all_ops(program) if "rematted_computation" in str(op.name_stack)]
+    again = [op for op, _ in all_ops(program) if _RECOMPUTED in str(op.name_stack)]
     known = {(op.name, innermost_line(op)) for op in forward} if again else ()
     return forward | {op for op in again if (op.name, innermost_line(op)) in known}
 

@@ -17,7 +17,6 @@ from optx._core.record import VERDICT
 from optx.amp._cast.bodies import LOOPS
 from optx.amp._cast.policy import EXACT, WHITE
 from optx.amp._cast.program import Op, Program, Value
-from optx.amp._cast.sites import is_inexact
 from optx.amp._watch.readings import Kind, kind, kinds, peak_of_scalar
 from optx.amp._watch.subject import Subject, carries, is_readable, operands, steps
 from optx.amp._watch.watcher import Watcher
@@ -94,7 +93,7 @@ def culprit(subject: Subject) -> Origin | None:
 
 
 def _is_meant(blame: Blame, is_step: bool) -> bool:
-    """A constant is. So is an inf that a step hands back, as a mask or a best loss so far may be."""
+    """Whether it is a constant, or an inf that a step only hands back, such as a mask."""
     handed_back = blame.idle and blame.kind != Kind.NAN and blame.origin.op is None
     return blame.origin.is_constant or (is_step and handed_back)
 
@@ -186,7 +185,7 @@ class _Trail:
 
     def _unchecked(self, op: Op, value: Value, given: list[Seen]) -> Seen:
         """A value that this run did not read."""
-        if value in self.finite or not is_inexact(value):
+        if value in self.finite or not self.subject.holds_floats(value):
             return Seen()
         peak, blame = _merged(given)
         if value in self.subject.copies:

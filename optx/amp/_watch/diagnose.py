@@ -14,7 +14,7 @@ from optx.amp._cast.sites import forward_ops, innermost_line, is_inexact, user_l
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._watch.blame import Origin, culprit
 from optx.amp._watch.readings import Kind, first_element, kind, largest
-from optx.amp._watch.subject import Subject
+from optx.amp._watch.subject import Subject, carries
 
 # The ops that can fail on inputs of any size, with the cause and the remedy.
 _OUT_OF_DOMAIN = {
@@ -148,7 +148,9 @@ def _details(subject: Subject, origin: Origin, op: Op) -> Iterator[str]:
     if inputs:
         yield f"Its inputs: {'; '.join(inputs[:4])}."
     # Layers that a Python loop makes share their lines, so only their weights tell them apart.
-    near = (v for v in subject.upstream([origin.value], lambda _: False) if v in subject.names)
+    loops = (outer for outer, _ in origin.turns if outer.name in LOOPS)
+    carried = {loop.bodies[-1].inputs[i] for loop in loops for i in carries(loop)}
+    near = (v for v in subject.upstream([origin.value], carried.__contains__) if v in subject.names)
     if name := next((subject.names[value] for value in near if value.aval.ndim), None):
         yield f"The nearest argument that it depends on: {name}."
 

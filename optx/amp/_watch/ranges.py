@@ -10,8 +10,8 @@ import numpy as np
 
 from optx.amp._cast.bodies import LOOPS
 from optx.amp._cast.policy import EXACT
-from optx.amp._cast.program import Op, Program
-from optx.amp._cast.sites import forward_ops, user_line
+from optx.amp._cast.program import Program
+from optx.amp._cast.sites import is_transposed, user_line
 from optx.amp._cast.table import Table
 from optx.amp._watch.readings import largest
 from optx.amp._watch.subject import Subject, is_readable, steps
@@ -39,7 +39,8 @@ class Ranges(Table):
     Attributes:
         rows: A `Row(source, backward, iterations, dtype, largest, underflow, primitive)` for each
             op, in the order that they ran. `largest` is the greatest magnitude among its results,
-            and `underflow` is the share of its non-zero results that became zero.
+            and `underflow` is the share of its non-zero results that became zero. `backward` marks
+            the values that a loss scale multiplies, and so not the slopes of the activations.
     """
 
     _header = "source", "pass", "dtype", "largest", "underflow"
@@ -113,8 +114,8 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
     subject = Subject("ranges", fn, args)
     ops = [op for op in subject.ops if not (op.bodies or op.name in EXACT or op.name == "select_n")]
     watched = {value for op in ops for value in op.outputs if is_readable(value)} - subject.copies
-    watcher, forward = Watcher(subject, watched, underflow=True), forward_ops(subject.program)
-    sources: dict[Op, str] = {op: user_line(op) for op in ops}
+    watcher = Watcher(subject, watched, underflow=True)
+    sites = {op: (user_line(op), is_transposed(op)) for op in ops}
 
     def rows(program: Program, log: np.ndarray, turns: tuple[int | None, ...]) -> Iterator[Row]:
         for op, records, readings in watcher.parts(program, log):
@@ -127,7 +128,7 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
             if values := watcher.peaks(op):
                 lost = readings.pop() if len(readings) > len(values) else 0
                 figures = largest(max(readings)), largest(lost)
-                site = sources[op], op not in forward, turns, values[0].aval.dtype.name
+                site = *sites[op], turns, values[0].aval.dtype.name
                 yield Row(*site, *figures, op.name)
 
     return Ranges(list(rows(subject.program, watcher.log(), ())))

@@ -20,6 +20,7 @@ _REARRANGING = words("""
     reshape transpose squeeze rev broadcast_in_dim concatenate stack tile copy stage stop_gradient
     name device_put sharding_constraint reshard pvary optimization_barrier
 """)
+_BITWISE = words("bitcast_convert_type and or select_n")
 
 
 class Subject:
@@ -49,6 +50,7 @@ class Subject:
         self.arrays |= {v: x for v, x in program.constants.items() if isinstance(x, jax.Array)}
         self.sources: dict[Value, list[Value]] = {}
         self.copies: set[Value] = set()
+        self.bits: set[Value] = set()  # The integers that hold the bits of floats.
         self.ops: list[Op] = []
         for op, _ in all_ops(program):
             op.bodies = op.bodies if op.name in ENTERED else []  # A kernel or a solver is one op.
@@ -58,6 +60,8 @@ class Subject:
     def _link(self, op: Op) -> None:
         for i, value in enumerate(op.outputs):
             self.sources[value] = [body.outputs[i] for body in steps(op)] or operands(op, i)
+        if op.name in _BITWISE and any(map(self.holds_floats, op.inputs)):
+            self.bits.update(op.outputs)
         if _rearranges(op) or (op.bodies and op.name not in (*LOOPS, "cond")):
             self.copies.update(op.outputs)
         for body in steps(op):
@@ -65,12 +69,15 @@ class Subject:
             self.sources |= {inner: [x] for inner, x in zip(body.inputs, given, strict=True)}
             self.copies.update(body.inputs[: carries(op).start if op.name in LOOPS else None])
 
+    def holds_floats(self, value: Value) -> bool:
+        return is_inexact(value) or value in self.bits
+
     def upstream(self, values: Sequence[Value], stop: Callable[[Value], bool]) -> Iterator[Value]:
         """The floats that `values` come from, nearest first, up to those at which to `stop`."""
         queue, seen = list(values), set(values)
         for value in queue:
             for source in self.sources.get(value, ()):
-                if source not in seen and is_inexact(source):
+                if source not in seen and self.holds_floats(source):
                     seen.add(source)
                     queue += [] if stop(source) else [source]
                     yield source
