@@ -108,6 +108,15 @@ def test_a_mask_that_does_harm_is_named():
     assert not diagnose(lambda x: -jnp.where(MASK, x, -jnp.inf)[0, 1], X).finite
 
 
+def test_a_constant_in_a_result_is_no_fault_but_has_its_line():
+    def spread(x):
+        return jnp.var(x[0, :1], ddof=1)
+
+    found = diagnose(spread, X)
+    assert found.finite
+    assert f"other than a constant NaN from {line(spread, 'ddof')}" in str(found)
+
+
 def test_a_nan_in_an_array_that_is_closed_over_is_a_fault():
     data = jnp.where(X == 0, jnp.nan, X)
     fn = lambda w: w * data

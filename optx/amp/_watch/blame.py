@@ -65,7 +65,10 @@ class Seen(NamedTuple):
 
 
 def culprit(subject: Subject) -> Origin | None:
-    """The origin of the earliest inf or NaN that reaches a result, or makes a guard skip."""
+    """The origin of the earliest inf or NaN that reaches a result, or makes a guard skip.
+
+    If only constants do so, it is that of the worst of them.
+    """
     watched = set(subject.program.outputs)
     for op in subject.ops:
         if op.name in WHITE or op.name in ("reduce_sum", "while", "cond"):
@@ -85,7 +88,8 @@ def culprit(subject: Subject) -> Origin | None:
         doubts = {value for blame in ([first] if first else blames) for value in blame.doubts}
         doubts = set(filter(is_readable, doubts - subject.copies))
         if doubts <= watched | doubted:
-            return first and first.origin
+            worst = first or _merged([Seen(None, b) for b in blames if b.origin.is_constant]).blame
+            return worst and worst.origin
         # What was finite needs no reading again, and XLA then drops the code that only it needs.
         doubted |= doubts
         finite |= watched - trail.bad

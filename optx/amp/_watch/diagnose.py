@@ -98,10 +98,12 @@ def diagnose(fn: Callable[..., Any], *args: Any) -> Diagnosis:
     subject = Subject("diagnose", fn, args)
     has_scale = bool(find(args, LossScaleState))
     said = lambda *lines: "\n".join(map(printable, lines))
-    if (origin := culprit(subject)) is None:
+    if (origin := culprit(subject)) is None or origin.is_constant:
+        but = f", other than a constant {kind(origin.peak)!s}" if origin else ""
+        but += f" from {user_line(origin.op)}" if origin and origin.op else ""
         lower = "An overflow lowers a dynamic loss scale, and that may have cured it. " * has_scale
         text = said(
-            "No inf or NaN reaches a result.",
+            f"No inf or NaN reaches a result{but}.",
             f"If the run had one, pass the same batch and random keys. {lower}Compiling also "
             "changes rounding a little, so a fault at the edge of a dtype may not come back.",
         )
