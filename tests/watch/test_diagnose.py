@@ -179,11 +179,12 @@ def test_it_sees_through(name):
     assert not x.is_deleted()
 
 
-def test_a_custom_derivative_is_blamed_on_the_line_that_calls_its_function():
+def test_a_custom_derivative_is_blamed_on_its_rule_or_under_older_jax_on_its_call():
     def loss(x):
         return with_rule(x).sum()
 
-    assert blamed(diagnose(jax.grad(loss), X)) == (line(loss, "with_rule"), "log", True, ())
+    source = LOG if jax.__version_info__ >= (0, 12, 2) else line(loss, "with_rule")
+    assert blamed(diagnose(jax.grad(loss), X)) == (source, "log", True, ())
 
 
 @pytest.mark.parametrize("reverse", [False, True])

@@ -85,9 +85,7 @@ class Watcher:
                     self._call(op, inputs) if op.bodies else (bind(op.eqn, inputs), [])
                 )
                 for value, y in zip(op.outputs, outputs, strict=True):
-                    # A GPU could skip a rounding for one reader and not for another.
-                    is_half = value in self.watched and value.aval.dtype in HALVES
-                    held[value] = xla.pinned(y) if is_half else y
+                    held[value] = _rounded(y) if value in self.watched else y
                 seen = [held[value] for value in self.peaks(op)]
                 if seen and op.name == "select_n":
                     seen = _each_alone(inputs[0], seen)
@@ -177,6 +175,12 @@ class Watcher:
             *inputs
         )
         return outputs, [record]
+
+
+def _rounded(x: Any) -> Any:
+    """`x`, such that XLA cannot skip its rounding for one reader and keep it for another."""
+    dtype = jax.typeof(x).dtype
+    return xla.pinned(x) if dtype in HALVES else xla.unmerged(x) if dtype.itemsize == 1 else x
 
 
 def _each_alone(which: Any, cases: list[Any]) -> list[jax.Array]:
