@@ -1,6 +1,6 @@
 """Follow each inf or NaN through a program, from where it began to a result.
 
-To read every value would take five times as long to compile as the program itself. So a first run
+To read every value would take several times as long to compile as the program. So a first run
 reads only a few, such as the results of matmuls. That leaves some values near the fault in doubt,
 and the next run reads those, until nothing is in doubt. Two runs nearly always do.
 """
