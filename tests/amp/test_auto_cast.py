@@ -347,3 +347,29 @@ def test_bad_settings(options, message):
 def test_it_is_not_a_context_manager():
     with pytest.raises(TypeError, match="not a context manager"):
         auto_cast(True)
+
+
+PICKS = {
+    "last axis": lambda x, i: jnp.take_along_axis(x, i[..., None], -1),
+    "middle axis": lambda x, i: jnp.take_along_axis(x.mT, i[:, None], 1),
+    "clipped": lambda x, i: jnp.take_along_axis(x, i[..., None], -1, mode="clip"),
+    "vmap": jax.vmap(jax.vmap(lambda row, i: row[i])),
+}
+
+
+@pytest.mark.parametrize("name", PICKS)
+def test_picking_one_entry_of_each_row_needs_no_scatter_and_keeps_its_derivative(name):
+    x, weights = normal(2, 3, 5), normal(2, 3, seed=1)
+    labels = jnp.array([[0, 4, -1], [7, -9, 2]])  # Two of them are out of range.
+    loss = lambda x: (jnp.nan_to_num(PICKS[name](x, labels)).reshape(2, 3) * weights).sum()
+    assert find("scatter-add", jax.grad(loss), x)
+    assert not find("scatter-add", jax.grad(auto_cast(loss)), x)
+    np.testing.assert_array_equal(jax.grad(auto_cast(loss))(x), jax.grad(loss)(x))
+    assert_close(jax.jvp(auto_cast(loss), [x], [x]), jax.jvp(loss, [x], [x]), 1e-6)
+
+
+def test_a_gated_activation_saves_no_float32_array():
+    gated = lambda a, b, x: ((jax.nn.silu(x @ a.T) * (x @ b.T)) @ a).sum()
+    pull_back = jax.vjp(auto_cast(gated), normal(16, 4), normal(16, 4, seed=1), normal(8, 4))[1]
+    hidden = [x.dtype.itemsize for x in jax.tree.leaves(pull_back) if x.shape == (8, 16)]
+    assert hidden == [2, 2, 2]  # The two matmuls' results, and the third one's operand.

@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import jax.numpy as jnp
@@ -69,6 +71,29 @@ def test_cudnn_attention_with_a_large_bias_and_a_boolean_mask_stays_finite(cudnn
     actual = auto_cast(model(implementation="cudnn"))(W / 2, X)
     assert np.isfinite(actual).all()
     assert_close(actual[1:], model()(W / 2, X)[1:])
+
+
+def test_threads_that_trace_cudnn_attention_neither_wait_for_nor_disturb_each_other(cudnn):
+    """Both are inside their traces at once. The first ends, and only then the second attends."""
+    both_in, first_done, seen = threading.Barrier(2, timeout=20), threading.Event(), []
+    attend = functools.partial(attention, bias=jnp.zeros((1, 1, 8, 8)), implementation="cudnn")
+
+    def run(dtype):
+        def model(w, x):
+            if dtype not in seen:  # The first trace meets the refusal.
+                seen.append(dtype)
+                raise NotImplementedError("Q must be fp16")
+            both_in.wait()
+            assert dtype == F16 or first_done.wait(20)
+            return attend(w, x)
+
+        result = auto_cast(model, dtype=dtype)(W / 2, X)
+        first_done.set()
+        return result
+
+    with ThreadPoolExecutor(2) as pool:
+        assert_close(*pool.map(run, [F16, BF16]), 0.05)
+    assert cudnn == [F16] * 4 + [BF16] * 4
 
 
 @jax.custom_vjp
@@ -218,7 +243,21 @@ def test_a_checkpoint_policy_survives_under_the_announced_default():
         assert saved("hidden") - saved("nothing") == 2 * X.size
 
 
-def test_the_announced_form_of_scan_is_reported():
-    loop = lambda w: lax.scan(lambda h, _: (jnp.tanh(h @ w), None), X, length=2)[0]
-    with flag("jax_scan3"), pytest.warns(UserWarning, match="cannot enter Scan3"):
-        assert describe(auto_cast(loop), W).low_share == 0
+@pytest.mark.parametrize("reverse", [False, True])
+def test_it_casts_inside_the_announced_form_of_scan(reverse):
+    def loop(w, xs):
+        step = lambda h, x: (jnp.tanh((h + x) @ w), h.sum(0))
+        return lax.scan(step, X, xs, reverse=reverse)
+
+    args = W / 2, jnp.stack([X, -X, X / 2])
+    with flag("jax_scan3"):
+        table = describe(auto_cast(loop), *args)
+        assert (table.low_share, sum(row.flops for row in table.rows)) == (1, 3 * 2 * 8 * 4 * 4)
+        assert_close(jax.jit(auto_cast(loop))(*args), jax.jit(loop)(*args))
+
+
+def test_matmuls_in_an_exported_function_are_reported():
+    call = lambda fn: jax.export.export(jax.jit(fn))(X, W).call
+    with pytest.warns(UserWarning, match="cannot enter call_exported"):
+        assert_close(auto_cast(call(jnp.matmul))(X, W), X @ W, 1e-6)
+    assert_close(auto_cast(call(lambda x, w: x * w[:1]))(X, W), X * W[:1], 1e-6)

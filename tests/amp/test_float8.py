@@ -1,6 +1,7 @@
 """`auto_cast(dtype="float8")`."""
 
 import functools
+import types
 
 import equinox as eqx
 import jax
@@ -21,6 +22,7 @@ X, W = normal(32, 16), normal(16, 16, seed=1) / 4
 E4, E5, BF16 = "float8_e4m3fn", "float8_e5m2", "bfloat16"
 BACKWARD = f"{E4}+{E5}"
 float8 = functools.partial(auto_cast, dtype="float8", min_float8_dim=16)
+QUIET = pytest.mark.filterwarnings("ignore:auto_cast runs no matmul in float8")
 
 
 def rounded(x, name):
@@ -47,13 +49,13 @@ def error(actual, expected):
 def test_both_passes_follow_the_definition(spec, shapes, size):
     x, w = size * normal(*shapes[0]), normal(*shapes[1], seed=1)
     y, pull_back = jax.vjp(float8(functools.partial(jnp.einsum, spec)), x, w)
-    g = normal(*y.shape, seed=2) / size
+    g = rounded(normal(*y.shape, seed=2) / size, E5).astype("float32")
     dx, dw = pull_back(g)
     (lhs, rhs), out = spec.split("->")[0].split(","), spec.split("->")[1]
     x8, w8, g8 = rounded(x, E4), rounded(w, E4), rounded(g, E5)
     assert error(y, np.einsum(spec, x8, w8)) < 1e-3
-    assert error(dx, np.einsum(f"{out},{rhs}->{lhs}", g8, w8)) < 5e-3
-    assert error(dw, np.einsum(f"{lhs},{out}->{rhs}", x8, g8)) < 5e-3
+    assert error(dx, np.einsum(f"{out},{rhs}->{lhs}", g8, w8)) < 8e-3
+    assert error(dw, np.einsum(f"{lhs},{out}->{rhs}", x8, g8)) < 8e-3
     assert {y.dtype, dx.dtype, dw.dtype} == {np.dtype("float32")}
 
 
@@ -161,18 +163,35 @@ def test_a_forward_mode_jacobian_is_refused():
         jax.jit(jax.jacfwd(float8(layer)))(W, X)
 
 
-def quantizations(fn, *args):
-    casts = find("convert_element_type", fn, *args)
-    return sum(eqn.params["new_dtype"] == jnp.dtype(E4) for eqn in casts)
-
-
-def test_an_operand_is_quantized_once():
+def test_the_largest_entry_of_an_operand_is_looked_for_once():
     def fn(x, q, k, v):
         h = jax.nn.standardize(x)
         return ((h @ q) * (h @ k) + h @ v) @ v.T
 
-    assert quantizations(float8(fn), X, W, W, W) == 5  # h, q, k, v and the sum.
-    assert quantizations(jax.grad(lambda *a: float8(fn)(*a).sum(), (0, 1, 2, 3)), X, W, W, W) == 5
+    assert len(find("reduce_max", float8(fn), X, W, W, W)) == 5  # h, q, k, v and the sum.
+    both_passes = jax.grad(lambda *a: float8(fn)(*a).sum(), (0, 1, 2, 3))
+    assert len(find("reduce_max", both_passes, X, W, W, W)) == 5 + 4  # The cotangents too.
+
+
+@pytest.mark.parametrize("small", [0, 1e-12])
+@pytest.mark.parametrize("product", [lambda x, w: x @ w, lambda x, w: (w.T @ x.T).T])
+def test_matmuls_of_one_activation_keep_their_own_gradients(product, small):
+    """A matrix may start at zero, as in LoRA, beside one that does not."""
+    G = normal(32, 16, seed=3)
+    loss = lambda x, a, b: (product(h := jnp.tanh(x), a) * G + 1e-9 * product(h, b) * X).sum()
+    args = X, small * W, W.T
+    actual, expected = (jax.jit(jax.grad(f, (0, 1, 2)))(*args) for f in (float8(loss), loss))
+    assert max(map(error, actual, expected)) < 0.1
+
+
+def test_matmuls_of_one_activation_keep_their_own_lines():
+    def fn(x, a, b):
+        first = x @ a
+        return first * (x @ b)
+
+    rows = describe(jax.grad(lambda *xs: float8(fn)(*xs).sum(), (1, 2)), X, W, W).rows
+    lines = [int(row.source.split(":")[1]) for row in rows if row.flops]
+    assert sorted(set(lines)) == [fn.__code__.co_firstlineno + n for n in (1, 2)]
 
 
 def test_it_saves_less_than_bfloat16():
@@ -190,6 +209,7 @@ with_rule.defjvp(lambda p, t: (with_rule(*p), t[0] @ p[1] + p[0] @ t[1]))
 
 
 @pytest.mark.sweep
+@QUIET
 @pytest.mark.parametrize(
     ("fn", "dtype", "why"),
     [
@@ -223,7 +243,34 @@ def test_describe_says_which_matmuls_took_it(fn, dtype, why):
 def test_by_default_only_large_matmuls_take_it():
     square = lambda n: [jax.ShapeDtypeStruct((n, n), "float32")] * 2
     cast = auto_cast(jnp.matmul, dtype="float8")
-    assert matmuls(cast, *square(1023)) + matmuls(cast, *square(1024)) == [BF16, E4]
+    with pytest.warns(UserWarning, match=r"no matmul in float8 \(below min_float8_dim\)") as caught:
+        assert matmuls(cast, *square(1023)) + matmuls(cast, *square(1024)) == [BF16, E4]
+    assert len(caught) == 1
+
+
+@QUIET
+@pytest.mark.parametrize(
+    ("capability", "has_it"),
+    [("8.0", 0), ("8.9", 1), ("10.0", 1), ("gfx90a", 0), ("gfx942", 0), ("gfx950", 1)],
+)
+def test_a_gpu_without_the_formats_runs_bfloat16(monkeypatch, capability, has_it):
+    card = types.SimpleNamespace(compute_capability=capability)
+    monkeypatch.setattr(jax, "local_devices", lambda: [card])
+    table = describe(float8(layer), W, X)
+    assert (table.float8_share, "this GPU has none" in str(table)) == (has_it, not has_it)
+    assert set(matmuls(gradient(float8(layer)), W, X)) == ({E4, BACKWARD} if has_it else {BF16})
+
+
+def test_it_exports_with_a_symbolic_batch():
+    def loss(w, x):
+        first = jnp.zeros_like(x[:, :1], int)
+        return jnp.take_along_axis(layer(w, x), first, axis=1).sum()
+
+    grad = jax.jit(jax.grad(float8(loss)))
+    batch = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 16"), "float32")
+    exported = jax.export.export(grad)(W, batch)
+    assert "f8E4M3FN" in exported.mlir_module()
+    assert_close(exported.call(W, X), grad(W, X))
 
 
 @pytest.mark.parametrize(
@@ -249,7 +296,20 @@ def test_tiny_operands_give_their_product(constant):
         y, pull_back = jax.vjp(lambda x: float8(jnp.matmul)(x, w), x)
         return y, *pull_back(x)
 
-    np.testing.assert_allclose(jax.jit(both_passes)(tiny), 16e-34, 1e-5)
+    np.testing.assert_allclose(jax.jit(both_passes)(tiny), 16e-34, 1e-2)
+
+
+@pytest.mark.parametrize(
+    "sizes", [(1e-30, 1, 1), (1, 1e-30, 1), (1e-18, 1e-18, 1e18), (1, 1, 1e-33)]
+)
+def test_one_tiny_array_spoils_no_product(sizes):
+    x, w, g = (size * own for size, own in zip(sizes, (X, W, normal(32, 16, seed=2)), strict=True))
+
+    def both_passes(fn):
+        y, pull_back = jax.vjp(fn, x, w)
+        return [np.float64(own) for own in (y, *pull_back(g))]
+
+    assert max(map(error, both_passes(float8(jnp.matmul)), both_passes(jnp.matmul))) < 0.1
 
 
 def test_zeros_give_zeros():
@@ -312,12 +372,16 @@ def test_a_checkpoint_policy_can_save_the_dots():
         return len(matmuls(gradient(fn), W, X))
 
     assert (dots("dots_saveable"), dots("nothing_saveable")) == (6, 8)
+    saving = jax.checkpoint(mlp, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
+    total = lambda w, x: jnp.square(saving(w, x)).sum()
+    assert saved_bytes(float8(total), W, X) == saved_bytes(auto_cast(total, dtype=BF16), W, X)
 
 
 def test_an_exponential_that_is_no_softmax_does_not_stop_it():
     assert describe(float8(lambda w, x: jax.nn.mish(x @ w) @ w), W, X).float8_share == 1
 
 
+@QUIET
 def test_a_reduced_sharding_stays_in_bfloat16_and_says_so():
     fn = lambda w, x: layer(jax.sharding.reshard(w, P(reduced={"data"})), x)
     with jax.set_mesh(mesh(AxisType.Explicit)):

@@ -16,7 +16,7 @@ from optx.amp._cast.interpreter import Interpreter
 from optx.amp._cast.needs import OUTPUT
 from optx.amp._cast.op_names import OpList, resolve
 from optx.amp._cast.plan import argument, plan
-from optx.amp._cast.policy import FLOAT32, WHITE, Policy, check_level, half_dtype
+from optx.amp._cast.policy import FLOAT32, REASONS, WHITE, Policy, check_level, half_dtype
 from optx.amp._cast.program import Need, Op, Program, all_ops, castable
 from optx.amp._cast.scopes import mark
 from optx.amp._cast.source import Source, default_dtype, source
@@ -135,7 +135,7 @@ def _planned(found: Source) -> tuple[Program, list[np.dtype | None]]:
 
 
 def _warnings(ops: list[Op]) -> Iterator[str]:
-    """What to say of matmuls that stay in float32, where a user would not expect that."""
+    """What to say of matmuls that are not narrowed, where a user would not expect that."""
     if names := sorted({op.name for op in ops if op.reason == "unreached"}):
         yield (
             f"auto_cast cannot enter {' or '.join(names)}, so the matmuls inside stay in float32. "
@@ -143,6 +143,13 @@ def _warnings(ops: list[Op]) -> Iterator[str]:
             "that is what you want."
         )
     matmuls = [op for op in ops if op.name in WHITE]
+    reasons = {op.reason for op in matmuls if str(op.reason).startswith("float8")}
+    if reasons and "float8" not in reasons:
+        why = "; ".join(sorted(REASONS[str(reason)].partition(": ")[2] for reason in reasons))
+        yield (
+            f"auto_cast runs no matmul in float8 ({why}), so all of them run in bfloat16. "
+            "describe shows the reason for each."
+        )
     in_float32 = lambda op: any(castable(atom.aval) is FLOAT32 for atom in op.eqn.invars)
     if len(matmuls) > 1 and all(op.reason == "asked" and in_float32(op) for op in matmuls):
         yield (

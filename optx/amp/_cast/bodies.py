@@ -15,7 +15,7 @@ from optx._base.jaxprs import AnyJaxpr, opened, words
 LOOPS = words("scan while")
 CUSTOM_RULES = words("custom_jvp_call custom_vjp_call")
 # The primitives whose bodies are cast too.
-ENTERED = LOOPS | CUSTOM_RULES | words("jit remat2 shard_map cond xla_metadata_call")
+ENTERED = LOOPS | CUSTOM_RULES | words("jit remat2 Scan3 shard_map cond xla_metadata_call")
 
 _OLD_NAMES = {
     "RematTraced": "remat2",

@@ -1,10 +1,13 @@
 """Run one op that has no body: cast its inputs, and bind its primitive again."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
@@ -13,18 +16,20 @@ from jax.custom_derivatives import SymbolicZero
 from optx._base.jaxprs import bind
 from optx.amp._cast import float8
 from optx.amp._cast.bodies import high_level
-from optx.amp._cast.policy import ARITHMETIC, FLOAT32, HALVES, REPEATING, WHITE
+from optx.amp._cast.policy import ARITHMETIC, BFLOAT16, FLOAT32, HALVES, REPEATING, WHITE
 from optx.amp._cast.program import Op, Value, castable
 
 
 @dataclass
 class Arrays:
-    """The arrays of a running program, and the copies of them that several matmuls share."""
+    """The arrays of a running program, and the copies of them that several ops share."""
 
     held: dict[Value, Any]
     narrowed: dict[Value, Any] = field(default_factory=dict)
+    widened: dict[Value, Any] = field(default_factory=dict)  # It lasts for one stretch of ops.
     quantized: dict[Value, float8.Quantized] = field(default_factory=dict)
     views: dict[Value, Op] = field(default_factory=dict)  # The transposes and reshapes, by result.
+    readers: dict[Value, list[Op]] = field(default_factory=dict)  # The float8 matmuls, by operand.
 
 
 def cast(x: Any, dtype: np.dtype | None) -> Any:
@@ -43,7 +48,7 @@ def run_op(op: Op, arrays: Arrays) -> Sequence[Any]:
     if op.name in WHITE:
         outputs = [_run_matmul(op, op.dtype, arrays)]
     else:
-        outputs = _run_cast(op, op.dtype, [arrays.held[value] for value in op.inputs])
+        outputs = _run_cast(op, op.dtype, arrays)
     return [cast(y, value.kind.dtype) for y, value in zip(outputs, op.outputs, strict=True)]
 
 
@@ -53,14 +58,15 @@ def _run_as_traced(op: Op, inputs: list[Any]) -> Sequence[Any]:
     return bind(op.eqn, list(map(cast, inputs, (castable(atom.aval) for atom in op.eqn.invars))))
 
 
-def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any]) -> Sequence[Any]:
+def _run_cast(op: Op, dtype: np.dtype, arrays: Arrays) -> Sequence[Any]:
     result = op.outputs[0].aval
     # The backward pass of an op that repeats values is a sum, so such an op works in float32.
     repeats = op.name in REPEATING and op.inputs[0].kind.constant is None
     if op.name == "broadcast_in_dim":
         repeats = repeats and result.shape != () and result.size != op.inputs[0].aval.size
 
-    def prepare(x: Any, value: Value) -> Any:
+    def prepare(value: Value) -> Any:
+        x = arrays.held[value]
         if value.kind.dtype is None:
             return x
         broadcasts = op.name in ARITHMETIC and value.aval.shape != result.shape
@@ -68,26 +74,58 @@ def _run_cast(op: Op, dtype: np.dtype, inputs: list[Any]) -> Sequence[Any]:
             # Broadcast before narrowing, so that a bias's gradient is summed in float32.
             axes = tuple(range(value.aval.ndim))
             return cast(lax.broadcast_in_dim(cast(x, FLOAT32), result.shape, axes), dtype)
-        return cast(x, FLOAT32 if repeats else dtype)
+        if repeats or dtype == FLOAT32:
+            # Neighbouring readers share one float32 copy. Their cotangents are then added before
+            # they are rounded, which is more exact, and lets a GPU do it all in one kernel.
+            if value not in arrays.widened:
+                arrays.widened[value] = cast(x, FLOAT32)
+            return arrays.widened[value]
+        return cast(x, dtype)
 
-    inputs = list(map(prepare, inputs, op.inputs))
+    inputs = list(map(prepare, op.inputs))
     if op.name == "all_gather" and dtype in HALVES:
         # This repeats values too, but only the sum in its backward pass needs to send float32.
         gather = lambda x: bind(op.eqn, [x])[0]
         return [_with_slope(gather, lambda x: cast(gather(cast(x, FLOAT32)), dtype))(*inputs)]
+    if op.name == "gather" and (axis := _picked_axis(op)) is not None:
+        pick = lambda *xs: bind(op.eqn, xs)[0]
+        return [_with_slope(pick, functools.partial(_masked_sum, op, axis))(*inputs)]
     if op.name == "name" and (primitive := high_level(op.eqn)):
         # This form of the primitive holds the traced dtype, so it cannot be bound to another.
         return [checkpoint_name(inputs[0], primitive.name)]
     return bind(op.eqn, inputs)
 
 
+def _picked_axis(op: Op) -> int | None:
+    """The axis from which a gather picks one entry for each row, as a cross-entropy does."""
+    (x, indices), numbers = op.inputs, op.eqn.params["dimension_numbers"]
+    axis, *others = numbers.start_index_map or (0, 0)
+    rows = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    count = math.prod(x.aval.shape[i] for i in rows[0])
+    fits = x.aval.size == count * x.aval.shape[axis] and op.outputs[0].aval.size == count
+    is_ordered = all(list(own) == sorted(own) for own in rows)
+    return axis if fits and is_ordered and indices.aval.size == count != 1 and not others else None
+
+
+def _masked_sum(op: Op, axis: int, x: Any, indices: Any) -> Any:
+    """Such a gather, in a form whose backward pass joins the softmax's kernel.
+
+    The gather's own is a scatter, for which the logits' cotangent is written in float32.
+    """
+    length = x.shape[axis]
+    wanted = indices.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]).astype(int)
+    if op.eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        wanted = wanted.clip(0, length - 1)
+    positions = lax.broadcast_in_dim(lax.iota(wanted.dtype, length), x.shape, (axis,))
+    return jnp.where(positions == wanted, x, 0).sum(axis).reshape(op.outputs[0].aval.shape)
+
+
 def _run_matmul(op: Op, dtype: np.dtype, arrays: Arrays) -> Any:
     values, result = op.inputs[:2], op.outputs[0].kind.dtype or dtype
     if op.reason == "float8":
-        # A weight goes straight to float8, with no copy in half precision.
-        operands = [arrays.held[v] if v.kind.origin else _operand(v, dtype, arrays) for v in values]
-        quantized = [_quantized(value, arrays) for value in values]
-        return float8.matmul(operands, quantized, op.eqn.params, result)
+        if op.outputs[0] not in arrays.held:
+            _run_float8(op, arrays)
+        return arrays.held[op.outputs[0]]
 
     operands = [_operand(value, dtype, arrays) for value in values]
     operands += [arrays.held[value] for value in op.inputs[2:]]
@@ -97,6 +135,42 @@ def _run_matmul(op: Op, dtype: np.dtype, arrays: Arrays) -> Any:
     # JAX would multiply the float32 cotangent of a float32 result as it is, which is slow.
     rounded = lambda *xs: cast(product(dtype, *xs), result)
     return _with_slope(lambda *xs: product(result, *xs), rounded)(*operands)
+
+
+def _run_float8(op: Op, arrays: Arrays) -> None:
+    """Run `op`, and with it each later float8 matmul of the same activation that is ready."""
+
+    def is_ready(value: Value) -> bool:
+        view = arrays.views.get(value)
+        if value not in arrays.held and view and view.inputs[0] in arrays.held:
+            (arrays.held[value],) = run_op(view, arrays)
+        return value in arrays.held
+
+    weight = lambda op: int(
+        op.inputs[0].kind.origin != "argument" or op.inputs[1].kind.origin == "argument"
+    )
+    readers = arrays.readers[op.inputs[1 - weight(op)]]
+    ops = [
+        own
+        for own in readers
+        if own.outputs[0] not in arrays.held and all(map(is_ready, own.inputs))
+    ]
+    values = list(dict.fromkeys(value for own in ops for value in own.inputs))
+    specs = [
+        float8.Matmul(
+            tuple(map(values.index, own.inputs)),
+            own.eqn.params["dimension_numbers"][0],
+            weight(own),
+            own.eqn.params["out_sharding"],
+            own.outputs[0].kind.dtype or BFLOAT16,
+            own.traceback,
+        )
+        for own in ops
+    ]
+    # A weight goes straight to float8, with no copy in half precision.
+    operands = [arrays.held[v] if v.kind.origin else _operand(v, BFLOAT16, arrays) for v in values]
+    results = float8.matmuls(specs, operands, [_quantized(value, arrays) for value in values])
+    arrays.held.update((own.outputs[0], y) for own, y in zip(ops, results, strict=True))
 
 
 def _operand(value: Value, dtype: np.dtype, arrays: Arrays) -> Any:

@@ -1,12 +1,13 @@
 """Choose the dtype of one op, from the table in `policy` and what is known about its inputs."""
 
 import math
+import re
 from collections.abc import Iterable
 
 import jax.numpy as jnp
 import numpy as np
 
-from optx.amp._cast import matmuls
+from optx.amp._cast import float8, matmuls
 from optx.amp._cast.bodies import all_equations, bodies_of
 from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE, Policy
 from optx.amp._cast.program import Need, Op, Value, castable
@@ -14,6 +15,7 @@ from optx.amp._cast.scopes import marked_reason
 from optx.amp._cast.written import has_float32
 
 Choice = tuple[np.dtype | None, str]  # A dtype, or None for "as traced", and a key of REASONS.
+_LOWERED_MATMUL = re.compile(r"stablehlo\.(dot_general|convolution).*: \(tensor<[^>]*f32>")
 
 
 def choose(op: Op, policy: Policy) -> Choice:
@@ -96,7 +98,9 @@ def _float8_reason(op: Op, policy: Policy, least: int) -> str:
         return "float8_softmax"
     if matmuls.smallest_size(op.eqn) < least:
         return "float8_small"
-    return "float8_rule" if policy.in_rule else "float8"
+    if policy.in_rule:
+        return "float8_rule"
+    return "float8" if float8.is_supported() else "float8_device"
 
 
 def _custom_white(op: Op, floats: list[Value], policy: Policy) -> Choice:
@@ -169,6 +173,8 @@ def _asks_for_float32(op: Op, policy: Policy) -> bool:
 
 def _hides_a_matmul(op: Op) -> bool:
     """Whether a body of `op` has a float32 matmul that would be narrowed if it stood outside."""
+    if op.name == "call_exported":  # Its body is no jaxpr, but lowered already.
+        return bool(_LOWERED_MATMUL.search(op.eqn.params["exported"].mlir_module()))
     return any(
         eqn.primitive.name in WHITE
         and any(castable(atom.aval) is FLOAT32 for atom in eqn.invars)

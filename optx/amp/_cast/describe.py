@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from optx._base.jaxprs import words
 from optx.amp._cast import matmuls
+from optx.amp._cast.bodies import high_level
 from optx.amp._cast.policy import EXACT, REASONS, WHITE
 from optx.amp._cast.program import Op, all_ops, unfold
 from optx.amp._cast.scopes import marked_reason
@@ -130,4 +131,6 @@ def _repeats(op: Op) -> int:
     params = op.eqn.params
     if op.name == "shard_map":
         return math.prod(params["mesh"].shape[axis] for axis in params["newly_manual_axes"])
+    if op.name == "Scan3":
+        return high_level(op.eqn).length
     return params["length"] if op.name == "scan" else 1

@@ -1,4 +1,4 @@
-"""A matmul on 8-bit floats that keeps no state: each operand is scaled by its own largest entry.
+"""Matmuls on 8-bit floats that keep no state: each operand is scaled by its own largest entry.
 
 The forward pass multiplies e4m3 by e4m3. The backward pass multiplies the cotangent, in e5m2 for
 its wider range, by the operands that the forward pass saved.
@@ -15,11 +15,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from optx._base import xla
-from optx.amp._cast.policy import FLOAT32
+from optx.amp._cast.policy import BFLOAT16, FLOAT32
+
+_E4, _E5 = jnp.float8_e4m3fn, jnp.float8_e5m2
+_TINY = np.finfo(FLOAT32).tiny
 
 
 class Quantized(NamedTuple):
@@ -29,85 +32,144 @@ class Quantized(NamedTuple):
     scale: jax.Array
 
 
-class _Spec(NamedTuple):
-    """What both passes know before they run."""
+class Matmul(NamedTuple):
+    """A `dot_general` with no batch axis. Each pair has an entry for its left and right operand."""
 
-    contracted: tuple[Sequence[int], Sequence[int]]  # The summed axes of each operand.
+    operands: tuple[int, ...]  # Their positions among the operands of all the matmuls.
+    contracted: tuple[Sequence[int], Sequence[int]]
+    weight: int  # Which of the two to take for the weight, which no other matmul is likely to read.
     out_sharding: Any
     dtype: np.dtype  # Of the result.
-    operands: tuple[Any, Any]  # Their types.
+    traceback: Any
 
 
-def quantize(x: jax.Array, dtype: Any = jnp.float8_e4m3fn) -> Quantized:
-    """`x` in `dtype`. The derivative passes through the `x` that `matmul` takes beside it."""
-    x = lax.convert_element_type(lax.stop_gradient(x), FLOAT32)
-    # The lower bound serves an array of zeros, and `maximum` lets a NaN through.
-    scale = jnp.maximum(jnp.abs(x).max() / float(jnp.finfo(dtype).max), np.finfo(FLOAT32).tiny)
-    # If the scale were a constant, XLA would merge the two multiplications in `_product`.
-    scale = xla.unfolded(scale)
-    return Quantized(lax.convert_element_type(x * (1 / scale), dtype), scale)
+class _Dot(NamedTuple):
+    """One dot of either pass of a matmul."""
+
+    of: Matmul
+    side: int  # The side on which `x` stands.
+    axes: Any
+    precision: str
+    sharding: Any
+    order: list[int] | None  # The place of each of its axes in the result.
+
+    def __call__(self, dtype: Any, x: jax.Array, other: jax.Array) -> jax.Array:
+        lhs, rhs = (other, x) if self.side else (x, other)
+        options = {"preferred_element_type": dtype, "out_sharding": self.sharding}
+        with source_info_util.user_context(self.of.traceback):
+            y = lax.dot_general(lhs, rhs, (self.axes, ((), ())), self.precision, **options)
+        return y if self.order is None else lax.transpose(y, tuple(np.argsort(self.order)))
 
 
-def matmul(
-    operands: Sequence[jax.Array], quantized: Sequence[Quantized], params: Any, dtype: np.dtype
-) -> jax.Array:
-    """The `dot_general` of `operands` that has these `params` and no batch axis, in `dtype`."""
-    lhs, rhs = map(jax.typeof, operands)
-    spec = _Spec(params["dimension_numbers"][0], params["out_sharding"], dtype, (lhs, rhs))
-    return _matmul(spec, [_reverse_mode_only(x) for x in operands], list(quantized))
+class _Term(NamedTuple):
+    """The product `dot(x, other)`, where `x` is not quantized yet and needs at least `scale`."""
+
+    x: jax.Array
+    scale: jax.Array
+    other: Quantized
+    dot: _Dot
 
 
-def _first_order_only(quantized: Quantized, source: jax.Array) -> Quantized:
-    """`quantized`, with an error for a derivative by `source`, which would otherwise be zero."""
-    return quantized._replace(scale=_scale_p.bind(quantized.scale, source))
+def is_supported() -> bool:
+    """Whether the device multiplies these formats. Any but a GPU is left to emulate them."""
+    capability = getattr(jax.local_devices()[0], "compute_capability", "9.0")
+    if capability.startswith("gfx"):  # AMD's MI300, gfx942, has only the "fnuz" formats.
+        return capability.startswith(("gfx95", "gfx12"))
+    return tuple(map(int, capability.split("."))) >= (8, 9)
 
 
-def _product(a: Quantized, b: Quantized, axes: Any, dtype: np.dtype, **options: Any) -> jax.Array:
-    """XLA turns a dot of float8 arrays into a float8 GEMM, so the scales are applied afterwards."""
-    numbers = axes, ((), ())
-    y = lax.dot_general(a.values, b.values, numbers, preferred_element_type=FLOAT32, **options)
-    # The product of the scales can underflow where the result does not, so apply one at a time.
-    return (y * a.scale * b.scale).astype(dtype)
+def quantize(x: jax.Array) -> Quantized:
+    """`x` in e4m3. The derivative passes through the `x` that `matmuls` takes beside it."""
+    scale = _scale_for(x, _E4)
+    return Quantized(_narrowed(x, 1 / scale, _E4), scale)
+
+
+def matmuls(
+    specs: Sequence[Matmul], operands: Sequence[jax.Array], quantized: Sequence[Quantized]
+) -> list[jax.Array]:
+    """The results of some matmuls. Give those that share an operand together; see `_sum_of`."""
+    static = tuple(specs), tuple(map(jax.typeof, operands))
+    return _matmuls(static, [_reverse_mode_only(x) for x in operands], list(quantized))
+
+
+def _scale_for(x: jax.Array, dtype: Any) -> jax.Array:
+    least = jnp.abs(lax.stop_gradient(x)).max().astype(FLOAT32) / float(jnp.finfo(dtype).max)
+    return jnp.maximum(least, _TINY)  # That serves an array of zeros, and lets a NaN through.
+
+
+def _narrowed(x: jax.Array, factor: jax.Array, dtype: Any) -> jax.Array:
+    return lax.convert_element_type(lax.stop_gradient(x).astype(FLOAT32) * factor, dtype)
+
+
+def _sum_of(terms: list[_Term], narrow: Any, dtype: Any) -> jax.Array:
+    """The sum of `terms`, in `dtype`. Each `x` is narrowed so that all products have one scale.
+
+    The products are then added before they are scaled, so on a mesh they share one all-reduce. The
+    scale cannot underflow where the result does not, and XLA folds it into a GEMM. None of this
+    costs a pass, since a float8 GEMM needs a copy of `x` in its own layout anyway.
+
+    Scaling the operands in bfloat16 before the dot would be simpler, but under its default flags
+    XLA would then multiply in bfloat16.
+    """
+    scale = functools.reduce(jnp.maximum, [_times(t.scale, t.other.scale) for t in terms])
+    scale = lax.reduce_precision(scale, 8, jnp.finfo(dtype).nmant)
+    own = [dot(dtype, _narrowed(x, y.scale / scale, narrow), y.values) for x, _, y, dot in terms]
+    return sum(own[1:], own[0]) * scale.astype(dtype)
+
+
+def _times(a: jax.Array, b: jax.Array) -> jax.Array:
+    """`a * b`, doubled as often as it takes to keep it from underflowing."""
+    doublings = jnp.ceil(jnp.maximum(0, np.log2(_TINY) + 1 - jnp.log2(a) - jnp.log2(b)))
+    return a * jnp.exp2(doublings) * b
 
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _matmul(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> jax.Array:
-    return _forward(spec, operands, quantized)[0]
+def _matmuls(static: Any, operands: list[jax.Array], quantized: list[Quantized]) -> list[jax.Array]:
+    return _forward(static, operands, quantized)[0]
 
 
-def _forward(spec: _Spec, operands: list[jax.Array], quantized: list[Quantized]) -> Any:
-    lhs, rhs = quantized = list(map(_first_order_only, quantized, operands))
-    # For a float8 GEMM, the default precision allows fast accumulation, and the highest forbids it.
-    options = {"precision": lax.Precision.DEFAULT, "out_sharding": spec.out_sharding}
-    # The dot stands here, and not behind `_matmul`, so that a checkpoint's policy can save it.
-    return _product(lhs, rhs, spec.contracted, spec.dtype, **options), quantized
+def _forward(static: Any, operands: list[jax.Array], quantized: list[Quantized]) -> Any:
+    pairs = zip(quantized, operands, strict=True)
+    saved = [Quantized(values, _scale_p.bind(scale, x)) for (values, scale), x in pairs]
+
+    def result(spec: Matmul) -> jax.Array:
+        own, other = spec.operands[spec.weight], spec.operands[1 - spec.weight]
+        # The default precision lets a float8 GEMM accumulate fast, and the highest forbids that.
+        dot = _Dot(spec, spec.weight, spec.contracted, "default", spec.out_sharding, None)
+        return _sum_of([_Term(operands[own], saved[own].scale, saved[other], dot)], _E4, spec.dtype)
+
+    # The dots stand here, and not behind `_matmuls`, so that a checkpoint's policy can save them.
+    return list(map(result, static[0])), saved
 
 
-def _backward(spec: _Spec, saved: list[Quantized], cotangent: jax.Array) -> Any:
-    g = _first_order_only(quantize(cotangent, jnp.float8_e5m2), cotangent)
-    free = [
-        [axis for axis in range(aval.ndim) if axis not in axes]
-        for aval, axes in zip(spec.operands, spec.contracted, strict=True)
-    ]
-    in_result = range(len(free[0])), range(len(free[0]), cotangent.ndim)
-    gradients = []
-    for own, other in (0, 1), (1, 0):
-        aval = spec.operands[own]
-        summed = [spec.contracted[own][i] for i in np.argsort(spec.contracted[other])]
-        # These orders of the factors give the usual layouts, (m, k) and (k, n), with no transpose.
-        factors = [(g, tuple(in_result[other]), free[own]), (saved[other], free[other], summed)]
-        (a, a_axes, first), (b, b_axes, last) = factors[::-1] if own else factors
-        order = first + last
-        partitions = [aval.sharding.spec[axis] for axis in order]
-        explicit = aval.sharding.mesh.explicit_axes
-        sharding = aval.sharding.update(spec=jax.P(*partitions)) if explicit else None
-        options = {"precision": lax.Precision.HIGHEST, "out_sharding": sharding}
-        product = _product(a, b, (a_axes, b_axes), aval.dtype, **options)
-        gradients.append(lax.transpose(product, tuple(np.argsort(order))))
-    return gradients, None
+def _backward(static: Any, saved: list[Quantized], cotangents: list[jax.Array]) -> Any:
+    specs, avals = static
+    terms: list[list[_Term]] = [[] for _ in avals]
+    for spec, g in zip(specs, cotangents, strict=True):
+        scale = _scale_p.bind(_scale_for(g, _E5), g)
+        for own, other in (0, 1), (1, 0):
+            dot = _transposed(spec, [avals[i] for i in spec.operands], own)
+            terms[spec.operands[own]].append(_Term(g, scale, saved[spec.operands[other]], dot))
+    pairs = zip(terms, avals, strict=True)
+    return [_sum_of(own, _E5, BFLOAT16).astype(aval.dtype) for own, aval in pairs], None
 
 
-_matmul.defvjp(_forward, _backward)
+_matmuls.defvjp(_forward, _backward)
+
+
+def _transposed(spec: Matmul, avals: list[Any], own: int) -> _Dot:
+    """The dot of the cotangent and the other operand that gives the gradient of operand `own`."""
+    other, sharding = 1 - own, avals[own].sharding
+    free = [[i for i in range(avals[n].ndim) if i not in spec.contracted[n]] for n in (0, 1)]
+    in_result = range(len(free[0])), range(len(free[0]), len(free[0]) + len(free[1]))
+    summed = [spec.contracted[own][i] for i in np.argsort(spec.contracted[other])]
+    # These orders of the factors give the usual layouts, (m, k) and (k, n), with no transpose.
+    step = -1 if own else 1
+    axes = (tuple(in_result[other]), free[other])[::step]
+    order = [axis for part in (free[own], summed)[::step] for axis in part]
+    partitions = jax.P(*(sharding.spec[axis] for axis in order))
+    placed = sharding.update(spec=partitions) if sharding.mesh.explicit_axes else None
+    return _Dot(spec, own, axes, "highest", placed, order)
 
 
 def _refuse(what: str) -> NoReturn:
@@ -130,7 +192,8 @@ mlir.register_lowering(_tangent_p, _refuse_forward_mode)
 ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 batching.defvectorized(_tangent_p)
 
-# An identity on its first input, which refuses a derivative by either input. A `custom_jvp` would
+# An identity on a scale, which refuses the derivative by its array that would otherwise be zero.
+# A `custom_jvp` would
 # not do, because JAX may drop its rule when it differentiates a `scan`.
 _scale_p = Primitive("optx_float8_scale")
 _scale_p.def_abstract_eval(lambda scale, _: scale)

@@ -39,6 +39,9 @@ class Interpreter:
         views = {op.outputs[0]: op for op in program.ops if op.name in ("transpose", "reshape")}
         held = dict(zip(program.inputs, inputs, strict=True)) | program.constants
         arrays = Arrays(held, views=views)
+        for op in program.ops:
+            for value in set(op.inputs) if op.reason == "float8" else ():
+                arrays.readers.setdefault(value, []).append(op)
         for stretch in stretches(program):
             if self.recompute and stretch.recompute:
                 self._run_checkpointed(stretch, arrays)
@@ -71,6 +74,7 @@ class Interpreter:
 
     def _run_ops(self, ops: list[Op], arrays: Arrays) -> None:
         outer = source_info_util.current_name_stack()
+        arrays.widened.clear()
         for op in ops:
             stack = outer + op.name_stack
             if op.reason is not None:
@@ -106,6 +110,8 @@ class Interpreter:
         # Inside the user's own checkpoint, the user's policy says what is stored.
         recompute = self.recompute and op.name not in ("remat2", "while")
         inner = Interpreter(self.policy, recompute=recompute)
+        if op.name == "Scan3":
+            return _scan3(high_level(op.eqn), lambda xs: inner.run(program, xs, dtypes), inputs)
         if primitive := high_level(op.eqn):
             keeps_apart = getattr(primitive, "prevent_cse", True)
             body = lambda *xs: inner.run(program, xs, dtypes)
@@ -153,6 +159,17 @@ class Interpreter:
         policy = self.policy._replace(level="O1", in_rule=True, for_half=False)
         outputs = self.run(plan(closed, kinds, policy, needs), inputs)
         return jax.tree.unflatten(jax.tree.structure(shapes), outputs), closed.out_avals
+
+
+def _scan3(primitive: Any, body: Callable[[list[Any]], Any], inputs: list[Any]) -> Any:
+    """A `scan` under `jax_scan3`, whose carries are mutable arrays among its shared inputs."""
+    stacked = {i: x for i, x in enumerate(inputs) if primitive.extensives[i]}
+    # The gradient of a shared input is a sum over the steps, so the loop gets it in float32.
+    dtypes = [castable(jax.typeof(x)) for x in inputs]
+    shared = {i: cast(x, dtypes[i] and FLOAT32) for i, x in enumerate(inputs) if i not in stacked}
+    step = lambda _, xs: (None, body([cast((shared | xs)[i], t) for i, t in enumerate(dtypes)]))
+    options = primitive.length, primitive.reverse, primitive.unroll
+    return jax.lax.scan(step, None, stacked, *options)[1]
 
 
 def _input_dtypes(program: Program, shared: int = 0) -> list[np.dtype | None]:

@@ -36,10 +36,11 @@ def batch_axes(eqn: JaxprEqn) -> int:
     return len(eqn.params["dimension_numbers"][1][0])
 
 
-def smallest_size(eqn: JaxprEqn) -> int:
+def smallest_size(eqn: JaxprEqn) -> float:
     """The least of m, k and n, for a `dot_general` that is an (m, k) by (k, n) product."""
-    k = terms(eqn)
-    return k and min(k, *(math.prod(shape) // k for shape in _shapes(eqn)))
+    sides = zip(_shapes(eqn), eqn.params["dimension_numbers"][0], strict=True)
+    free = [math.prod(n for i, n in enumerate(shape) if i not in axes) for shape, axes in sides]
+    return min(map(_size, [terms(eqn), *free]))
 
 
 def sets_precision(eqn: JaxprEqn) -> bool:
@@ -59,8 +60,13 @@ def is_short_angle(op: Op) -> bool:
 
     An angle needs a small absolute error, so even rounding the operands can spoil a large one.
     """
-    return Need.ANGLE in op.outputs[0].needs and terms(op.eqn) <= _SHORT
+    return Need.ANGLE in op.outputs[0].needs and _size(terms(op.eqn)) <= _SHORT
 
 
 def _shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
     return [getattr(atom.aval, "shape", ()) for atom in eqn.invars[:2]]
+
+
+def _size(n: Any) -> float:
+    """A symbolic size, as `jax.export` has for a batch, is taken to be large."""
+    return math.inf if jax.export.is_symbolic_dim(n) else n

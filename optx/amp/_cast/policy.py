@@ -90,6 +90,7 @@ REASONS = {
     "float8_other": "no float8: not a plain matmul",
     "float8_reduced": "no float8: (un)reduced sharding",
     "float8_rule": "no float8: custom derivative rule",
+    "float8_device": "no float8: this GPU has none",
     "full_precision": "full_precision()",
     "disabled": "enable=False",
 }

@@ -5,7 +5,6 @@ and mixed precision would save little memory. Under `jax.checkpoint`, a stretch 
 between two matmuls stores only its inputs, most of which are in half precision.
 """
 
-import itertools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -19,6 +18,7 @@ _CHEAP = (ARITHMETIC | BLACK | EXACT | words("convert_element_type iota and or n
     device_put sharding_constraint reshard top_k name
 """)
 _NONLINEAR = BLACK - words("reduce_sum reduce_window_sum cumsum")
+_VIEWS = words("transpose reshape squeeze slice")  # These may prepare the next matmul's operand.
 _LINEAR = words("add add_any sub neg select_n")
 
 
@@ -35,25 +35,45 @@ class Stretch(NamedTuple):
 
 def stretches(program: Program) -> Iterator[Stretch]:
     """Split `program` into stretches, in order."""
-    last_read = {value: i for i, op in enumerate(program.ops) for value in op.inputs}
-    last_read |= dict.fromkeys(program.outputs, len(program.ops))
+    groups = list(_groups(program.ops))
+    last_read = {value: i for i, ops in enumerate(groups) for op in ops for value in op.inputs}
+    last_read |= dict.fromkeys(program.outputs, len(groups))
     low = [op for op in program.ops if op.name in WHITE and op.dtype in HALVES]
     read_low = {value for op in low for value in op.inputs if value.kind.dtype == FLOAT32}
-    end = 0
-    for cheap, group in itertools.groupby(program.ops, _is_cheap):
-        ops = list(group)
-        end += len(ops)
+    for i, ops in enumerate(groups):
         made = dict.fromkeys(value for op in ops for value in op.outputs)
         read = dict.fromkeys(value for op in ops for value in op.inputs)
         kept = {value for op in ops for value in op.inputs if not _narrows(op, value)}
         yield Stretch(
             ops,
-            recompute=cheap and any(map(_stores_float32, ops)),
+            recompute=_is_cheap(ops[0]) and any(map(_stores_float32, ops)),
             inputs=[value for value in read if value not in made],
-            outputs=[value for value in made if last_read.get(value, -1) >= end],
+            outputs=[value for value in made if last_read.get(value, -1) > i],
             narrowed=[value for value in made if value in read_low],
             low_inputs=[value for value in read if value not in made and value not in kept],
         )
+
+
+def _groups(ops: list[Op]) -> Iterator[list[Op]]:
+    """Runs of cheap ops, and each other op by itself, ahead of a run that it does not read.
+
+    In `silu(x @ a) * (x @ b)`, both matmuls thus come first. The second would otherwise cut the
+    arithmetic in two, and a float32 array would pass through memory at the cut.
+    """
+    waiting: list[Op] = []
+    made: set[Value] = set()
+    for op in ops:
+        is_free = made.isdisjoint(op.inputs)
+        if _is_cheap(op) and not (is_free and op.name in _VIEWS):
+            waiting.append(op)
+            made.update(op.outputs)
+            continue
+        if not is_free:
+            yield waiting
+            waiting, made = [], set()
+        yield [op]
+    if waiting:
+        yield waiting
 
 
 def _narrows(op: Op, value: Value) -> bool:

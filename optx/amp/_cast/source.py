@@ -27,7 +27,9 @@ _REFUSALS = TypeError, ValueError, AssertionError, NotImplementedError
 # The half-precision dtype of the `auto_cast` that is tracing its function, if any. It is part of
 # the key of JAX's caches, so a trace that depends on it is never reused under another dtype.
 enclosing_dtype = jax.make_user_context(default_value=None)
-_replacing = threading.RLock()
+# JAX's own attention, once for each trace that is under way with a replacement for it.
+_originals: list[Callable[..., Any]] = []
+_lock = threading.Lock()
 
 
 class Source(NamedTuple):
@@ -102,16 +104,22 @@ def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
 def _casting_for_cudnn() -> Generator[None]:
     """Make `jax.nn.dot_product_attention` cast its inputs to half precision when it uses cuDNN.
 
-    It checks their dtype in Python, before any op is traced, so only a replacement can step in.
-    A thread outside `auto_cast` sees no difference, because `enclosing_dtype` is None there.
+    It checks their dtype in Python, before any op is traced, so no rewrite of a trace can step in.
+    The one other way is to trace the whole model in half precision, which rounds its constants.
+
+    A thread outside `auto_cast` sees no difference, because `enclosing_dtype` is None there. The
+    replacement stays until the last thread that needs it is done, and no thread waits for another.
     """
-    with _replacing:
-        original = jax.nn.dot_product_attention
-        jax.nn.dot_product_attention = functools.partial(_attention, original)
-        try:
-            yield
-        finally:
-            jax.nn.dot_product_attention = original
+    with _lock:
+        _originals.append(_originals[0] if _originals else jax.nn.dot_product_attention)
+        jax.nn.dot_product_attention = functools.partial(_attention, _originals[0])
+    try:
+        yield
+    finally:
+        with _lock:
+            original = _originals.pop()
+            if not _originals:
+                jax.nn.dot_product_attention = original
 
 
 def _attention(
