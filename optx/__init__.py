@@ -24,6 +24,7 @@ from optx.transforms._decay import add_decayed_weights
 from optx.transforms._dgc.residual import dgc_step
 from optx.transforms._dgc.stage import dgc
 from optx.transforms._dgc.traffic import dgc_traffic
+from optx.transforms._muon import muon
 from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
 from optx.transforms._partition import freeze, partition
 from optx.transforms._record_norms import record_norms
@@ -63,6 +64,7 @@ __all__ = [
     "freeze",
     "local_steps",
     "metrics",
+    "muon",
     "nadam",
     "nadamw",
     "partition",

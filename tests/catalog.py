@@ -58,6 +58,10 @@ def entries(lib):
     """The catalog, built from `lib`: either optx or the plain reference that stands in for it."""
     amp, foreign = lib.amp, getattr(lib, "foreign", lambda tx: tx)
     own_stage, belief = foreign(running_sum()), signal_to_noise()
+
+    def muon(*args, **options):
+        return lib.partition({"matrix": lib.muon(*args, **options), "other": lib.sgd(0.1)}, by_rank)
+
     return {
         "sgd": lib.sgd(0.1),
         "sgd_nesterov": lib.sgd(SCHEDULE, momentum=0.9, nesterov=True, weight_decay=0.1),
@@ -68,6 +72,8 @@ def entries(lib):
         "nadamw": lib.nadamw(SCHEDULE, eps=EPS),
         "adam_bfloat16": lib.adam(state_dtype="bfloat16", amsgrad=True, eps=EPS),
         "nadamw_int8": lib.nadamw(state_dtype="int8", eps=EPS),
+        "muon": muon(SCHEDULE, weight_decay=0.1),
+        "muon_int8": muon(0.1, nesterov=False, consistent_rms=0.2, state_dtype="int8"),
         "scale_by_adam": lib.scale_by_adam(eps=EPS),
         "scale_by_nadam": lib.scale_by_nadam(eps=EPS),
         "trace": lib.trace(0.5),
@@ -121,6 +127,8 @@ REAL_ONLY = {
     "clip_by_value",
     "adam_bfloat16",
     "nadamw_int8",
+    "muon",
+    "muon_int8",
     "compact_bfloat16",
     "compact_int8",
     "dgc",
@@ -132,6 +140,7 @@ REAL_ONLY = {
 EVIDENCE = {
     "adam_bfloat16": jnp.bfloat16,
     "nadamw_int8": jnp.int8,
+    "muon_int8": jnp.int8,
     "compact_bfloat16": jnp.bfloat16,
     "compact_int8": jnp.int8,
     "dgc_compact": jnp.float32,

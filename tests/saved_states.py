@@ -48,6 +48,11 @@ FORMATS = {
     # In Linen's boxes. Version 1 saved the first, with both arrays of an int8 moment in one box.
     "int8_in_one_box": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "int8_in_two_boxes": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
+    "muon_int8": (
+        optx.partition(GROUPS | {"w": optx.muon(RATE, state_dtype="int8")}, {"w": "w", "b": "b"}),
+        jnp.float32,
+        1028,
+    ),
     "gates": (optx.chain(SCALE, *GATES, optx.sgd(RATE)), jnp.float32, 4),
     # It is saved in the middle of a rebound.
     "rebound": (optx.chain(amp.dynamic_loss_scale(64), optx.sgd(RATE)), jnp.float32, 4),

@@ -54,7 +54,7 @@ _FACTS = {
     "MechanicState": Facts(mirrors=("x0",), inner=("base_optimizer_state",), count="count"),
     "MomoAdamState": _moments(*_EXP_AVG, squares="exp_avg_sq"),
     "MomoState": _moments("exp_avg"),
-    "MuonState": _moments("mu", settings=("ns_coeffs",)),
+    "MuonState": _moments("mu", settings=("ns_coeffs",), defines_rule="ns_coeffs"),
     "ProdigyState": _moments(*_EXP_AVG, "grad_sum", mirrors=("params0",), squares="exp_avg_sq"),
     "ScaleByAdaDeltaState": _moments("e_g", "e_x", count=None),
     "ScaleByAdanState": _moments("m", "v", "n", "g", count="t", squares="n"),

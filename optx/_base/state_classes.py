@@ -30,6 +30,7 @@ class Facts:
     window: str | None = None  # This is zero unless micro-batches wait in the averages.
     spare: tuple[str, ...] = ()  # What a run can go on without.
     settings: tuple[str, ...] = ()  # Copies of the transform's arguments.
+    defines_rule: str | None = None  # The setting that makes it another rule if it differs.
     schedules: str | None = None  # A dict with a key for each setting that follows a schedule.
     # For a field whose layout depends on an argument of the transform, the name of that argument.
     set_by: Mapping[str, str] = dataclasses.field(default_factory=dict)

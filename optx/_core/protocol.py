@@ -131,6 +131,7 @@ class Context(NamedTuple):
     extra: Mapping[str, Any]
     frozen: frozenset[Path]
     ok: jax.Array | None = None  # If false, the state must keep its bits. None outside a chain.
+    is_seldom: bool = False  # Whether `ok` is false on most calls, as it is inside `accumulate`.
     trial: Trial | None = None  # None unless this run is the trial.
     replays: Iterator["Step"] = iter(())  # In the run after a trial, what `once` has left for it.
     claimed: frozenset[str] = frozenset()  # The extra arguments that stages of ours read.

@@ -47,6 +47,7 @@ SETTINGS = {
     "low": checks.LOWER_BOUND,
     "high": checks.UPPER_BOUND,
     "residual_decay": checks.UNIT,
+    "consistent_rms": checks.Range("finite and > 0", lambda x: (x > 0) & (x < jnp.inf)),
 }
 
 

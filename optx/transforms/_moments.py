@@ -144,11 +144,11 @@ def _step(
 
     bits = noise(raw.shape, seed) if compact else (None, None)
     peak = None if format_of(mu).bound(mu) is None else jnp.abs(rescaled(peaks(raw), factor, None))
-    mu, m = _advance(first, mu, m, grad, peak, bits[0], ok)
-    nu, v = _advance(second, nu, v, grad, peak, bits[1], ok)
+    mu, m = advance(first, mu, m, grad, peak, bits[0], ok)
+    nu, v = advance(second, nu, v, grad, peak, bits[1], ok)
     if nu_max is not None:
         bound = format_of(nu).bound(nu)
-        nu_max, v = _advance(jnp.maximum, nu_max, load(nu_max), v, bound, bits[0], ok)
+        nu_max, v = advance(jnp.maximum, nu_max, load(nu_max), v, bound, bits[0], ok)
 
     top = c.weights.mu * m
     if c.weights.grad is not None:
@@ -160,7 +160,7 @@ def _step(
     return cast(top / cast(bottom, top.dtype), dtype), mu, nu, nu_max
 
 
-def _advance(
+def advance(
     rule: Any,
     stored: Stored,
     moment: jax.Array,

@@ -37,6 +37,7 @@ def optimizer(
 class _Optimizer(Stage):
     def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
         self.name, self.state_type = direction.name, direction.state_type
+        self.placement = direction.placement
         self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
         self.settings = {"learning_rate": rate, "weight_decay": decay.rate, **direction.settings}
 

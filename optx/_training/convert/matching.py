@@ -101,6 +101,13 @@ class Matching:
                 if place[0][:1] and place[0][0] not in part.facts.spare:
                     _check_agree(slot, place, candidates)
                 self.sources[part, place] = candidates[0].slots[place]
+        for old in partners if (rule := part.facts.defines_rule) else ():
+            ours, theirs = (np.float32(getattr(without_boxes(p.node), rule)) for p in (part, old))
+            if not np.array_equal(ours, theirs):
+                self.faults.append(
+                    f"{old.name} has {rule} of {theirs.round(4).tolist()}, and {part.name} would "
+                    f"go on with {ours.round(4).tolist()}, which is another rule."
+                )
         is_read = _has_schedule(part)
         wants_count = is_read or part.facts.only_schedules_count
         if COUNT not in part.slots or (part, COUNT) in self.sources or not wants_count:
