@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import pytest
 
 import optx
-from tools import replay
+from tools import h100, replay
 
 jax.config.update("jax_num_cpu_devices", 8)
 
@@ -95,8 +95,15 @@ def _doctest_names(doctest_namespace):
 @pytest.fixture
 def gpu_compiler(request):
     """Skip a test that cannot compile for an H100 here, or fail it under `--require-h100`."""
-    if reason := replay.why_unavailable():
+    if reason := h100.why_unavailable():
         (pytest.fail if request.config.getoption("require_h100") else pytest.skip)(reason)
+
+
+@pytest.fixture
+def replayer(gpu_compiler):
+    """Skip a test that needs a newer compiler than this jax has, as a replay does."""
+    if reason := replay.why_unavailable():
+        pytest.skip(reason)
 
 
 @pytest.fixture

@@ -6,7 +6,9 @@ import sys
 NAMES = [
     "step",
     "auto_cast",
-    "float8",
+    "cost_model",
+    "quality",
+    "muon",
     "dgc",
     "traffic",
     "compact",

@@ -1,219 +1,237 @@
-"""Check optx on a real GPU, then time it beside optax and torch. On a CPU it runs small.
+"""Time optx on a real GPU beside optax and torch, and check its results there.
 
-It needs jax and optax, and no network. Each contender has the card to itself, since several
-optimizers of this size do not fit in its memory together.
+It needs jax and optax, and no network. Each figure is printed as soon as it is known. The sizes
+suit a card of 80 GB. On a CPU it runs small, and `compiled` checks the full sizes for an H100.
 """
 
 import functools
-import gc
 import importlib.util
 import os
-import statistics
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
+import optax
 
 import optx
-from benchmarks import float8, models, torch_peers, trees
-from benchmarks.harness import interleave, main, print_table
-from benchmarks.steps import SCALE, Contender, bare_optax, compressed, guarded, guarded_optax
-from tools import float8_step, whole_steps
+from benchmarks import card, harness, llama, torch_peers, trees
+from benchmarks.card import Job, on_cpu
+from benchmarks.harness import print_table
+from benchmarks.muon import errors
+from benchmarks.steps import Contender
+from tools import float8_step, h100, whole_steps
 
-ROOM = 36  # Bytes of device memory for each parameter, which the hungriest contender stays within.
 DISAGREEING = []  # The cases that `comparisons` has found wrong. They fail the run at its end.
+TREES = {
+    "Llama 1B": trees.llama(16, 2048, 8192, 512, 128256, tied=True),
+    "GPT-2": trees.transformer(12, 768, 50257),
+    "ViT-S": trees.vision_transformer(),
+}
+TINY = {"tiny": trees.transformer(1, 64, 512)}
 
 
-class Size(NamedTuple):
-    layers: int
-    width: int
-    vocabulary: int
-    rows: int  # Sequences in a batch of the training step.
-    length: int
-
-    @property
-    def shapes(self):
-        return trees.transformer(self.layers, self.width, self.vocabulary)
+def clipped(*stages):
+    return optx.chain(optx.clip_by_global_norm(1.0), *stages)
 
 
-def on_cpu():
-    return jax.default_backend() == "cpu"
+def stepping(tx, shapes, dtype=jnp.float32, apply=optx.apply_updates):
+    def start():
+        params = trees.random_tree(shapes, dtype, 0.02)
+        return (params, tx.init(params)), trees.random_tree(shapes, dtype, 0.01, seed=1)
+
+    return Job(lambda carry, grads: Contender(tx, apply).step(*carry, grads), start)
 
 
-@functools.cache
-def size():
-    """A transformer of 1B parameters, or the widest that the card has room for."""
-    if on_cpu():
-        return Size(1, 64, 512, 2, 16)
-    limit = jax.devices()[0].memory_stats()["bytes_limit"]
-    sizes = [Size(4, width, 50304, 8, 512) for width in (4096, 3072, 2048, 1024, 512)]
-    return next((s for s in sizes if ROOM * trees.size(s.shapes) <= limit), sizes[-1])
-
-
-def seconds(make_runner):
-    """The median time of one call, or in words why there is none. It frees the runner's memory."""
-    try:
-        run = make_runner()
-        return statistics.median(interleave({"": run}, 10)[""]) if run else "not installed"
-    except RuntimeError as error:
-        if "out of memory" not in str(error).lower():
-            raise
-        return "does not fit"
-    finally:
-        run = None
-        gc.collect()
-        torch_peers.release_memory()
-
-
-@functools.cache
-def copy_bandwidth():
-    """Bytes read plus bytes written in a second, by a kernel that does next to nothing else."""
-    count, add = trees.size(size().shapes), jax.jit(lambda x: x + 1, donate_argnums=0)
-    return 8 * count / seconds(lambda: stepping(add, jnp.zeros(count)))
-
-
-def stepping(step, carry, *args):
-    def run():
-        nonlocal carry
-        carry = step(carry, *args)
-        return carry
-
-    return run
-
-
-def print_timings(title, times, least_bytes=None, shapes=None):
-    """A row for each contender. The first is what the others' times are divided by."""
-    header, rows, first = ["Contender", "ms", "Time over the first"], [], next(iter(times.values()))
-    for name, own in times.items():
-        if isinstance(own, str):
-            rows.append([name, own, "", *[""] * bool(least_bytes)])
-            continue
-        rows.append(
-            [name, f"{1e3 * own:.2f}", "" if isinstance(first, str) else f"{own / first:.2f}"]
+def optimizer_jobs(sizes):
+    """AdamW on each tree, and in compact formats on the first."""
+    theirs = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-3))
+    jobs = {}
+    for tree, shapes in sizes.items():
+        plain = functools.partial(stepping, shapes=shapes, apply=optax.apply_updates)
+        jobs[tree, "bare optax.adamw"] = plain(optax.adamw(1e-3))
+        jobs[tree, "optax, with apply_if_finite and a clip"] = plain(
+            optax.apply_if_finite(theirs, 9)
         )
-        if least_bytes:
-            rows[-1].append(f"{least_bytes[name] / own / copy_bandwidth():.0%}")
-    if least_bytes:
-        header.append(f"Share of the copy bandwidth of {copy_bandwidth() / 1e9:.0f} GB/s")
-    count = trees.size(shapes or size().shapes)
-    print_table(f"{title}, {count / 1e6:.1f}M parameters", header, rows)
+        jobs[tree, "optx, guarded and clipped"] = stepping(clipped(optx.adamw()), shapes)
+    tree, shapes = next(iter(sizes.items()))
+    for state, bits in ("bfloat16", 16), ("int8", 8):
+        tx = optx.amp.master_weights(clipped(optx.adamw(state_dtype=state)), extra_bits=bits)
+        jobs[tree, f"optx, {state} moments, {bits} extra bits"] = stepping(tx, shapes, jnp.bfloat16)
+    return jobs
+
+
+def muon_jobs(sizes):
+    tree, shapes = next(iter(sizes.items()))
+    matrices = [shape for shape in shapes[1:] if len(shape) == 2]
+    return {
+        (tree, "optax.contrib.muon"): stepping(optax.contrib.muon(0.02), matrices),
+        (tree, "optx.muon, guarded and clipped"): stepping(clipped(optx.muon(0.02)), matrices),
+        (tree, "the same in int8"): stepping(
+            clipped(optx.muon(0.02, state_dtype="int8")), matrices
+        ),
+    }
+
+
+def sparse_jobs(sizes):
+    tree, shapes = list(sizes.items())[len(sizes) // 2]
+    count, start = trees.size(shapes), lambda: jax.random.normal(jax.random.key(0), (count,))
+    k = count // 1000
+    picking = lambda pick: Job(lambda _, x: pick(x), lambda: (jnp.zeros(k), start()))
+    return {
+        (tree, "lax.top_k"): picking(lambda x: x[jax.lax.top_k(jnp.abs(x), k)[1]]),
+        (tree, "optx.top_k_magnitude"): picking(lambda x: optx.top_k_magnitude(x, k).values),
+        (tree, "a guarded step of dgc and sgd"): stepping(
+            clipped(optx.dgc(), optx.sgd(0.1)), shapes
+        ),
+    }
+
+
+def training_jobs(size, attention):
+    """Both passes of the SwiGLU blocks, and a whole step of the Llama, in each precision."""
+
+    def blocks(loss):
+        first = lambda: llama.init_blocks(size)
+        return Job(lambda _, *args: jax.grad(loss, (0, 1))(*args), lambda: (first(), *first()))
+
+    def whole(loss, tx, prepare=lambda params: params):
+        def step(carry, tokens):
+            grads = jax.grad(loss)(carry[0], tokens, attention=attention)
+            return Contender(tx).step(*carry, grads)
+
+        def start():
+            params = prepare(llama.init(size))
+            return (params, tx.init(params)), llama.tokens(size)
+
+        return Job(step, start)
+
+    hand = lambda loss: functools.partial(loss, by_hand=True)
+    bare = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(1e-4))
+    ours = optx.chain(optx.skip_spikes(), clipped(optx.adamw(1e-4)))
+    jobs = {
+        ("SwiGLU blocks", "bfloat16 by hand"): blocks(hand(llama.blocks_loss)),
+        ("Llama", "bfloat16 by hand, unguarded optax"): whole(hand(llama.loss), bare),
+    }
+    for dtype, more in ("bfloat16", {}), ("float8", {"min_float8_dim": size.width // 4}):
+        cast = functools.partial(optx.amp.auto_cast, dtype=dtype, **more)
+        jobs["SwiGLU blocks", f"{dtype}, O2"] = blocks(cast(llama.blocks_loss, level="O2"))
+        jobs["Llama", f"{dtype}, O1"] = whole(cast(llama.loss), ours)
+        masters = optx.amp.master_weights(ours)
+        jobs["Llama", f"{dtype}, O2"] = whole(cast(llama.loss, level="O2"), masters, llama.halved)
+    return dict(sorted(jobs.items(), key=lambda pair: pair[0][0], reverse=True))
+
+
+def rows(jobs, more):
+    """A row for each job. Its time is also divided by that of the first job on the same thing."""
+    first = {}
+    for (subject, name), own in card.timings(jobs):
+        ratio = own.ms / first.setdefault(subject, own.ms)
+        yield subject, name, f"{own.ms:.2f}", f"{ratio:.2f}", *more(jobs[subject, name], name, own)
+
+
+def torch_rows(work, names, columns):
+    for tree, name, shapes in names:
+        if (ms := work(shapes)) is not None:
+            yield tree, name, f"{ms:.2f}", *[""] * columns
+
+
+def sizes():
+    return TINY if on_cpu() else TREES
+
+
+HEADER = "On", "Contender", "ms", "Time over the first"
+
+
+def optimizer():
+    count = 2**20 if on_cpu() else 2**30
+    ((_, copy),) = card.timings({"": Job(lambda x: x + 1, lambda: (jnp.ones(count),))})
+    bandwidth = 8 * count / copy.ms
+
+    def more(job, name, own):
+        size = lambda tree: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
+        carry, grads = map(size, jax.eval_shape(job.start))
+        # A guard must read the gradients once to judge them, and once more to use them.
+        least = 2 * carry + (1 if name.startswith("bare") else 2) * grads
+        return f"{own.kernel_ms:.2f}", f"{least / (own.kernel_ms or own.ms) / bandwidth:.0%}"
+
+    header = *HEADER, "ms in kernels", f"Share of {bandwidth / 1e6:.0f} GB/s"
+    print_table("The optimizer's step", header, rows(optimizer_jobs(sizes()), more))
+    names = [(tree, "torch's fused AdamW and a clip", own) for tree, own in sizes().items()]
+    harness.print_rows(torch_rows(torch_peers.adamw_ms, names, 3))
+
+
+def training():
+    jobs = training_jobs(*((llama.TINY, "xla") if on_cpu() else (llama.WIDE, "cudnn")))
+    split = lambda own: (own.gemm_ms, own.kernel_ms - own.gemm_ms, own.scratch / 1e9)
+    more = lambda job, name, own: [f"{x:.2f}" for x in split(own)]
+    header = *HEADER, "ms in matmuls", "ms in other kernels", "GB of scratch"
+    print_table("Training", header, rows(jobs, more))
+
+
+def muon():
+    more = lambda job, name, own: [f"{own.gemm_ms:.2f}", f"{own.scratch / 1e9:.2f}"]
+    header = *HEADER, "ms in matmuls", "GB of scratch"
+    print_table("Muon's step on the layers' matrices", header, rows(muon_jobs(sizes()), more))
+    tree, shapes = next(iter(sizes().items()))
+    names = [(tree, "torch.optim.Muon", [shape for shape in shapes[1:] if len(shape) == 2])]
+    harness.print_rows(torch_rows(torch_peers.muon_ms, names, 3))
+
+
+def sparse():
+    print_table("The largest 0.1%", HEADER, rows(sparse_jobs(sizes()), lambda *_: ()))
+    tree, shapes = list(sizes().items())[len(sizes()) // 2]
+    harness.print_rows(torch_rows(torch_peers.top_k_ms, [(tree, "torch.topk", shapes)], 1))
 
 
 def comparisons():
     """The whole steps that the tests replay, on the real device against the CPU."""
-    cases = dict(list(whole_steps.CASES.items())[:1]) if on_cpu() else whole_steps.CASES
-    device = whole_steps.on(jax.devices()[0])
-    compare = lambda case: [whole_steps.differences(case, p, device) for p in whole_steps.PROGRAMS]
-    with ThreadPoolExecutor(os.cpu_count()) as pool:  # The time goes into compiling.
-        found = dict(zip(cases, pool.map(compare, cases.values()), strict=True))
-    rows = [[name, *("; ".join(own) or "agrees" for own in row)] for name, row in found.items()]
-    print_table("Whole steps against the CPU", ["Case", *whole_steps.PROGRAMS], rows)
-    DISAGREEING.extend(name for name, row in found.items() if any(row))
+    cases = list(whole_steps.CASES.items())[: 1 if on_cpu() else None]
+    device, programs = whole_steps.on(jax.devices()[0]), whole_steps.PROGRAMS
+    too_far = lambda: [
+        f"Off by {a:.3f}, bfloat16 by {b:.3f}" for a, b in errors(device, 5) if not a < b
+    ]
+    checks = {"float8": functools.partial(float8_step.differences, device), "Muon": too_far}
+    for i, (name, case) in enumerate(cases):  # The cases take the programs in turn.
+        program = programs[i % len(programs)]
+        checks[name] = functools.partial(whole_steps.differences, case, program, device)
+
+    def found():
+        with ThreadPoolExecutor(os.cpu_count()) as pool:  # The time goes into compiling.
+            for name, wrong in zip(checks, pool.map(lambda f: f(), checks.values()), strict=True):
+                DISAGREEING.extend([name] * bool(wrong))
+                yield name, "; ".join(wrong) or "agrees"
+
+    print_table("Whole steps against the CPU", ["Case", "Result"], found())
 
 
-def least_moved(contender, gradient_reads):
-    """The bytes that a step cannot avoid: it reads and writes the parameters and the state."""
-    params, state, grads = contender.abstract_arguments(size().shapes)
-    total = lambda tree: sum(x.size * x.dtype.itemsize for x in jax.tree.leaves(tree))
-    return 2 * total((params, state)) + gradient_reads * total(grads)
+def planned(job):
+    options = {"donate_argnums": 0, "compiler_options": h100.CUBLAS}
+    return h100.plan(job.step, *jax.eval_shape(job.start), **options)
 
 
-def step():
-    def half(dtype, state_dtype=None, extra_bits=None):
-        tx = guarded(optx.adam(1e-3, state_dtype=state_dtype))
-        return Contender(optx.amp.master_weights(tx, extra_bits=extra_bits), dtype=dtype)
+def compiled():
+    """Compile the steps at full size for an H100. `cost_model` does so for those of `training`."""
 
-    shapes, torch = size().shapes, "torch fused Adam, GradScaler and clip"
-    contenders = {
-        "optx Adam, float32": Contender(guarded(optx.adam(1e-3))),
-        "optx Adam, float16 with masters": half(jnp.float16),
-        "optx Adam, bfloat16 moments, 16 extra bits": half(jnp.bfloat16, "bfloat16", 16),
-        "optx Adam, int8 moments, 8 extra bits": half(jnp.bfloat16, "int8", 8),
-        "optx DGC at 99.9% and SGD": compressed(),
-        "guarded optax": guarded_optax(),
-        "bare optax.adam": bare_optax(),
-    }
-    times = {name: seconds(lambda c=c: c.runner(shapes)) for name, c in contenders.items()}
-    times[torch] = seconds(lambda: torch_peers.optimizer_step(shapes))
-    # A guard must read the gradients once to judge them, and once more to use them.
-    moved = {name: least_moved(c, 1 if "bare" in name else 2) for name, c in contenders.items()}
-    print_timings("The optimizer's step", times, moved | {torch: moved["guarded optax"]})
+    def rows():
+        for name, job in (optimizer_jobs(TREES) | muon_jobs(TREES) | sparse_jobs(TREES)).items():
+            own = planned(job)
+            yield *name, *(f"{x:.2f}" for x in (own.gemm_ms, own.other_ms, own.temp_bytes / 1e9))
 
-
-def selection():
-    count = trees.size(size().shapes)
-    k, draw = count // 1000, lambda: jax.random.normal(jax.random.key(0), (count,))
-    ours = jax.jit(lambda x: optx.top_k_magnitude(x, k))
-    theirs = jax.jit(lambda x: x[jax.lax.top_k(jnp.abs(x), k)[1]])
-    times = {
-        "optx.top_k_magnitude": seconds(lambda: functools.partial(ours, draw())),
-        "lax.top_k": seconds(lambda: functools.partial(theirs, draw())),
-        "torch.topk": seconds(lambda: torch_peers.top_k(draw(), k)),
-    }
-    print_timings("The largest 0.1% of one array", times, dict.fromkeys(times, 4 * count))
-
-
-def training():
-    layers, width, vocabulary, rows, length = size()
-    heads, sizes = max(width // 128, 1), {"layers": layers, "width": width, "length": length}
-    init = lambda: models.init_transformer(jax.random.key(0), vocabulary=vocabulary, **sizes)
-    batch = tuple(np.random.default_rng(0).integers(vocabulary, size=(2, rows, length), dtype="i"))
-
-    def runner(contender, loss):
-        @functools.partial(jax.jit, donate_argnums=0)
-        def train(carry, batch):
-            grads = jax.grad(lambda p: SCALE * loss(p, batch, heads=heads))(carry[0])
-            return contender.step(*carry, grads)
-
-        params = init()
-        return stepping(train, (params, contender.tx.init(params)), jax.device_put(batch))
-
-    cast = optx.amp.auto_cast(models.transformer_loss, dtype="float16")
-    ours = Contender(guarded(optx.adam(1e-3))), cast
-    theirs = guarded_optax(), models.transformer_loss_cast_by_hand
-    times = {
-        "optx, auto_cast": seconds(lambda: runner(*ours)),
-        "guarded optax, cast by hand": seconds(lambda: runner(*theirs)),
-        "torch, autocast": seconds(lambda: torch_peers.training_step(init(), batch, heads)),
-    }
-    print_timings(f"A training step in float16 on {rows} × {length} tokens", times)
-
-
-def float8_layer():
-    """Both passes of a Llama layer. The goal on an H100 is 1.3 times the speed of bfloat16."""
-    wrong = float8_step.differences(whole_steps.on(jax.devices()[0]))
-    print(f"\nA step in float8 against the CPU: {'; '.join(wrong) or 'agrees'}.")
-    DISAGREEING.extend(["float8"] * bool(wrong))
-    width, hidden, rows, length = (512, 512, 2, 64) if on_cpu() else (4096, 14336, 4, 1024)
-    init = lambda: models.init_llama_layer(jax.random.key(0), width=width, hidden=hidden)
-
-    def runner(**options):
-        layer = optx.amp.auto_cast(models.llama_layer, level="O2", **options)
-        params, _ = optx.amp.decorate(init(), optx.chain(), level="O2", dtype="bfloat16")
-        x = jax.random.normal(jax.random.key(1), (rows, length, width))
-        return functools.partial(jax.jit(float8.both_passes, static_argnums=0), layer, params, x, x)
-
-    times = {
-        "optx, bfloat16": seconds(lambda: runner(dtype="bfloat16")),
-        "optx, float8": seconds(lambda: runner(dtype="float8", min_float8_dim=width // 4)),
-    }
-    shapes = [x.shape for x in jax.eval_shape(init).values()]
-    print_timings(f"Both passes of a Llama layer on {rows} × {length} tokens", times, shapes=shapes)
+    header = "On", "Contender", "GEMMs, ms", "The rest, ms", "GB of scratch"
+    if harness.can_plan():
+        print_table("A model of the programs compiled for an H100, and not timings", header, rows())
 
 
 if __name__ == "__main__":
     # JAX never hands memory back, so it gets a share that leaves torch room.
     if importlib.util.find_spec("torch"):
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.55")
+        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.62")
     # The comparisons need a CPU beside the GPU.
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")
     start = time.monotonic()
-    main(__doc__, [comparisons, step, selection, training, float8_layer])
+    harness.main(__doc__, [optimizer, training, muon, sparse, comparisons], [compiled])
     print(f"\nThat took {time.monotonic() - start:.0f} s.")
     if DISAGREEING:
         sys.exit(f"These cases differ from the CPU: {'; '.join(DISAGREEING)}.")

@@ -43,16 +43,23 @@ def machine():
 
 def print_table(title, header, rows):
     print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
+    print_rows([header, ["---"] * len(header)])
+    print_rows(rows)
+
+
+def print_rows(rows):
+    for row in rows:
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
 
 
-def main(description, sections):
-    """Run the sections that the command line names, or all. `sections` is a list of functions."""
-    named = {section.__name__: section for section in sections}
+def main(description, sections, on_request=()):
+    """Run the sections that the command line names, or else `sections`. Each is a function."""
+    named = {section.__name__: section for section in (*sections, *on_request)}
+    usual = [section.__name__ for section in sections]
     parser = argparse.ArgumentParser(description=description)
-    parser.add_argument("sections", nargs="*", help=f"any of: {', '.join(named)} (default: all)")
-    chosen = parser.parse_args().sections or list(named)
+    text = f"any of: {', '.join(named)} (default: {', '.join(usual)})"
+    parser.add_argument("sections", nargs="*", help=text)
+    chosen = parser.parse_args().sections or usual
     if unknown := [name for name in chosen if name not in named]:
         parser.error(f"unknown section {unknown[0]!r}; choose from {', '.join(named)}")
     print(machine())

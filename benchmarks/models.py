@@ -206,31 +206,3 @@ def _in_float32_jvp(spec, primals, tangents):
 
 def transformer_loss_cast_by_hand(params, batch, **options):
     return cross_entropy(logits_cast_by_hand(params, batch[0], **options), batch[1])
-
-
-def init_llama_layer(key, *, width=4096, hidden=14336, groups=4):
-    """A layer with the shape of Llama 3 8B's, where `groups` query heads share a key head."""
-    shapes = {"q": (width, width), "k": (width, width // groups), "v": (width, width // groups)}
-    shapes |= {"o": (width, width), "gate": (width, hidden), "up": (width, hidden)}
-    shapes |= {"down": (hidden, width)}
-    keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
-    weights = {n: jax.random.normal(keys[n], s) / math.sqrt(s[0]) for n, s in shapes.items()}
-    return weights | {"norm1": jnp.ones(width), "norm2": jnp.ones(width)}
-
-
-def llama_layer(params, x, *, head=128):
-    def norm(scale, x):
-        return x * jax.lax.rsqrt(jnp.square(x).mean(-1, keepdims=True) + 1e-5) * scale[None, None]
-
-    def rotate(x):
-        angles = jnp.arange(x.shape[1], dtype="f")[:, None] * rates[None]
-        cos, sin = (f(angles)[None, :, None] for f in (jnp.cos, jnp.sin))
-        a, b = jnp.split(x, 2, axis=-1)
-        return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
-
-    rates, h = np.float32(5e5 ** -np.linspace(0, 1, head // 2)), norm(params["norm1"], x)
-    q, k, v = ((h @ params[name]).reshape(*x.shape[:2], -1, head) for name in "qkv")
-    attended = jax.nn.dot_product_attention(rotate(q), rotate(k), v, is_causal=True)
-    x = x + attended.reshape(x.shape) @ params["o"]
-    h = norm(params["norm2"], x)
-    return x + (jax.nn.silu(h @ params["gate"]) * (h @ params["up"])) @ params["down"]

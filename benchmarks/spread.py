@@ -25,17 +25,6 @@ class Costs(NamedTuple):
     traffic: float  # Relative to an all-reduce of the gradients.
 
 
-def received(program):
-    """The bytes that reach one card, if the cards form a ring."""
-    share, total = (CARDS - 1) / CARDS, 0
-    for body in program.computations.values():
-        for own in set(body.values()) & set(program.collectives()):
-            sent = sum(body[name].bytes for name in own.operands)
-            factors = {"all-reduce": 2 * share, "all-gather": CARDS - 1, "collective-permute": 1}
-            total += sent * factors.get(own.op.removesuffix("-start"), share)
-    return total
-
-
 def costs(shapes, kind, spread_over):
     """Those of a step that starts from each card's own gradients, and averages them."""
     mesh = Mesh(h100.cards(CARDS), ("data",), axis_types=(kind,))
@@ -56,7 +45,7 @@ def costs(shapes, kind, spread_over):
     compiled, size = step.lower(params, state, grads).compile(), trees.size(shapes)
     memory, all_reduce = compiled.memory_analysis(), 2 * (CARDS - 1) / CARDS * 2 * size
     sizes = memory.argument_size_in_bytes, memory.temp_size_in_bytes
-    return Costs(*(n / size for n in sizes), received(Program.of(compiled)) / all_reduce)
+    return Costs(*(n / size for n in sizes), Program.of(compiled).received() / all_reduce)
 
 
 def llama():

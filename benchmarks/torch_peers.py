@@ -6,8 +6,9 @@ import time
 import jax
 import numpy as np
 
+from benchmarks import card
 from benchmarks.steps import SCALE, gradients
-from benchmarks.trees import random_tree
+from benchmarks.trees import random_tree, size
 
 
 def _device():
@@ -43,13 +44,6 @@ def _runner(work, reset=lambda: None):
 
     run.cleanup = cleanup
     return run
-
-
-def release_memory():
-    if _device() == "cuda":
-        import torch
-
-        torch.cuda.empty_cache()
 
 
 def _guarded_adam(params):
@@ -91,41 +85,38 @@ def top_k(x, k):
     return _runner(lambda: tensor[tensor.abs().topk(k, sorted=False).indices])
 
 
-def training_step(params, batch, heads):
-    """A whole step of `models.transformer_loss`, under torch's autocast to float16."""
-    if not _device():
-        return None
-    import torch
+def _timed(make):
+    """A function from shapes to the milliseconds of the work that `make` returns for them."""
 
-    params = jax.tree.map(torch.Tensor.requires_grad_, _tensors(params))
-    leaves, batch = jax.tree.leaves(params), [x.long() for x in _tensors(batch)]
-    scaler, step = _guarded_adam(leaves)
+    def timed(shapes):
+        if not _device():
+            return None
+        import torch
 
-    def work():
-        for leaf in leaves:
-            leaf.grad = None
-        with torch.autocast(_device(), torch.float16):
-            loss = transformer_loss(params, batch, heads)
-        scaler.scale(loss).backward()
-        step()
+        def tensors(shapes):
+            params = [0.02 * torch.randn(shape, device=_device()) for shape in shapes]
+            for param in params:
+                param.grad = 0.01 * torch.randn_like(param)
+            return params
 
-    return _runner(work)
+        wait = torch.cuda.synchronize if _device() == "cuda" else lambda: None
+        return card.milliseconds(make(torch, tensors, shapes), wait)
+
+    return timed
 
 
-def transformer_loss(params, batch, heads):
-    """The model of `models.transformer_loss`, with torch's own fused attention and norms."""
-    from torch.nn import functional
+@_timed
+def adamw_ms(torch, tensors, shapes):
+    optimizer = torch.optim.AdamW(params := tensors(shapes), fused=True)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, 1.0), optimizer.step())
 
-    dense = lambda layer, x: functional.linear(x, layer["w"].T, layer["b"])
-    norm = lambda layer, x: functional.layer_norm(x, x.shape[-1:], layer["scale"], layer["shift"])
-    tokens, labels = batch
-    x = params["embed"][tokens] + params["position"][: tokens.shape[1]]
-    for block in params["blocks"]:
-        qkv = dense(block["qkv"], norm(block["norm1"], x)).chunk(3, dim=-1)
-        q, k, v = (part.unflatten(-1, (heads, -1)).transpose(1, 2) for part in qkv)
-        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
-        x = x + dense(block["out"], mixed.transpose(1, 2).flatten(2))
-        hidden = functional.gelu(dense(block["up"], norm(block["norm2"], x)), approximate="tanh")
-        x = x + dense(block["down"], hidden)
-    logits = norm(params["norm"], x) @ params["embed"].T
-    return functional.cross_entropy(logits.flatten(0, 1), labels.flatten())
+
+@_timed
+def muon_ms(torch, tensors, shapes):
+    return torch.optim.Muon(tensors(shapes), 0.02, weight_decay=0).step
+
+
+@_timed
+def top_k_ms(torch, tensors, shapes):
+    (x,) = tensors([(size(shapes),)])
+    return lambda: x[x.abs().topk(len(x) // 1000, sorted=False).indices]

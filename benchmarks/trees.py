@@ -28,11 +28,11 @@ def vision_transformer():
     ]
 
 
-def llama():
-    """Llama 7B, with each layer's arrays apart: 6.7B parameters in 291 leaves."""
-    w, hidden, vocabulary = 4096, 11008, 32000
-    layer = [*[(w, w)] * 4, (w, hidden), (w, hidden), (hidden, w), (w,), (w,)]
-    return [(vocabulary, w), *layer * 32, (w,), (w, vocabulary)]
+def llama(layers=32, w=4096, hidden=11008, kv=4096, vocabulary=32000, tied=False):
+    """By default Llama 7B, with each layer's arrays apart: 6.7B parameters in 291 leaves."""
+    attention = [(w, w), (w, kv), (w, kv), (w, w)]
+    layer = [*attention, (w, hidden), (w, hidden), (hidden, w), (w,), (w,)]
+    return [(vocabulary, w), *layer * layers, (w,), *[(w, vocabulary)] * (not tied)]
 
 
 def convnet():

@@ -1,5 +1,6 @@
 """Parse the text of a program that XLA has compiled, which is called HLO."""
 
+import json
 import math
 import re
 from typing import NamedTuple
@@ -58,6 +59,29 @@ class Instruction(NamedTuple):
         found = re.search(r'custom_call_target="([^"]*)"', self.attributes)
         return found[1] if found else ""
 
+    @property
+    def turns(self):
+        """How often a loop runs its body, if XLA knows that, and otherwise 1."""
+        found = re.search(r'"known_trip_count":\{"n":"(\d+)"', self.attributes)
+        return int(found[1]) if found else 1
+
+    @property
+    def group_size(self):
+        """How many devices take part in a collective. XLA has three ways to write that."""
+        groups = self.attributes.partition("replica_groups=")[2]
+        if found := re.match(r"mesh\[(.*?)\].*?\{('.*?)\}", groups):
+            sizes = dict(re.findall(r"'(\w+)'=(\d+)", found[1]))
+            axes = re.findall(r"'(\w+)'(?::\(\d+\)(\d+))?", found[2])
+            return math.prod(int(part or sizes[name]) for name, part in axes)
+        found = re.match(r"\[\d+,(\d+)\]", groups)
+        return int(found[1]) if found else groups.partition("}")[0].count(",") + 1
+
+    @property
+    def gemm_config(self):
+        """The settings of a cuBLAS call."""
+        text = self.attributes.split("backend_config=")[1]
+        return json.JSONDecoder().raw_decode(text)[0]["gemm_backend_config"]
+
     def without_layouts(self):
         return self._replace(type=_SHAPE.sub(lambda found: str(_shape(found)), self.type))
 
@@ -100,6 +124,17 @@ class Program:
 
     def collectives(self, within=None):
         return [i for i in self.instructions(within) if i.op.removesuffix("-start") in _COLLECTIVES]
+
+    def received(self, unit="bytes", within=None):
+        """What reaches one device if the devices form a ring, in "bytes" or as a "size"."""
+        total, body = 0, self.computations[within := within or self.entry]
+        for own in self.collectives(within):
+            sent = sum(getattr(s, unit) for name in own.operands for s in body[name].shapes)
+            op, n = own.op.removesuffix("-start"), own.group_size
+            factors = {"all-reduce": 2 - 2 / n, "all-gather": n - 1, "collective-permute": 1}
+            total += sent * factors.get(op, 1 - 1 / n)
+        calls = ((own, name) for own in body.values() for name in self.called_by(own))
+        return total + sum(own.turns * self.received(unit, name) for own, name in calls)
 
     def matmul_dtypes(self):
         """The dtypes of the two operands of each matrix product, be it a `dot` or a cuBLAS call."""

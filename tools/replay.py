@@ -12,7 +12,6 @@ it cannot run collectives or cuDNN calls. This is the only file of the project t
 modules of jaxlib. It needs those of jax 0.12.1 or later.
 """
 
-import json
 import re
 
 import jax
@@ -146,8 +145,7 @@ def _bitcast(instruction, body):
 
 def _gemm(instruction, body):
     """A cuBLAS call, as a dot that accumulates in float32 and is rounded after its epilogue."""
-    config = json.JSONDecoder().raw_decode(instruction.attributes.split("backend_config=")[1])[0]
-    config, steps = config["gemm_backend_config"], _Expansion(instruction)
+    config, steps = instruction.gemm_config, _Expansion(instruction)
     epilogue = config["epilogue"]
     if epilogue not in ("DEFAULT", "BIAS", "RELU", "BIAS_RELU") or config["beta"] not in (0, 1):
         raise NotImplementedError(f"A replay cannot run this GEMM: {config}")

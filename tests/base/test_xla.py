@@ -129,7 +129,7 @@ ROWS = [
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row.name + " on an H100" * row.on_h100)
 def test_a_workaround_cures_its_symptom_and_is_still_needed(row, request):
     if row.on_h100:
-        request.getfixturevalue("gpu_compiler")
+        request.getfixturevalue("replayer")
     if row.name == "materialized_on_cpu" and jax.__version_info__ < (0, 11):
         ignored = pytest.mark.xfail(
             reason="jax 0.10 ignores it.", raises=AssertionError, strict=True

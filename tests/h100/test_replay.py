@@ -18,7 +18,7 @@ from tools import whole_steps
 from tools.replay import replay
 from tools.whole_steps import CASES, PROGRAMS, Case
 
-pytestmark = pytest.mark.lenient
+pytestmark = [pytest.mark.lenient, pytest.mark.usefixtures("replayer")]
 
 
 def test_a_replay_shows_the_gpu_compilers_rewrites():
