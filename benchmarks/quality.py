@@ -1,7 +1,8 @@
-"""The held-out loss of a Llama of 0.9M parameters: in float8, with Muon, and with sparse rounds.
+"""The held-out loss of a Llama that learns the bytes of Python's standard library.
 
-It learns the bytes of Python's standard library. A run takes some minutes of a CPU. A GPU trains
-many runs side by side, and the section `sweep` tunes the rates there.
+`small` compares dtypes and the two Muons on 0.1M parameters, in a few minutes of a CPU. `sparse`
+compares dense training with sparse rounds on 0.9M, at a quarter of an hour of one core for each
+run. `sweep` tunes its rates, and is meant for a GPU, which trains many runs side by side.
 """
 
 import functools
@@ -20,21 +21,22 @@ import optx
 from benchmarks import card, harness, llama
 from benchmarks.steps import Contender
 
-SIZE, STEPS, SEEDS = llama.Size(4, 128, 384, 256, 32, 64), 1500, (0, 1, 2)
-AXIS, WORKERS, HELD_OUT = "workers", 4, 40  # The last is a number of batches.
+SMALL, LARGE = llama.Size(2, 64, 128, 256, 8, 32), llama.Size(4, 128, 384, 256, 32, 64)
+STEPS = 1500
+AXIS, WORKERS, HELD_OUT = "workers", 4, 1280  # The last is a number of rows.
 
 
 @functools.cache
-def corpus():
+def corpus(size):
     """Batches to train on, of which no row comes twice, and those that are held out."""
     root = Path(sysconfig.get_path("stdlib"))
     packages = "asyncio", "email", "http", "logging", "multiprocessing", "unittest", "xml"
     files = sorted(itertools.chain(*((root / name).glob("*.py") for name in ("", *packages))))
     codes = np.frombuffer(b" ".join(b" ".join(f.read_bytes().split()) for f in files), np.uint8)
-    rows = codes[: len(codes) // (SIZE.length + 1) * (SIZE.length + 1)].reshape(-1, SIZE.length + 1)
-    rows = np.random.default_rng(0).permutation(rows)[: (STEPS + HELD_OUT) * SIZE.rows]
-    batches = rows.reshape(STEPS + HELD_OUT, SIZE.rows, -1).astype(np.int32)
-    return batches[HELD_OUT:], batches[:HELD_OUT]
+    rows = codes[: len(codes) // (size.length + 1) * (size.length + 1)].reshape(-1, size.length + 1)
+    rows = np.random.default_rng(0).permutation(rows)[: HELD_OUT + STEPS * size.rows]
+    parts = np.split(rows.astype(np.int32), [HELD_OUT])[::-1]
+    return [part.reshape(-1, size.rows, size.length + 1) for part in parts]
 
 
 def schedule(rate):
@@ -59,6 +61,7 @@ def with_adamw(muon):
 class Setup(NamedTuple):
     optimizer: Callable
     rates: tuple[float, ...]  # The peak rate. For rounds, also the outer rate and residual_decay.
+    size: llama.Size = LARGE
     loss: Callable = llama.loss
     every: int = 0  # The steps in a round of four workers, or 0 for dense training.
     density: float = 1.0
@@ -70,35 +73,52 @@ class Setup(NamedTuple):
         """Against a dense exchange at every step, over the whole tree."""
         if not self.every:
             return 1
-        params = jax.eval_shape(lambda: llama.init(SIZE))
+        params = jax.eval_shape(lambda: llama.init(self.size))
         own = optx.dgc_traffic(params, WORKERS, **self.compression())
         dense = optx.dgc_traffic(params, WORKERS, sparsity=0)
         return self.every * dense.sent / own.sent
 
-    def final_loss(self, rates, seed, batches, held_out):
-        tx = optx.chain(optx.clip_by_global_norm(1.0), self.optimizer(rates[0]))
-        step = lambda carry, x: (Contender(tx).step(*carry, jax.grad(self.loss)(carry[0], x)), None)
-        params = llama.init(SIZE, seed)
-        if self.every:
-            dealt = batches.reshape(-1, self.every, WORKERS, SIZE.rows // WORKERS, SIZE.length + 1)
-            rounds = functools.partial(self._in_rounds, step, params, tx.init(params), *rates[1:])
-            params = jax.tree.map(lambda x: x[0], jax.vmap(rounds, 2, axis_name=AXIS)(dealt))
-        else:
-            params = jax.lax.scan(step, (params, tx.init(params)), batches)[0][0]
-        return jax.lax.map(functools.partial(llama.loss, params), held_out).mean()
-
-    def _in_rounds(self, step, params, state, rate, decay, batches):
-        """What `local_steps` does, with the workers on an axis of `vmap`, so one card will do."""
+    def transforms(self, rates):
+        inner = optx.chain(optx.clip_by_global_norm(1.0), self.optimizer(rates[0]))
+        if not self.every:
+            return inner, optx.chain()
         options = self.compression() | {"sparsity": (1 - self.density,), "axis_name": AXIS}
-        outer = optx.chain(optx.dgc(momentum=0, residual_decay=decay, **options), optx.sgd(rate))
+        sparse = optx.dgc(momentum=0, residual_decay=rates[2], **options)
+        return inner, optx.chain(sparse, optx.sgd(rates[1]))
 
-        def one_round(carry, batches):
-            shared, outer_state, state = carry
-            own, state = jax.lax.scan(step, (shared, state), batches)[0]
-            moved = jax.tree.map(jnp.subtract, shared, own)
-            return (*Contender(outer).step(shared, outer_state, moved), state), None
+    def start(self, rates, seed, batches):
+        params = llama.init(self.size, seed)
+        return params, *(tx.init(params) for tx in self.transforms(rates))
 
-        return jax.lax.scan(one_round, (params, outer.init(params), state), batches)[0][0]
+    def advance(self, rates, carry, batches):
+        """One worker's part in a round of `local_steps`, or some dense steps."""
+        (shared, state, outer_state), (inner, outer) = carry, map(Contender, self.transforms(rates))
+        step = lambda carry, x: (inner.step(*carry, jax.grad(self.loss)(carry[0], x)), None)
+        params, state = jax.lax.scan(step, (shared, state), batches)[0]
+        if self.every:
+            moved = jax.tree.map(jnp.subtract, shared, params)
+            params, outer_state = outer.step(shared, outer_state, moved)
+        return params, state, outer_state
+
+    def losses(self, runs):
+        """The final loss for each `(rates, seed)`. Runs and workers lie on axes of `vmap`."""
+        (batches, held_out), workers = corpus(self.size), WORKERS if self.every else 1
+        rates, seeds = map(jnp.array, zip(*runs, strict=True))
+        on_each = lambda fn, axis: jax.jit(
+            jax.vmap(jax.vmap(fn, (None, axis, 1), axis_name=AXIS), (0, 0, None))
+        )
+        rounds = batches.reshape(
+            -1, self.every or 10, workers, self.size.rows // workers, self.size.length + 1
+        )
+        carry, advance = (
+            on_each(self.start, None)(rates, seeds, rounds[0]),
+            on_each(self.advance, 0),
+        )
+        for own in rounds:
+            carry = jax.block_until_ready(advance(rates, carry, own))
+        params = jax.tree.map(lambda x: x[:, 0], carry[0])
+        score = jax.jit(jax.vmap(llama.loss, (0, None)))
+        return np.mean([score(params, batch) for batch in held_out], axis=0)
 
 
 def cast(**options):
@@ -106,53 +126,48 @@ def cast(**options):
 
 
 MUON = with_adamw(optx.muon)
-SETUPS = {
-    "AdamW": Setup(adamw, (0.004,)),
-    "AdamW, bfloat16": Setup(adamw, (0.004,), cast(dtype="bfloat16")),
-    "AdamW, float8": Setup(adamw, (0.004,), cast(dtype="float8", min_float8_dim=128)),
-    "optax's Muon": Setup(with_adamw(optax.contrib.muon), (0.02,)),
-    "Muon": Setup(MUON, (0.02,)),
-    "Sparse rounds, AdamW": Setup(adamw, (0.004, 1.4, 0.95), every=10, density=1 / 33),
-    "Sparse rounds, Muon": Setup(MUON, (0.014, 1.4, 0.95), every=10, density=1 / 33),
+SPARSE = {
+    "Dense AdamW": Setup(adamw, (0.004,)),
+    "Sparse rounds, Muon": Setup(MUON, (0.02, 1.4, 0.95), every=10, density=1 / 33),
 }
 
 
-def losses(setup, runs):
-    """The final loss for each `(rates, seed)` of `runs`."""
-    rates, seeds = map(jnp.array, zip(*runs, strict=True))
-    train = lambda *data: jax.lax.map(
-        lambda run: setup.final_loss(*run, *data),
-        (rates, seeds),
-        batch_size=None if card.on_cpu() else len(runs),
-    )
-    return np.asarray(jax.jit(train)(*corpus()))
-
-
-def table():
+def table(title, setups, seeds):
     def rows():
         first = None
-        for name, setup in SETUPS.items():
-            each = losses(setup, [(setup.rates, seed) for seed in SEEDS])
+        for name, setup in setups.items():
+            each = setup.losses([(setup.rates, seed) for seed in seeds])
             first = first or each.mean()
             found = ", ".join(f"{x:.4f}" for x in each), f"{each.mean() / first - 1:+.2%}"
             yield name, ", ".join(map(str, setup.rates)), *found, f"{setup.fewer_bytes():.0f}×"
 
     header = "Set-up", "Rates", "Loss of each seed", "Against the first", "Fewer bytes sent"
-    harness.print_table(f"After {STEPS} steps", header, rows())
+    harness.print_table(f"{title}, after {STEPS} steps", header, rows())
+
+
+def small():
+    losses = {"bfloat16": cast(dtype="bfloat16"), "float8": cast(dtype="float8", min_float8_dim=64)}
+    table("AdamW", {k: Setup(adamw, (0.004,), SMALL, loss) for k, loss in losses.items()}, range(3))
+    muons = {"optax": with_adamw(optax.contrib.muon), "optx": MUON}
+    table("Muon", {k: Setup(muon, (0.02,), SMALL) for k, muon in muons.items()}, range(3))
+
+
+def sparse():
+    table("0.9M parameters", SPARSE, range(1 if card.on_cpu() else 3))
 
 
 def sweep():
     """The loss on the first seed with each rate as it is, and a factor of √2 to either side."""
 
     def rows():
-        for name, setup in SETUPS.items():
+        for name, setup in SPARSE.items():
             moved = ([rate * 2 ** (n / 2) for n in (-1, 0, 1)] for rate in setup.rates[:2])
             grid = [(*own, *setup.rates[2:]) for own in itertools.product(*moved)]
-            found = zip(grid, losses(setup, [(rates, SEEDS[0]) for rates in grid]), strict=True)
+            found = zip(grid, setup.losses([(rates, 0) for rates in grid]), strict=True)
             yield from ((name, np.round(rates, 4), f"{loss:.4f}") for rates, loss in found)
 
     harness.print_table("The sweep", ["Set-up", "Rates", "Loss"], rows())
 
 
 if __name__ == "__main__":
-    harness.main(__doc__, [table], [sweep])
+    harness.main(__doc__, [small, sparse], [sweep])

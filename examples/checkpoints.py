@@ -41,9 +41,10 @@ def check_path(out):
 def resumed(args, start, workers=None):
     """Yields the steps done so far, the tree that they ended with, and `save(step, tree)`.
 
-    A checkpoint is restored with the shardings of `start`, whichever devices wrote it. `save`
-    writes every `args.save_every` steps, and at the end. If the tree has a part for each of
-    `workers`, that part is restored for as many as saved it.
+    `start(saved_keys)` gives the first tree. It is told the keys in the checkpoint, if there is one,
+    which is then restored into that tree with its shardings, whichever devices wrote it. If the tree
+    has a part for each of `workers`, that part is restored for as many as saved it. `save` writes
+    every `args.save_every` steps, and at the end.
     """
     folder = args.out / "checkpoints"
     reading = functools.partial(explained, remedy="Restore it from a copy, or name another --out.")
@@ -63,21 +64,24 @@ def resumed(args, start, workers=None):
         preservation_policy=ocp.checkpoint_managers.LatestN(1), cleanup_tmp_directories=True
     )
     with reading(f"Cannot open {folder}"):
-        saver = ocp.CheckpointManager(folder.resolve(), options=options)
+        handler = ocp.StandardCheckpointHandler()
+        saver = ocp.CheckpointManager(folder.resolve(), options=options, item_handlers=handler)
     try:
         if done := saver.latest_step() or 0:
             if done > args.steps:
                 sys.exit(f"{args.out} is at step {done} already. Raise --steps, or change --out.")
             with reading(f"The checkpoint {folder / str(done)} is damaged, or is of another model"):
-                start = restore(saver, done, start, workers)
+                tree = restore(saver, done, start, workers)
             print(f"Resuming from step {done}.")
-        yield done, start, save
+        yield done, tree if done else start(set()), save
     finally:
         with saving():  # Orbax saves in the background, so a failure may show only now.
             saver.close()
 
 
-def restore(saver, step, like, workers):
+def restore(saver, step, start, workers):
+    paths = (path for path, _ in jax.tree.leaves_with_path(saver.item_metadata(step).tree))
+    like = start({getattr(key, "key", None) for path in paths for key in path})
     if workers:
         before = (saver.metadata(step).custom_metadata or {}).get("workers", workers)
         if before != workers:

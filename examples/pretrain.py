@@ -59,22 +59,25 @@ def mesh_for(args):
     return jax.sharding.Mesh(np.reshape(jax.devices(), (-1, shards)), ("data", "model"))
 
 
-def transform(args):
+def transform(args, with_optax):
     """Muon for the layers' matrices, which are stacked to rank 3, and AdamW for the rest."""
     schedule = lambda peak: optx.warmup_cosine(peak, args.steps // 10, args.steps)
-    last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
-    each = lambda params: jax.tree.map(lambda _: last_two, params)
-    muon = optax.contrib.muon(schedule(args.rate), muon_weight_dimension_numbers=each)
-    groups = {"muon": optx.compact(muon, mu="int8"), "adamw": optx.adamw(schedule(args.rate / 4))}
+    muon = optx.muon(schedule(args.rate), axes=(-2, -1), state_dtype="int8")
+    if with_optax:  # A checkpoint may hold this state, and is then converted.
+        last_two = optax.contrib.MuonDimensionNumbers(reduction_axis=-2, output_axis=-1)
+        each = lambda params: jax.tree.map(lambda _: last_two, params)
+        muon = optax.contrib.muon(schedule(args.rate), muon_weight_dimension_numbers=each)
+        muon = optx.compact(muon, mu="int8")
+    groups = {"muon": muon, "adamw": optx.adamw(schedule(args.rate / 4))}
     labels = lambda params: jax.tree.map(lambda p: "muon" if p.ndim == 3 else "adamw", params)
     return optx.chain(
         optx.skip_spikes(), optx.clip_by_global_norm(1.0), optx.partition(groups, labels)
     )
 
 
-def trainer(args, loss_fn, mesh):
+def trainer(args, loss_fn, mesh, with_optax=False):
     """`init`, and a `step` that takes a stack of batches, one for each step up to an exchange."""
-    tx, options = transform(args), {"axis_name": "data"}
+    tx, options = transform(args, with_optax), {"axis_name": "data"}
     if args.local_steps:
         sparse = {"sparsity": (1 - 1 / 32,), "wire": "packed", "min_size": 4096}
         send = optx.dgc(momentum=0, residual_decay=0.95, **sparse, **options)
@@ -97,10 +100,15 @@ def train(args, mesh, training, held_out):
     init, step = trainer(args, loss_fn, mesh)
     step, evaluate = jax.jit(step, donate_argnums=(0, 1)), jax.jit(loss_fn)
 
-    start, workers = (params, init(params)), args.local_steps and mesh.shape["data"]
+    def start(saved_keys):
+        with_optax = "inner_states" in saved_keys  # Only optax has a field of that name.
+        return params, trainer(args, loss_fn, mesh, with_optax)[0](params)
+
+    workers, layout = args.local_steps and mesh.shape["data"], jax.eval_shape(init, params)
     with checkpoints.resumed(args, start, workers) as (done, (params, state), save):
         loss_log.drop_unfinished_line(args.out)
-        if workers and len(state.missed) != workers:
+        shapes = lambda tree: jax.tree.flatten(jax.tree.map(np.size, tree))
+        if shapes(state) != shapes(layout):
             state = optx.convert_state(state, init, params)
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
         with tqdm(initial=done, total=args.steps, unit="step") as progress:

@@ -155,8 +155,8 @@ class _Accumulate(Stage):
             # Windows then differ in size, and a window around them weighs each by its size.
             size = total if callable(self.every) else total / self.every
             ctx = ctx._replace(weight=size)
-        ctx = ctx._replace(ok=due, is_seldom=True, extra=extra)
-        flow, inner = self.inner.run(Flow(overlay(flow.tree, mean)), state.inner, ctx)
+        inside = ctx._replace(ok=due, is_seldom=True, extra=extra)
+        flow, inner = self.inner.run(Flow(overlay(flow.tree, mean)), state.inner, inside)
         closed = jnp.where(has_examples, 0.0, -0.0)
         counts = jnp.where(full, 0, state.pending + 1), jnp.where(full, closed, total)
         pending, total = keep(ctx.ok, counts, (state.pending, state.weight))

@@ -20,7 +20,7 @@ def tree(seed):
 
 def resume(out, save_at=None):
     args = SimpleNamespace(out=out, steps=9, save_every=1)
-    with checkpoints.resumed(args, tree(0)) as (done, restored, save):
+    with checkpoints.resumed(args, lambda _: tree(0)) as (done, restored, save):
         if save_at:
             save(save_at, tree(save_at))
     return done, restored

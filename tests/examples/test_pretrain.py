@@ -46,11 +46,14 @@ def test_it_learns_and_a_killed_run_resumes_on_another_number_of_devices(way, tm
 
 
 @pytest.mark.full
-def test_a_released_run_resumes_and_its_cut_log_is_mended(tmp_path, capsys):
+def test_a_released_run_resumes_and_its_cut_log_is_mended(tmp_path, capsys, monkeypatch):
     text, out = tmp_path / "text.txt", tmp_path / "out"
     text.write_text("the café is open\n" * 40, "utf-8")
     command = [*SMALL, str(text), "--steps", "10", "--out", str(out)]
-    pretrain.main(command)
+    with monkeypatch.context() as released:  # It trained with optax's Muon.
+        transform = pretrain.transform
+        released.setattr(pretrain, "transform", lambda args, _: transform(args, True))
+        pretrain.main(command)
     last, log = held_out(capsys.readouterr().out)[1], (out / "losses.txt").read_text()
 
     digest = hashlib.sha256(np.int32(list(text.read_text("utf-8").encode()))).hexdigest()
@@ -59,7 +62,9 @@ def test_a_released_run_resumes_and_its_cut_log_is_mended(tmp_path, capsys):
     (out / "run.json").write_text(json.dumps(released))
     (out / "losses.txt").write_text(log + "1")
     pretrain.main(command)
-    assert held_out(capsys.readouterr().out) == [last, last]
+    printed = capsys.readouterr().out
+    assert held_out(printed) == [last, last]
+    assert "10 steps taken" in printed
     assert (out / "losses.txt").read_text() == log
 
     (out / "losses.txt").write_text(log + "not numbers\n")

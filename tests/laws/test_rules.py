@@ -164,7 +164,7 @@ def test_complex_leaves_turn_with_their_phase(name, tx, random_tree):
     random_tree = functools.partial(random_tree, dtype=jnp.float32)  # No complex dtype is half.
     gradients = [random_tree(1), random_tree(2)]
     if name in catalog.REAL_ONLY:
-        with pytest.raises(ValueError, match=r"\['b'\] is complex"):
+        with pytest.raises(ValueError, match=r"\['[bw]'\] is complex"):
             run(tx, turn(random_tree()), map(turn, gradients))
     else:
         turned, _ = run(tx, turn(random_tree()), map(turn, gradients))

@@ -164,4 +164,5 @@ def test_only_sums_cross_devices_when_the_state_lies_like_the_parameters(name, k
     homes = jax.tree.map(lambda x: x.sharding, params), optx.state_shardings(tx, params)
     state = jax.jit(tx.init, out_shardings=homes[1]).eval_shape(params)
     lowered = jax.jit(step_fn(tx), out_shardings=homes).lower(params, state, params)
-    assert {op for op, _ in collectives(lowered)} <= {"all-reduce"}
+    needs_whole_matrices = {"all-gather"} if name.startswith("muon") else set()
+    assert {op for op, _ in collectives(lowered)} <= {"all-reduce", *needs_whole_matrices}
