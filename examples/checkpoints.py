@@ -41,10 +41,10 @@ def check_path(out):
 def resumed(args, start, workers=None):
     """Yields the steps done so far, the tree that they ended with, and `save(step, tree)`.
 
-    `start(saved_keys)` gives the first tree. It is told the keys in the checkpoint, if there is one,
-    which is then restored into that tree with its shardings, whichever devices wrote it. If the tree
-    has a part for each of `workers`, that part is restored for as many as saved it. `save` writes
-    every `args.save_every` steps, and at the end.
+    `start(saved_keys)` gives the first tree. It is told the keys in any checkpoint, which is then
+    restored with that tree's shardings, whichever devices wrote it. If the tree has a part for each
+    of `workers`, that part is restored for as many as saved it. `save` writes every
+    `args.save_every` steps, and at the end.
     """
     folder = args.out / "checkpoints"
     reading = functools.partial(explained, remedy="Restore it from a copy, or name another --out.")

@@ -55,7 +55,8 @@ def train(args, model, run, training, held_out):
         updates, state = tx.update(grads, state, params)
         return optx.apply_updates(params, updates), state, loss
 
-    with checkpoints.resumed(args, lambda _: (params, state)) as (done, (params, state), save):
+    start = params, state
+    with checkpoints.resumed(args, lambda _: start) as (done, (params, state), save):
         if not done and (args.out / "model").exists():
             sys.exit(
                 f"{args.out} holds a trained model but no checkpoint to go on from, so this run "

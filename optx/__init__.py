@@ -17,6 +17,7 @@ from optx._training.state_shardings import state_shardings
 from optx.amp._watch.diagnose import Diagnosis, diagnose
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
+from optx.transforms._average import average_weights, averaged_params
 from optx.transforms._chain import chain
 from optx.transforms._clip import clip_by_global_norm, clip_by_norm, clip_by_value
 from optx.transforms._compact import compact
@@ -49,6 +50,8 @@ __all__ = [
     "add_decayed_weights",
     "amp",
     "apply_updates",
+    "average_weights",
+    "averaged_params",
     "chain",
     "clip_by_global_norm",
     "clip_by_norm",

@@ -90,6 +90,7 @@ def entries(lib):
         "accumulate_scheduled": lib.accumulate(lib.sgd(0.1), optx.piecewise_constant([1], [1, 2])),
         "compact_bfloat16": lib.compact(lib.sgd(0.1, momentum=0.9), trace="bfloat16"),
         "compact_int8": lib.compact(foreign(belief), mu="int8", nu="int8"),
+        "average_weights": lib.chain(lib.sgd(0.1), lib.average_weights(0.5)),
         "record_norms": lib.chain(
             lib.record_norms("grads", per_leaf=True), lib.sgd(0.1), lib.record_norms("updates")
         ),

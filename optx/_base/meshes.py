@@ -73,6 +73,26 @@ def on_host(x: Any) -> Any:
     return jax.device_get(x) if getattr(x, "is_fully_addressable", False) else x
 
 
+def on_device(x: Any) -> Any:
+    """`x` where arithmetic can read it, if it lies in a host's memory such as `pinned_host`."""
+    space = jax.memory.Space
+    is_away = isinstance(x, jax.Array) and jax.typeof(x).memory_space == space.Host
+    return jax.device_put(x, space.Device) if is_away else x
+
+
+def fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
+    """`sharding`, replicated along any axis of `shape` that it does not divide."""
+    if not isinstance(sharding, NamedSharding):
+        return sharding
+    pairs = list(zip(shape, layout_from(sharding.spec, len(shape)), strict=True))
+    layout = tuple(() if n % shard_count(sharding.mesh, own) else own for n, own in pairs)
+    return (
+        sharding
+        if layout == tuple(own for _, own in pairs)
+        else sharding.update(spec=spec_of(layout))
+    )
+
+
 def placed(value: Any, like: Any) -> jax.Array:
     """A copy of `value` with the dtype of `like`, and with its sharding if the shapes are equal."""
     if getattr(like, "committed", False) and np.shape(value) == like.shape:

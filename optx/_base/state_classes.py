@@ -23,7 +23,7 @@ class Facts:
 
     averages: tuple[str, ...] = ()  # Trees like the parameters, which may be rounded at random.
     mirrors: tuple[str, ...] = ()  # Other trees like the parameters, which need all their digits.
-    squares: str | None = None  # The average that a step is divided by, after a bias correction.
+    squares: str | None = None  # The average of squares, by whose root a step is divided.
     inner: tuple[str, ...] = ()  # The states of the stages that this one holds.
     groups: str | None = None  # A dict of such states, by label.
     count: str | None = None  # The number of updates so far.

@@ -278,6 +278,11 @@ def check_hidden_state(wrapper: str, state: Any, ctx: Context | None) -> None:
             f"{wrapper} hides accumulate, which {ctx.later[0]} cannot follow, as it would take the "
             "zeros between updates for gradients. Put accumulate around both."
         )
+    if "average_weights" in ctx.later and having(state, "window"):
+        raise ValueError(
+            f"{wrapper} collects micro-batches, so the average_weights after it would move between "
+            "updates too. Use optx.accumulate(chain(optimizer, average_weights()), every)."
+        )
     ours = set(paths(ctx.params))
     for node in find(state, MasterState):
         theirs = {path for path, _ in jax.tree.leaves_with_path(node.master, is_none)}

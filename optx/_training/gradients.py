@@ -84,7 +84,7 @@ class Objective(NamedTuple):
         else:
             grads, rest = _looped(differentiated, workers, floats, old, batches, parts)
         losses, changes, aux = rest
-        new = [_merged(workers, shares, *pair) for pair in zip(old, changes, strict=True)]
+        new = [merged(workers, shares, *pair) for pair in zip(old, changes, strict=True)]
         loss = workers.mean(_weighted(losses, shares).sum(0))
         return Outcome(grads, aux, loss, structure.unflatten(new), weight)
 
@@ -177,12 +177,17 @@ def _weighted(x: jax.Array, shares: jax.Array) -> jax.Array:
     return jnp.where(shares == 0, 0, x * shares.astype(x.dtype))
 
 
-def _merged(workers: Workers, shares: jax.Array, old: jax.Array, new: jax.Array | None) -> Any:
+def merged(workers: Workers, shares: Any, old: Any, new: jax.Array | None, first: Any = 0) -> Any:
     """One leaf of the model state, from its value after each micro-batch on each worker."""
     if new is None:
         return old
-    if not is_trainable(old):  # A count or a key has no mean, so the first worker's is kept.
-        return new[-1] if workers.shares(new) else workers.gather(new[-1])[0]
+    if not is_trainable(old):  # A count or a key has no mean, so that of worker `first` is kept.
+        if workers.shares(new):
+            return new[-1]
+        if jnp.issubdtype(new.dtype, jax.dtypes.prng_key):  # JAX cannot gather keys as they are.
+            data = workers.gather(jax.random.key_data(new[-1]))[first]
+            return jax.random.wrap_key_data(data, impl=jax.random.key_impl(new))
+        return workers.gather(new[-1])[first]
     # A mean of equal values may round, so what changed nowhere keeps its bits.
     value = _weighted(new, shares).sum(0)
     mean, changed = workers.mean(jnp.stack([value, (new != old[None]).any(0).astype(value.dtype)]))

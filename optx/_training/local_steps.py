@@ -18,9 +18,10 @@ from optx._core.entry import as_stage, is_guarded
 from optx._core.local_state import LocalState
 from optx._core.protocol import Stage, Transform
 from optx._core.record import with_record
+from optx._core.rollback import rollback
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
-from optx._training.gradients import Objective
+from optx._training.gradients import Objective, merged
 from optx._training.team import Team
 from optx._training.trainer import Trainer, check_loss_fn, in_chain, named_extras, whole_step
 from optx.amp._loss_scale import LossScaleState
@@ -38,7 +39,8 @@ def local_steps(
     every: int,
     axis_name: str | None = None,
     has_aux: bool = False,
-) -> tuple[Callable[[Tree], Any], Callable[[Tree, Any, Tree], tuple[Tree, Any, Any]]]:
+    has_state: bool = False,
+) -> tuple[Callable[[Tree], Any], Callable[..., Any]]:
     """Train in rounds, with one exchange among the workers for `every` steps.
 
     In a round, each worker takes `every` steps of `inner` from the shared parameters, with its own
@@ -61,6 +63,9 @@ def local_steps(
         axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
             and the parameters keep their sharding over the other axes.
         has_aux: Whether `loss_fn` also returns auxiliary output.
+        has_state: Whether `loss_fn` takes and returns model state, as for `data_parallel`. Each
+            worker's moves step by step, and is rolled back on a skip. After a round it is averaged
+            over the workers that took part, and integers and keys are those of the first of them.
 
     Returns:
         `init(params) -> state` and `step(params, state, batches) -> (params, state, losses)`, which
@@ -68,7 +73,8 @@ def local_steps(
         dealt out among the workers. `losses` has each step's mean over the workers whose loss is
         finite, or NaN if none is. With `has_aux` it is `(losses, aux)`, and the leaves of `aux`
         have the shape `(every, workers, ...)`. `step` is compiled, and donates nothing unless you
-        wrap it in `jax.jit(step, donate_argnums=(0, 1))`.
+        wrap it in `jax.jit(step, donate_argnums=(0, 1))`. With `has_state`, it takes and returns
+        `model_state` after `params`, so there are three arguments to donate.
 
     Examples:
         >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("workers",))
@@ -89,10 +95,11 @@ def local_steps(
     team, stage = Team(_CALL, mesh, axis_name), as_stage(_CALL, "inner", inner)
     placement.check_alone(_CALL, stage)
     placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), team.axis)
-    objective = Objective(_CALL, loss_fn, check.flag("has_aux", has_aux), False, 1, None)
+    flags = check.flag("has_aux", has_aux), check.flag("has_state", has_state)
+    objective = Objective(_CALL, loss_fn, *flags, 1, None)
     inner = whole_step(in_chain(stage))
     rounds = Rounds(objective, inner, outer, check.integer("every", every, 1, 15), team)
-    return rounds.init, rounds.step
+    return rounds.init, rounds.step_with_state if has_state else rounds.step
 
 
 class Rounds(Trainer):
@@ -110,11 +117,18 @@ class Rounds(Trainer):
         self.outer_step = whole_step(self.outer_stage)
 
     def step(self, params: Tree, state: Any, batches: Tree) -> tuple[Tree, Any, Any]:
+        params, _, state, losses = self.step_with_state(params, None, state, batches)
+        return params, state, losses
+
+    def step_with_state(
+        self, params: Tree, model_state: Tree, state: Any, batches: Tree
+    ) -> tuple[Tree, Tree, Any, Any]:
         if not isinstance(state, LocalState):
             raise TypeError(
                 f"local_steps: got a {type(state).__name__} as the state. The order is "
-                "step(params, state, batches), with the state from this init. To go on from "
-                "another, call optx.convert_state(state, init, params)."
+                f"step(params, {'model_state, ' * self.objective.has_state}state, batches), with "
+                "the state from this init. To go on from another, call "
+                "optx.convert_state(state, init, params)."
             )
         for path, x in jax.tree.leaves_with_path(batches):
             if np.ndim(x) < 2 or len(x) != self.every:
@@ -123,8 +137,8 @@ class Rounds(Trainer):
                     f"round takes (every, rows, ...), and every is {self.every}. Stack that many "
                     "batches on a new first axis."
                 )
-        params, _, state, losses, aux = self.run(params, None, state, batches, {})
-        return params, state, (losses, aux) if self.objective.has_aux else losses
+        params, model_state, state, losses, aux = self.run(params, model_state, state, batches, {})
+        return params, model_state, state, (losses, aux) if self.objective.has_aux else losses
 
     def selects_in_shards(self, state: LocalState) -> bool:
         return workers_differ(state.outer)
@@ -153,13 +167,13 @@ class Rounds(Trainer):
         self,
         workers: Workers,
         params: Tree,
-        model_state: None,
+        model_state: Tree,
         state: LocalState,
         batch: Tree,
         extra: Any,
-    ) -> tuple[Tree, None, LocalState, jax.Array, Tree]:
+    ) -> tuple[Tree, Tree, LocalState, jax.Array, Tree]:
         shared = self._moving(params)
-        (local, inner), (losses, aux) = self._alone(params, state.inner, batch)
+        (local, own, inner), (losses, aux) = self._alone(params, model_state, state.inner, batch)
         full = lambda own, p: master_params(own, p) if _has_masters(own) else p
         start, end = full(state.inner, shared), full(inner, local)
         # An infinite parameter, as in an attention mask, has not moved.
@@ -174,6 +188,7 @@ class Rounds(Trainer):
         extra = _loss_for(self.outer_stage, jnp.nanmean(losses))
         if is_guarded(self.outer_stage):
             updates, outer = self.outer_step.update(grads, state.outer, shared, **extra)
+            own = rollback(outer, own, model_state) if self.objective.has_state else own
         else:
             # The guard's record lasts for this round only. Its count seeds the rounding.
             outer, calls = (
@@ -185,32 +200,37 @@ class Rounds(Trainer):
             took_part &= record.skipped == 0
         shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
         missed = keep(took_part, state.missed, increment(state.missed))
-        return (
-            overlay(params, shared),
-            None,
-            LocalState(inner, outer, took_part, missed),
-            losses,
-            aux,
-        )
+        if self.objective.has_state:
+            model_state = _merged_over(workers, took_part, model_state, own)
+        state = LocalState(inner, outer, took_part, missed)
+        return overlay(params, shared), model_state, state, losses, aux
 
-    def _alone(self, params: Tree, state: Any, batches: Tree) -> tuple[Any, Any]:
-        """This worker's moving parameters and state after its steps, and its losses and aux."""
+    def _alone(self, params: Tree, model_state: Tree, state: Any, batches: Tree) -> tuple[Any, Any]:
+        """This worker's moving parameters and states after its steps, and its losses and aux."""
 
         def step(carry: Any, batch: Tree) -> tuple[Any, Any]:
-            local, state = overlay(params, carry[0]), carry[1]
+            local, (old, state) = overlay(params, carry[0]), carry[1:]
             # `Workers()` is one worker alone, so nothing is averaged.
-            grads, aux, loss, *_ = self.objective.evaluate(Workers(), local, None, state, batch)
-            updates, state = self.tx.update(
-                grads, state, local, **_loss_for(self.inner_stage, loss)
-            )
-            return (self._moving(apply_updates(local, updates)), state), (loss, aux)
+            grads, aux, loss, new, _ = self.objective.evaluate(Workers(), local, old, state, batch)
+            extra = _loss_for(self.inner_stage, loss)
+            updates, state = self.tx.update(grads, state, local, **extra)
+            new = rollback(state, new, old) if self.objective.has_state else new
+            return (self._moving(apply_updates(local, updates)), new, state), (loss, aux)
 
-        return lax.scan(step, (self._moving(params), state), batches, self.every)
+        return lax.scan(step, (self._moving(params), model_state, state), batches, self.every)
 
     def _moving(self, params: Tree) -> Tree:
         """The leaves that `inner` trains, and None in place of the others."""
         floats = trainable(params)
         return drop(floats, self.inner_stage.frozen(floats))
+
+
+def _merged_over(workers: Workers, took_part: jax.Array, old: Tree, own: Tree) -> Tree:
+    """The model state of the workers that took part, as one. It is `old` if none did."""
+    flags = workers.gather(took_part)
+    share = (took_part.astype(float) / jnp.maximum(flags.mean(dtype=float), 1 / len(flags)))[None]
+    leaf = lambda old, new: merged(workers, share, old, new[None], flags.argmax())
+    return jax.tree.map(leaf, old, keep(took_part, own, old))
 
 
 def _has_masters(state: Any) -> bool:

@@ -8,10 +8,10 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding
 
 from optx._base.checks import Check
-from optx._base.meshes import layout_of, named_sharding, spec_of
+from optx._base.meshes import layout_of, named_sharding, on_device, spec_of
 from optx._base.trees import Tree, leaf_name, trainable
 from optx._core.entry import as_stage
-from optx._storage.slots import by_key
+from optx._storage.slots import by_key, slots
 from optx._training.layouts import spread, state_layouts
 from optx._training.trainer import trainer_of
 
@@ -19,12 +19,13 @@ from optx._training.trainer import trainer_of
 def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) -> Any:
     """A tree like the state of `tx`, with a sharding at each leaf. Nothing is allocated.
 
-    An array that belongs to a parameter is sharded like it, as far as its shape allows. Counts and
-    the like are replicated. Pass the result as `out_shardings` to a jitted `init` and step, or give
-    it to Orbax to restore a checkpoint onto this mesh.
+    An array that belongs to a parameter is sharded like it, as far as its shape allows, and has its
+    kind of memory. Counts and the like are replicated. Pass the result as `out_shardings` to a
+    jitted `init` and step, or give it to Orbax to restore a checkpoint onto this mesh.
 
     Args:
-        tx: Any transform, or the `init` that `data_parallel` or `local_steps` returned.
+        tx: Any transform, or the `init` that `data_parallel` or `local_steps` returned. For a Flax
+            `TrainState` or `nnx.Optimizer`, the result fits its `opt_state`.
         params: Arrays on a mesh, or `jax.ShapeDtypeStruct`s that have a sharding.
         spread_over: A mesh axis over which to split the state too, though the parameters are
             replicated over it. Each of its N replicas then holds 1/N of the state (ZeRO-1). A
@@ -49,22 +50,35 @@ def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) ->
             )
         return team.state_shardings(_shapes(trainer.init, params), params, team.layouts(params))
 
-    as_stage(check.call, "tx", tx)
-    mesh, state = _mesh_of(params), _shapes(tx.init, params)
+    as_stage(check.call, "tx", getattr(tx, "tx", tx))
+    mesh, state = _mesh_of(params), tx.opt_state if hasattr(tx, "tx") else _shapes(tx.init, params)
     if spread_over is not None and spread_over not in getattr(mesh, "axis_names", ()):
         raise ValueError(
             f"state_shardings: spread_over is {spread_over!r}, but the parameters' mesh has the "
             f"axes {getattr(mesh, 'axis_names', ())}. Name one of those."
         )
     if mesh is None:
-        return jax.tree.map(lambda _: _one_device(params), state)
+        return _in_memory(state, params, [_one_device(params) for _ in jax.tree.leaves(state)])
     params = trainable(params)
     layouts = {key: layout_of(x) for key, x in by_key(params).items()}
     if spread_over is not None:
         shapes = {key: np.shape(x) for key, x in by_key(params).items()}
         layouts = {k: spread(shapes[k], own, mesh, spread_over) for k, own in layouts.items()}
     found = state_layouts(state, params, layouts, mesh)
-    return jax.tree.structure(state).unflatten(NamedSharding(mesh, spec_of(own)) for own in found)
+    return _in_memory(state, params, [NamedSharding(mesh, spec_of(own)) for own in found])
+
+
+def _in_memory(state: Any, params: Tree, shardings: list[Any]) -> Any:
+    """`shardings` in the tree of `state`, in a host's memory where an array or its parameter is."""
+    sharding = lambda x: None if isinstance(x, Tracer) else getattr(x, "sharding", None)
+    away = lambda x: (own := getattr(sharding(x), "memory_kind", None)) != "device" and own
+    of_params = {key: away(x) for key, x in by_key(params).items()}
+    pairs = ((x, slot.param) for slot in slots(state, params) for x in jax.tree.leaves(slot.node))
+    kinds = [away(x) or (key is not None and of_params.get(key)) for x, key in pairs]
+    moved = (
+        to.with_memory_kind(own) if own else to for to, own in zip(shardings, kinds, strict=True)
+    )
+    return jax.tree.structure(state).unflatten(moved)
 
 
 def _shapes(init: Any, params: Tree) -> Any:
@@ -72,7 +86,7 @@ def _shapes(init: Any, params: Tree) -> Any:
     leaves, structure = jax.tree.flatten(params)
     arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")}
     rebuilt = lambda own: structure.unflatten(own.get(i, x) for i, x in enumerate(leaves))
-    return jax.eval_shape(lambda own: init(rebuilt(own)), arrays)
+    return jax.eval_shape(lambda own: init(rebuilt(jax.tree.map(on_device, own))), arrays)
 
 
 def _mesh_of(params: Tree) -> Any:

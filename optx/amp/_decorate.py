@@ -19,7 +19,7 @@ from optx._core.gate import LossScaleGate
 from optx._core.protocol import Stage
 from optx._storage.masters import MasterState, stored_for
 from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
-from optx.amp._master import Master
+from optx.amp._master import Master, master_dtype
 
 
 def decorate(
@@ -30,6 +30,7 @@ def decorate(
     dtype: DTypeLike | None = None,
     keep_float32: Any = None,
     master_weights: bool = True,
+    extra_bits: int | None = None,
 ) -> tuple[Tree, Any]:
     """Prepare parameters and their transform for `auto_cast` at `level`.
 
@@ -44,14 +45,15 @@ def decorate(
         params: One model's parameters, or a list of them. float64 and integers are left alone.
             Of a Flax model only the parameters are cast, and those that it shares stay shared.
         tx: A transform, or a list with one for each model. If it has `master_weights` already,
-            such as with `extra_bits`, those are used.
+            those are used.
         level: "O1" for float32 parameters, or "O2" for half-precision ones.
         dtype: float16 or bfloat16. By default it is float16 if `tx` has a loss scale.
         keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
-            default those of rank below 2, such as biases and the scales of norms. Layers that are
+            default vectors, such as biases and the scales of norms. Layers that are
             stacked for a `scan` have one more axis, so name theirs here.
         master_weights: Whether to add master weights. Without them, the parameters are rounded
             stochastically.
+        extra_bits: Store the master weights as remainders of 16 or 8 bits; see `master_weights`.
 
     Examples:
         >>> params = {"w": jnp.full((1, 1), 1 / 3), "b": jnp.zeros(1)}
@@ -70,6 +72,13 @@ def decorate(
         )
     stages = [as_stage("decorate", "tx", own) for own in (tx if several else [tx])]
     half = _half_dtype(dtype, stages)
+    stored, held = master_dtype("decorate", extra_bits), (x for s in stages for x in s.walk())
+    differs = any(isinstance(own, Master) and own.dtype != stored for own in held)
+    if extra_bits and (level == "O1" or not master_weights or differs):
+        raise ValueError(
+            "decorate: extra_bits is for the master weights that it adds at level O2, but here it "
+            "adds none. Leave extra_bits out, or give it to the master_weights that tx has."
+        )
     each = lambda txs: type(tx)(txs) if several else next(iter(txs))
     if level == "O1":
         pairs = zip(tx if several else [tx], stages, strict=True)
@@ -84,10 +93,10 @@ def decorate(
         return narrow, each(transformation(WholeStep(stage)) for stage in stages)
     originals = jax.tree.map(_original, params, narrow)
     if several:
-        return narrow, each(_seeded(s, [o]) for s, o in zip(stages, originals, strict=True))
+        return narrow, each(_seeded(s, [o], stored) for s, o in zip(stages, originals, strict=True))
     # One transform for a list of models may be initialised on the list, or on each in turn.
     models = originals if type(params) in (list, tuple) else ()
-    return narrow, _seeded(stages[0], [originals, *models])
+    return narrow, _seeded(stages[0], [originals, *models], stored)
 
 
 def _half_dtype(dtype: DTypeLike | None, stages: list[Stage]) -> np.dtype:
@@ -100,10 +109,16 @@ def _half_dtype(dtype: DTypeLike | None, stages: list[Stage]) -> np.dtype:
 
 def _kept(params: Tree, keep_float32: Any) -> set[Path]:
     """The paths of the leaves that `keep_float32` exempts from the cast."""
-    mask = (lambda _, leaf: np.ndim(leaf) < 2) if keep_float32 is None else keep_float32
+    mask = _is_vector if keep_float32 is None else keep_float32
     if is_function(mask):
         mask = jax.tree.map_with_path(mask, params)
     return set(paths(params)) - masked_out("decorate", mask, params, "keep_float32")
+
+
+def _is_vector(path: Path, leaf: Any) -> bool:
+    """Equinox pads a convolution's bias with axes of length 1, as in (16, 1) or (16, 1, 1)."""
+    may_be_padded = np.ndim(leaf) != 2 or leaf_key(path)[-1:] == ("bias",)
+    return may_be_padded and sum(n != 1 for n in np.shape(leaf)) < 2
 
 
 def _cast(path: Path, x: Any, half: np.dtype) -> Any:
@@ -130,10 +145,10 @@ def _original(x: Any, narrow: Any) -> Any:
     return np.array(x)
 
 
-def _seeded(stage: Stage, trees: list[Tree]) -> Any:
+def _seeded(stage: Stage, trees: list[Tree], dtype: np.dtype) -> Any:
     """`stage` with master weights, added if it has none, that start from the values in `trees`."""
     if not any(isinstance(node, Master) for node in stage.walk()):
-        stage = Master(stage, FLOAT32)
+        stage = Master(stage, dtype)
     return transformation(_Seeded(stage, trees))
 
 

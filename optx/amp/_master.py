@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from optx._base import xla
 from optx._base.boxes import leaf_key
 from optx._base.checks import Check
-from optx._base.meshes import split_like
+from optx._base.meshes import on_device, split_like
 from optx._base.numerics import all_of, increment, keep, narrow_leaves, widen, zero_count
 from optx._base.trees import (
     Path,
@@ -58,11 +58,14 @@ def master_weights(inner: Transform, *, extra_bits: int | None = None) -> Gradie
         >>> float(w), round(float(optx.amp.master_params(state, w)), 6)
         (1.0, 0.999)
     """
+    dtype = master_dtype("master_weights", extra_bits)
+    return transformation(Master(as_stage("master_weights", "inner", inner), dtype))
+
+
+def master_dtype(call: str, extra_bits: int | None) -> Any:
     if extra_bits not in tuple(DTYPES):
-        raise ValueError(
-            Check("master_weights").fault("extra_bits", "None, 16 or 8", extra_bits, 16)
-        )
-    return transformation(Master(as_stage("master_weights", "inner", inner), DTYPES[extra_bits]))
+        raise ValueError(Check(call).fault("extra_bits", "None, 16 or 8", extra_bits, 16))
+    return DTYPES[extra_bits]
 
 
 def master_params(state: Any, params: Tree) -> Tree:
@@ -94,9 +97,9 @@ def master_params(state: Any, params: Tree) -> Tree:
             is_array = is_trainable(param) and hasattr(param, "dtype")
             return jnp.copy(widen(param)) if is_array else param
         check_alike(f"master_params at {leaf_name(path)}", ("params", "state"), param, master)
-        return current(split_like(param, master), master)
+        return current(split_like(param, master), on_device(master))
 
-    result = jax.tree.map_with_path(full, xla.pinned(params))
+    result = jax.tree.map_with_path(full, xla.pinned(jax.tree.map(on_device, params)))
     for path, _ in masters.values():
         raise ValueError(
             f"master_params: the state has a master for {leaf_name(path)}, but "

@@ -1,11 +1,13 @@
 """Scale a loss and unscale gradients, by the scale in an optimizer's state."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from optx._base import xla
 from optx._base.boxes import unboxed
@@ -41,7 +43,8 @@ def value_and_grad(
 
     Args:
         fn: Returns the loss, or `(loss, aux)` with `has_aux`. The gradient is with respect to its
-            first argument, and is float0 for integer leaves.
+            first argument. It is float0 for integer leaves, and None for a leaf that is no number,
+            or that is a Python number in an Equinox module.
         state: The state that the gradients will be passed to `update` with.
         has_aux: Whether `fn` returns a pair.
 
@@ -78,10 +81,25 @@ def value_and_grad(
 
     @functools.wraps(fn, updated=())
     def both(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
-        grads, out = jax.grad(scaled, has_aux=True, allow_int=True)(*args, **kwargs)
+        first, *rest = args
+        of_numbers = lambda numbers: scaled(overlay(first, numbers), *rest, **kwargs)
+        grads, out = jax.grad(of_numbers, has_aux=True, allow_int=True)(_numbers(first))
         return out, grads
 
     return both
+
+
+def _numbers(tree: Tree) -> Tree:
+    """`tree` with None at the leaves that have no gradient, such as an activation function."""
+    module = getattr(sys.modules.get("equinox"), "Module", ())
+    array = lambda x: x if isinstance(x, jax.Array | np.ndarray | np.generic) else None
+
+    def of_node(node: Any) -> Any:
+        if isinstance(node, module):
+            return jax.tree.map(array, node)
+        return node if isinstance(node, int | float | complex) else array(node)
+
+    return jax.tree.map(of_node, tree, is_leaf=lambda node: isinstance(node, module))
 
 
 def unscale(grads: Tree, state: Any) -> Tree:

@@ -225,3 +225,20 @@ def test_statistics_that_value_and_grad_would_lose_are_an_error(wrap):
     model, state = nnx.BatchNorm(2, rngs=nnx.Rngs(0)), optx.chain().init(0.0)
     with pytest.raises(ValueError, match=r"changed its first argument.*nnx\.grad"):
         amp.value_and_grad(wrap(lambda m, x: m(x).sum()), state)(model, jnp.ones((3, 2)))
+
+
+def test_extra_bits():
+    params = jnp.full((2, 2), 1.003)
+    half, tx = optx.amp.decorate(params, optx.adam(), level="O2", extra_bits=8)
+    state = tx.init(half)
+    assert state.inner.master.dtype == jnp.int8
+    assert abs(optx.amp.master_params(state, half) - params).max() < 2**-15
+    for tx, options in [
+        (optx.adam(), {"level": "O1"}),
+        (optx.adam(), {"level": "O2", "master_weights": False}),
+        (optx.amp.master_weights(optx.adam()), {"level": "O2"}),
+    ]:
+        with pytest.raises(ValueError, match="here it adds none"):
+            optx.amp.decorate(params, tx, extra_bits=8, **options)
+    with pytest.raises(ValueError, match="decorate: extra_bits must be"):
+        optx.amp.decorate(params, optx.adam(), level="O2", extra_bits=4)

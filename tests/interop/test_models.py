@@ -240,3 +240,38 @@ def test_int8_state_for_an_nnx_layer_within_a_linen_model():
         state = jax.device_put(state, linen.get_sharding(state, mesh))
         moved, _ = run(tx, params, [params], state)
     assert_close(moved["kernel"].value, np.full((64, 64), 0.5), 0.05)
+
+
+def test_value_and_grad_takes_an_equinox_model():
+    mlp = eqx.nn.MLP(2, 1, 4, 1, key=jax.random.key(0))
+    model = eqx.nn.Sequential([mlp, eqx.nn.Dropout(0.5, inference=True)])
+    tx, loss = optx.chain(optx.amp.static_loss_scale(4), optx.sgd(1.0)), lambda m, x: m(x).sum()
+    state = tx.init(eqx.filter(model, eqx.is_inexact_array))
+    value, grads = optx.amp.value_and_grad(loss, state)(model, jnp.ones(2))
+    expected = eqx.filter_value_and_grad(loss)(model, jnp.ones(2))
+    assert eqx.tree_equal((value, jax.tree.map(lambda g: g / 4, grads)), expected, rtol=1e-6)
+    assert (
+        optx.apply_updates(model, tx.update(grads, state, model)[0])[0].activation is mlp.activation
+    )
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_decorate_keeps_the_bias_of_equinoxs_convolution(rank):
+    layer = eqx.nn.Conv(rank, 3, 16, 3, key=jax.random.key(0))
+    half, _ = optx.amp.decorate(layer, optx.adam(), level="O2")
+    assert (half.weight.dtype, half.bias.dtype) == (jnp.bfloat16, jnp.float32)
+
+
+@pytest.mark.full
+def test_numpyro_takes_a_chain():
+    import numpyro
+    from numpyro import distributions, infer
+
+    def model():
+        mean = numpyro.sample("mean", distributions.Normal(0, 1))
+        numpyro.sample("seen", distributions.Normal(mean, 1), obs=4.0)
+
+    tx = optx.chain(optx.clip_by_global_norm(10.0), optx.adam(0.05))
+    svi = infer.SVI(model, infer.autoguide.AutoDelta(model), tx, infer.Trace_ELBO())
+    (found,) = svi.run(jax.random.key(0), 300, progress_bar=False).params.values()
+    assert abs(found - 2) < 0.01

@@ -84,6 +84,11 @@ def compact(inner, **fields):
     return foreign(optx.compact(inner.alone, **fields))._replace(has_rate=inner.has_rate)
 
 
+def average_weights(*args, **settings):
+    """It changes no update, and no stage may follow it."""
+    return scale(1)._replace(holds=frozenset(["average"]))
+
+
 def record_norms(name, per_leaf=False):
     return scale(1)._replace(observes=True)
 
