@@ -39,7 +39,7 @@ gpu_device_info {
   thread_dim_limit_x: 1024  thread_dim_limit_y: 1024  thread_dim_limit_z: 64
   block_dim_limit_x: 2147483647  block_dim_limit_y: 65535  block_dim_limit_z: 65535
   shared_memory_per_block: 49152  shared_memory_per_block_optin: 232448
-  shared_memory_per_core: 233472  max_blocks_per_multiprocessor: 32
+  shared_memory_per_core: 233472
   registers_per_core_limit: 65536  registers_per_block_limit: 65536
 }
 """
@@ -63,9 +63,11 @@ def why_unavailable():
 
 def cards(count):
     """The devices of a host with this many H100s, to build a mesh from."""
-    topology = f"1x1x{count}"
+    topology, config = f"1x1x{count}", H100
+    if jax.__version_info__ >= (0, 11):  # Before that, the field does not exist.
+        config = config.replace("core_count", "max_blocks_per_multiprocessor: 32  core_count")
     return topologies.get_topology_desc(
-        "h100", "cuda", target_config=H100, topology=topology
+        "h100", "cuda", target_config=config, topology=topology
     ).devices
 
 

@@ -66,7 +66,7 @@ class Foreign(Stage):
         update = functools.partial(self._checked_update, ctx)
         arguments = lambda flow, state, ctx: (flow.values(), state, jax.tree.map(widen, ctx.params))
         args = arguments(flow, state, ctx)
-        if holds_ours(state):
+        if holds_ours(state) or "average_weights" in ctx.later:
             placement.check_hidden_state(self.name, state, ctx)
         program = None if ctx.ok is None else Program.of(update, *args)
         if not (program or ctx.ok is None or isinstance(ctx.ok, Tracer) or ctx.ok):

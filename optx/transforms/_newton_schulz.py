@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx._base import xla
 from optx._base.meshes import Layout
 from optx._base.numerics import safe_sqrt
 from optx._exchange.dealing import Axes, dealt_out, lying_like, stacks
@@ -21,19 +22,19 @@ def orthogonalized(
     batches: list[jax.Array], layouts: list[Layout], eps: Any, coefficients: jax.Array, steps: int
 ) -> list[jax.Array]:
     """Each of `batches`, with the singular values of its matrices near 1. See `stacks`."""
-    done, last = {}, None
+    done = {}
     for stack in stacks(batches, layouts):
-        inputs = [batches[i] for i in stack]
-        if last is not None:  # One stack waits for another, so that they share their scratch.
-            inputs = lax.optimization_barrier((inputs, last))[0]
-        outputs, last = _stack(inputs, layouts[stack[0]][0], eps, coefficients, steps)
+        outputs, last = _stack(
+            [batches[i] for i in stack], layouts[stack[0]][0], eps, coefficients, steps
+        )
         done |= zip(stack, outputs, strict=True)
+        eps = xla.ordered_after(eps, last)  # So the next stack can reuse this one's scratch.
     return [done[i] for i in range(len(batches))]
 
 
 @jax.jit(static_argnums=(1, 4))
 def _stack(batches: list[jax.Array], split: Axes, eps: Any, coefficients: Any, steps: int) -> Any:
-    """The results, and a scalar that is ready only once they are."""
+    """The results, and a number that is not negative and is known only once they are."""
     wide = batches[0].dtype
 
     def normalized(x: jax.Array) -> jax.Array:
@@ -45,7 +46,7 @@ def _stack(batches: list[jax.Array], split: Axes, eps: Any, coefficients: Any, s
         inputs = [normalized(x).astype(dtype) for x in batches]
         stack = dealt_out(iterate, jnp.concatenate(inputs), split)
         parts = map(lying_like, lax.split(stack, [len(x) for x in batches]), inputs)
-        return [x.astype(wide) * _GAIN**-0.5 for x in parts], stack[0, 0, 0].astype(wide)
+        return [x.astype(wide) * _GAIN**-0.5 for x in parts], jnp.abs(stack[0, 0, 0]).astype(wide)
 
     half, full = (functools.partial(run, t) for t in (jnp.float16, wide))
     if wide != jnp.float32:

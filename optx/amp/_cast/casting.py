@@ -194,9 +194,8 @@ def _quantized(value: Value, arrays: Arrays) -> float8.Quantized:
             values, scale = _quantized(view.inputs[0], arrays)
             arrays.quantized[value] = float8.Quantized(bind(view.eqn, [values])[0], scale)
         else:
-            arrays.quantized[value] = float8.quantize(
-                arrays.narrowed.get(value, arrays.held[value])
-            )
+            x = arrays.narrowed.get(value, arrays.held[value])
+            arrays.quantized[value] = float8.quantize(x, value.kind.origin == "argument")
     return arrays.quantized[value]
 
 

@@ -19,6 +19,7 @@ from jax.extend import source_info_util
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from optx._base import xla
 from optx.amp._cast.policy import BFLOAT16, FLOAT32
 
 _E4, _E5 = jnp.float8_e4m3fn, jnp.float8_e5m2
@@ -78,8 +79,9 @@ def is_supported() -> bool:
     return tuple(map(int, capability.split("."))) >= (8, 9)
 
 
-def quantize(x: jax.Array) -> Quantized:
+def quantize(x: jax.Array, is_weight: bool) -> Quantized:
     """`x` in e4m3. The derivative passes through the `x` that `matmuls` takes beside it."""
+    x = _as_read(x, is_weight)
     scale = _scale_for(x, _E4)
     return Quantized(_narrowed(x, 1 / scale, _E4), scale)
 
@@ -92,13 +94,22 @@ def matmuls(
     return _matmuls(static, [_reverse_mode_only(x) for x in operands], list(quantized))
 
 
+def _as_read(x: jax.Array, is_weight: bool) -> jax.Array:
+    """`x` with no derivative, in a form that costs a GPU no extra traffic.
+
+    XLA would skip an activation's rounding, and store it in float32. It would share a weight's
+    widening with the optimizer, and then run all of that in the GEMM's transposed layout.
+    """
+    return (xla.unmerged if is_weight else xla.pinned)(lax.stop_gradient(x))
+
+
 def _scale_for(x: jax.Array, dtype: Any) -> jax.Array:
-    least = jnp.abs(lax.stop_gradient(x)).max().astype(FLOAT32) / float(jnp.finfo(dtype).max)
+    least = jnp.abs(x).max().astype(FLOAT32) / float(jnp.finfo(dtype).max)
     return jnp.maximum(least, _TINY)  # That serves an array of zeros, and lets a NaN through.
 
 
 def _narrowed(x: jax.Array, factor: jax.Array, dtype: Any) -> jax.Array:
-    return lax.convert_element_type(lax.stop_gradient(x).astype(FLOAT32) * factor, dtype)
+    return lax.convert_element_type(x.astype(FLOAT32) * factor, dtype)
 
 
 def _sum_of(terms: list[_Term], narrow: Any, dtype: Any) -> jax.Array:
@@ -112,7 +123,7 @@ def _sum_of(terms: list[_Term], narrow: Any, dtype: Any) -> jax.Array:
     XLA would then multiply in bfloat16.
     """
     scale = functools.reduce(jnp.maximum, [_times(t.scale, t.other.scale) for t in terms])
-    scale = lax.reduce_precision(scale, 8, jnp.finfo(dtype).nmant)
+    scale = xla.rounded(scale, BFLOAT16) if dtype == BFLOAT16 else scale
     own = [dot(dtype, _narrowed(x, y.scale / scale, narrow), y.values) for x, _, y, dot in terms]
     return sum(own[1:], own[0]) * scale.astype(dtype)
 
@@ -136,7 +147,8 @@ def _forward(static: Any, operands: list[jax.Array], quantized: list[Quantized])
         own, other = spec.operands[spec.weight], spec.operands[1 - spec.weight]
         # The default precision lets a float8 GEMM accumulate fast, and the highest forbids that.
         dot = _Dot(spec, spec.weight, spec.contracted, "default", spec.out_sharding, None)
-        return _sum_of([_Term(operands[own], saved[own].scale, saved[other], dot)], _E4, spec.dtype)
+        weight = _as_read(operands[own], is_weight=True)
+        return _sum_of([_Term(weight, saved[own].scale, saved[other], dot)], _E4, spec.dtype)
 
     # The dots stand here, and not behind `_matmuls`, so that a checkpoint's policy can save them.
     return list(map(result, static[0])), saved
@@ -145,8 +157,9 @@ def _forward(static: Any, operands: list[jax.Array], quantized: list[Quantized])
 def _backward(static: Any, saved: list[Quantized], cotangents: list[jax.Array]) -> Any:
     specs, avals = static
     terms: list[list[_Term]] = [[] for _ in avals]
-    for spec, g in zip(specs, cotangents, strict=True):
-        scale = _scale_p.bind(_scale_for(g, _E5), g)
+    for spec, cotangent in zip(specs, cotangents, strict=True):
+        g = _as_read(cotangent, is_weight=False)
+        scale = _scale_p.bind(_scale_for(g, _E5), cotangent)
         for own, other in (0, 1), (1, 0):
             dot = _transposed(spec, [avals[i] for i in spec.operands], own)
             terms[spec.operands[own]].append(_Term(g, scale, saved[spec.operands[other]], dot))
