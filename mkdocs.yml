@@ -6,25 +6,16 @@ theme:
   font: false
   features: [content.code.copy]
 nav:
-  - Guide: index.md
+  - Start: index.md
+  - Guide: guide.md
+  - Precision and memory: precision.md
   - When a run goes wrong: trouble.md
   - Recipes: recipes.md
-  - Examples: examples.md
-  - Gates: gates.md
-  - auto_cast: auto-cast.md
-  - Compact state: compact-state.md
   - Several devices: devices.md
   - A slow link: compression.md
-  - Local steps: local-steps.md
-  - Deep Gradient Compression: dgc.md
-  - Changing the transform: convert.md
   - Other libraries: interop.md
-  - Moving to optx: migration.md
-  - Your own stage: own-stage.md
   - Benchmarks: benchmarks.md
-  - Limits: limits.md
   - Architecture: architecture.md
-  - Testing: testing.md
   - API: api.md
 validation:
   omitted_files: warn

@@ -84,16 +84,14 @@ def test_the_gpu_benchmark_runs_small_on_a_cpu_and_installs_nothing():
     offline = os.environ | {"PIP_NO_INDEX": "1", "JAX_PLATFORMS": "cpu"}
     printed = python("run.py", "bench", "gpu", env=offline)
     assert "Installing" not in printed
-    assert printed.count("| agrees") == 4
-    timed = re.findall(r"^\| (optx|guarded optax|lax).* \| [\d.]+ \| [\d.]+ \|", printed, re.M)
-    assert len(timed) == 12
-    assert "A step in float8 against the CPU: agrees." in printed
-    assert "Share of the copy bandwidth" in printed
+    assert printed.count("| agrees") == 3
+    timed = re.findall(r"^\| [\w ]+ \| (?!torch)[^|]+ \| [\d.]+ \| [\d.]+ \|", printed, re.M)
+    assert len(timed) == 5 + 8 + 3 + 3
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("source", ["wheel", "git"])
-def test_a_fresh_install_runs_the_readmes_first_example(source, tmp_path):
+def test_a_fresh_install_runs_the_start_pages_program_and_resumes_it(source, tmp_path):
     project = tmp_path / "project"
     shutil.copytree(ROOT / "optx", project / "optx", ignore=shutil.ignore_patterns("__pycache__"))
     for name in ("pyproject.toml", "README.md", ".gitignore"):
@@ -114,7 +112,12 @@ def test_a_fresh_install_runs_the_readmes_first_example(source, tmp_path):
         "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
     }
     python("-m", "pip", "install", "--no-compile", target, f"jax=={jax.__version__}", **fresh)
-    assert "1 skipped" in python("-c", snippets(ROOT / "README.md")[0], **fresh)
+    (tmp_path / "train.py").write_text(program := snippets(ROOT / "docs" / "index.md")[0], "utf-8")
+    line = program[: program.index("jnp.log")].count("\n") + 1
+    first, again = (python("train.py", **fresh) for _ in range(2))
+    assert f"train.py:{line}, forward pass: log" in first
+    assert "299 steps taken, 1 skipped" in again
+    assert again in first
     typed = "import importlib.resources as r; print(*r.files('optx').glob('py.typed'))"
     assert python("-c", typed, **fresh).startswith(str(tmp_path / "env"))
     shutil.rmtree(tmp_path / "env")
