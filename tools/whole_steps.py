@@ -60,6 +60,7 @@ CASES = {
     "dgc": _case("float16", *_dgc("exact")),
     "dgc, compact wire": _case("bfloat16", *_dgc("compact"), extra_bits=16),
     "accumulate": _case("float16", optx.accumulate(_adam(None), 2)),
+    "average_weights": _case("bfloat16", _adam(None), optx.average_weights(), extra_bits=16),
     "a stage of optax's": _case("float16", optax.adamw(RATE)),
     "Lion in int8": _case("bfloat16", optx.compact(optax.lion(RATE), mu="int8"), extra_bits=8),
     "AdaBelief, compact, with norms": _case(

@@ -245,7 +245,8 @@ class _Muon(Stage):
             rows = zip(done, moved, views, strict=True)
             return [y.reshape(x.shape).transpose(np.argsort(view.order)) for y, x, view in rows]
 
-        shardings, on_any_mesh = [jax.typeof(x).sharding for x in leaves], run
+        shardings = [jax.typeof(x).sharding for x in leaves]
+        on_any_mesh: Any = run
         if shardings and (explicit := shardings[0].mesh.explicit_axes):
             on_any_mesh = jax.sharding.auto_axes(run, axes=explicit, out_sharding=shardings)
         found = on_any_mesh(leaves, coefficients, cast(self.eps, coefficients.dtype))

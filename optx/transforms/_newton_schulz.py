@@ -61,11 +61,8 @@ def _iterated(x: jax.Array, coefficients: jax.Array, steps: int) -> jax.Array:
     once by the product of their P. Rounding errors grow twelvefold in each such step, so R is taken
     from X again every second step. Only the usual five steps can end with a run of three.
     """
-    (a, b, c), wide, is_tall = (
-        jnp.unstack(coefficients),
-        coefficients.dtype,
-        x.shape[1] > x.shape[2],
-    )
+    (a, b, c), wide = jnp.unstack(coefficients), coefficients.dtype
+    is_tall = x.shape[1] > x.shape[2]
     short, long = sorted(x.shape[1:])
     runs = [2, 3] if steps == 5 else [2] * (steps // 2) + [1] * (steps % 2)
     precision = "default" if x.dtype == jnp.float16 else "highest"

@@ -255,3 +255,17 @@ def test_custom_rules_have_second_derivatives():
     fn = lambda w, x: jax.nn.softplus(halved_gradient(jax.nn.relu(x @ w)))
     twice = lambda fn: jax.jit(gradient(gradient(fn)))(W, X)
     assert_close(twice(auto_cast(fn)), twice(fn))
+
+
+@pytest.mark.parametrize("kind", [jax.sharding.AxisType.Explicit, jax.sharding.AxisType.Auto])
+def test_labels_are_picked_on_a_mesh(kind):
+    loss = lambda x, labels: jnp.take_along_axis(jax.nn.log_softmax(x), labels, axis=1).sum()
+    args = jnp.arange(24.0).reshape(4, 6) / 8, jnp.array([[0], [5], [2], [2]])
+    expected = jax.grad(loss)(*args)
+    with jax.set_mesh(jax.make_mesh((2,), ("data",), axis_types=(kind,))):
+        args = jax.device_put(args, jax.P("data"))
+        each = jax.shard_map(
+            jax.grad(auto_cast(loss)), in_specs=jax.P("data"), out_specs=jax.P("data")
+        )
+        for grad in jax.grad(auto_cast(loss)), each:
+            np.testing.assert_allclose(jax.jit(grad)(*args), expected, 1e-5)

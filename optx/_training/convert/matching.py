@@ -102,7 +102,9 @@ class Matching:
                     _check_agree(slot, place, candidates)
                 self.sources[part, place] = candidates[0].slots[place]
         for old in partners if (rule := part.facts.defines_rule) else ():
-            ours, theirs = (np.float32(getattr(without_boxes(p.node), rule)) for p in (part, old))
+            ours, theirs = (
+                np.float32(getattr(without_boxes(p.node), str(rule))) for p in (part, old)
+            )
             if not np.array_equal(ours, theirs):
                 self.faults.append(
                     f"{old.name} has {rule} of {theirs.round(4).tolist()}, and {part.name} would "

@@ -1,20 +1,18 @@
 """Run one op that has no body: cast its inputs, and bind its primitive again."""
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.custom_derivatives import SymbolicZero
 
 from optx._base.jaxprs import bind
-from optx.amp._cast import float8
+from optx.amp._cast import float8, picks
 from optx.amp._cast.bodies import high_level
 from optx.amp._cast.policy import ARITHMETIC, BFLOAT16, FLOAT32, HALVES, REPEATING, WHITE
 from optx.amp._cast.program import Op, Value, castable
@@ -87,37 +85,13 @@ def _run_cast(op: Op, dtype: np.dtype, arrays: Arrays) -> Sequence[Any]:
         # This repeats values too, but only the sum in its backward pass needs to send float32.
         gather = lambda x: bind(op.eqn, [x])[0]
         return [_with_slope(gather, lambda x: cast(gather(cast(x, FLOAT32)), dtype))(*inputs)]
-    if op.name == "gather" and (axis := _picked_axis(op)) is not None:
+    if op.name == "gather" and (axis := picks.picked_axis(op)) is not None:
         pick = lambda *xs: bind(op.eqn, xs)[0]
-        return [_with_slope(pick, functools.partial(_masked_sum, op, axis))(*inputs)]
+        return [_with_slope(pick, functools.partial(picks.masked_sum, op, axis))(*inputs)]
     if op.name == "name" and (primitive := high_level(op.eqn)):
         # This form of the primitive holds the traced dtype, so it cannot be bound to another.
         return [checkpoint_name(inputs[0], primitive.name)]
     return bind(op.eqn, inputs)
-
-
-def _picked_axis(op: Op) -> int | None:
-    """The axis from which a gather picks one entry for each row, as a cross-entropy does."""
-    (x, indices), numbers = op.inputs, op.eqn.params["dimension_numbers"]
-    axis, *others = numbers.start_index_map or (0, 0)
-    rows = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-    count = math.prod(x.aval.shape[i] for i in rows[0])
-    fits = x.aval.size == count * x.aval.shape[axis] and op.outputs[0].aval.size == count
-    is_ordered = all(list(own) == sorted(own) for own in rows)
-    return axis if fits and is_ordered and indices.aval.size == count != 1 and not others else None
-
-
-def _masked_sum(op: Op, axis: int, x: Any, indices: Any) -> Any:
-    """Such a gather, in a form whose backward pass joins the softmax's kernel.
-
-    The gather's own is a scatter, for which the logits' cotangent is written in float32.
-    """
-    length = x.shape[axis]
-    wanted = indices.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]).astype(int)
-    if op.eqn.params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
-        wanted = wanted.clip(0, length - 1)
-    positions = lax.broadcast_in_dim(lax.iota(wanted.dtype, length), x.shape, (axis,))
-    return jnp.where(positions == wanted, x, 0).sum(axis).reshape(op.outputs[0].aval.shape)
 
 
 def _run_matmul(op: Op, dtype: np.dtype, arrays: Arrays) -> Any:
@@ -146,9 +120,10 @@ def _run_float8(op: Op, arrays: Arrays) -> None:
             (arrays.held[value],) = run_op(view, arrays)
         return value in arrays.held
 
-    weight = lambda op: int(
-        op.inputs[0].kind.origin != "argument" or op.inputs[1].kind.origin == "argument"
-    )
+    def weight(op: Op) -> int:
+        """The right operand is taken for the weight, unless only the left one is an argument."""
+        return int([value.kind.origin == "argument" for value in op.inputs] != [True, False])
+
     readers = arrays.readers[op.inputs[1 - weight(op)]]
     ops = [
         own

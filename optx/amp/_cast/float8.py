@@ -206,8 +206,7 @@ ad.deflinear2(_tangent_p, lambda cotangent, _: [cotangent])
 batching.defvectorized(_tangent_p)
 
 # An identity on a scale, which refuses the derivative by its array that would otherwise be zero.
-# A `custom_jvp` would
-# not do, because JAX may drop its rule when it differentiates a `scan`.
+# A `custom_jvp` would not do, because JAX may drop its rule when it differentiates a `scan`.
 _scale_p = Primitive("optx_float8_scale")
 _scale_p.def_abstract_eval(lambda scale, _: scale)
 _scale_p.def_impl(lambda scale, _: scale)
