@@ -142,7 +142,7 @@ def _chosen(
     # `base` is both counts at the start of each row, and `top` is the first count at its end.
     ends = jnp.cumsum(counts, axis=1, dtype=jnp.int32)
     starts = ends - counts
-    base, top = starts[:, first], ends[0, np.append(first[1:], len(above)) - 1]
+    base, top = starts[:, first], ends[0, np.r_[first[1:], len(above)] - 1]
 
     # The number of ties that the row still needs when it gets to each word. A word gives all its
     # ties, or only the lowest `wanted`. Once that is negative, it counts the ties passed over.

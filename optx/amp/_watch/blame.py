@@ -171,7 +171,7 @@ class _Trail:
         stacked = [Seen()] * (len(op.outputs) - len(span))
         rows = rows[rows[:, 0] > 0]
         # A turn in which no value changed its kind tells nothing new.
-        is_news = np.append(True, np.diff(kinds(rows), axis=0).any(axis=1))[: len(rows)]
+        is_news = np.r_[True, np.diff(kinds(rows), axis=0).any(axis=1)][: len(rows)]
         for row in rows[is_news]:
             inputs = [*shared, *(Seen(None, x.blame) for x in carry), *xs]
             outputs = self._run(body, row[1:], inputs, (*turns, (op, int(row[0]) - 1)))
