@@ -81,11 +81,15 @@ class Check(NamedTuple):
         """Accept what `scalar` does, or a schedule that can be called with the count alone."""
         if not callable(value):
             return self.scalar(name, value, allowed, good)
-        try:
-            with contextlib.suppress(ValueError):  # A built-in may have no signature.
-                inspect.signature(value).bind("count")
-        except TypeError as error:
-            raise TypeError(_not_a_schedule(self.call, f"{name}(count) fails: {error}")) from None
+        if error := _call_error(value, ("count",)):
+            raise TypeError(_not_a_schedule(self.call, f"{name}(count) fails: {error}"))
+        return value
+
+    def function(self, name: str, value: Any, *arguments: str, remedy: str = "") -> Any:
+        """Accept a function that can be called with `arguments`."""
+        if error := _call_error(value, arguments):
+            form = f"{name} is called as {name}({', '.join(arguments)})"
+            raise TypeError(f"{self.call}: {form}, which fails: {error}.{remedy}")
         return value
 
     def integer(self, name: str, value: Any, low: int, good: Any) -> int:
@@ -114,6 +118,15 @@ def rate_at(call: str, rate: Rate, count: Any, dtype: Any) -> jax.Array:
 def last_rate(call: str, rate: Rate, count: Any) -> jax.Array:
     """The rate of the last of `count` updates, or that of the first if there has been none."""
     return rate_at(call, rate, jnp.maximum(count, 1) - 1, jnp.float32)
+
+
+def _call_error(fn: Any, arguments: tuple[str, ...]) -> TypeError | None:
+    try:
+        with contextlib.suppress(ValueError):  # A built-in may have no signature.
+            inspect.signature(fn).bind(*arguments)
+    except TypeError as error:
+        return error
+    return None
 
 
 def _not_a_schedule(call: str, fault: str) -> str:

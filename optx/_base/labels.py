@@ -7,6 +7,7 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import without_nnx_boxes
+from optx._base.checks import Check
 from optx._base.trees import Path, Tree, is_none, leaf_name, names, paths
 
 
@@ -22,7 +23,10 @@ def is_function(spec: Any) -> bool:
 
 def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     """Each leaf's entry in `spec`: a tree like `params`, a prefix of it, or a function of it."""
-    tree = spec(without_nnx_boxes(params)) if is_function(spec) else spec
+    tree = spec
+    if is_function(spec):
+        remedy = " For a function f(path, leaf), pass functools.partial(jax.tree.map_with_path, f)."
+        tree = Check(call).function(name, spec, "params", remedy=remedy)(without_nnx_boxes(params))
     entries = {names(path): (path, entry) for path, entry in jax.tree.leaves_with_path(tree)}
     found = {}
     for path in paths(params):

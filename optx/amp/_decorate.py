@@ -1,5 +1,6 @@
 """Turn float32 parameters and their optimizer into half-precision ones."""
 
+from operator import le
 from typing import Any
 
 import jax
@@ -111,7 +112,8 @@ def _kept(params: Tree, keep_float32: Any) -> set[Path]:
     """The paths of the leaves that `keep_float32` exempts from the cast."""
     mask = _is_vector if keep_float32 is None else keep_float32
     if is_function(mask):
-        mask = jax.tree.map_with_path(mask, params)
+        predicate = Check("decorate").function("keep_float32", mask, "path", "leaf")
+        mask = jax.tree.map_with_path(predicate, params)
     return set(paths(params)) - masked_out("decorate", mask, params, "keep_float32")
 
 
@@ -175,15 +177,15 @@ class _Seeded(WholeStep):
         return replace(state, MasterState, map(seeded, find(state, MasterState)))
 
     def _value(self, path: Path, param: jax.Array) -> jax.Array:
-        """The original that rounds to `param`, or `param` itself if it was changed since."""
-        found = [tree.get(leaf_key(path)) for tree in self.originals]
-        found = [x for x in found if x is not None and x.shape == param.shape]
-        if not found:
+        """The original that rounds to `param`, or `param` itself if it has changed or grown."""
+        found = [tree[leaf_key(path)] for tree in self.originals if leaf_key(path) in tree]
+        if not any(x.ndim == param.ndim and all(map(le, x.shape, param.shape)) for x in found):
             raise ValueError(
                 f"decorate: init got {leaf_name(path)} of shape {param.shape}, which decorate did "
-                "not return. Call init on the parameters that it returned."
+                "not return. Call init on the parameters that it returned. If the model has "
+                "changed since, decorate the new parameters with the transform as it was before."
             )
         value = widen(param)
-        for original in map(widen, found):
+        for original in (widen(x) for x in found if x.shape == param.shape):
             value = jnp.where((original.astype(param.dtype) == param).all(), original, value)
         return value

@@ -35,6 +35,10 @@ from optx.transforms._optimizer import optimizer
 Axes = tuple[int | tuple[int, ...], int | tuple[int, ...]]
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
+_OR_AXES = (
+    ", or name its (input, output) axes: axes=(-2, -1) for a stack of matrices, or (0, (1, 2)) for "
+    "an attention kernel of shape (width, heads, size)"
+)
 
 
 @state_class(
@@ -71,7 +75,7 @@ def muon(
 
     NS is the Newton-Schulz iteration, which brings the singular values near 1. It runs in float16
     on a GPU. On a mesh, the matrices are dealt out so that each is worked on by one device.
-    Every leaf must be a matrix or a batch of them, so send the others elsewhere with `partition`.
+    Give it the hidden layers' matrices only, and with `partition` give the rest to `adamw`.
 
     Args:
         learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
@@ -85,13 +89,16 @@ def muon(
             AdamW's rate suits Muon too. By default $s = \sqrt{\max(1, outputs / inputs)}$.
         axes: A leaf's `(input, output)` axes, each an axis or a tuple of them, or a function of
             `(path, leaf)` that gives that pair. Other axes are a batch, as of stacked layers or
-            experts. None means (0, 1) and needs rank 2. Equinox's layers need `(-1, -2)`.
+            experts. None means (0, 1) and needs rank 2. Equinox's layers need `(-1, -2)`. Flax's
+            attention needs `(0, (1, 2))`, and `((0, 1), 2)` for its output.
         state_dtype: "bfloat16" or "int8" stores the momentum in 2 bytes or about 1, as for `adam`.
 
     Examples:
         >>> tx, grads = optx.muon(1.0), jnp.array([[300.0, 0.0], [0.0, -100.0]])
         >>> [round(x, 1) for x in tx.update(grads, tx.init(grads))[0].diagonal().tolist()]
         [-0.8, 1.1]
+        >>> groups = {"muon": optx.muon(1e-3, consistent_rms=0.2), "adamw": optx.adamw(1e-3)}
+        >>> tx = optx.chain(optx.partition(groups, {"embedding": "adamw", "hidden": "muon"}))
 
     Reference:
         Jordan et al. (2024), https://kellerjordan.github.io/posts/muon. Long matrices use the form
@@ -134,7 +141,8 @@ class _Muon(Stage):
         self.steps = check.integer("ns_steps", steps, 1, 5)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
         self.format = format_named(self.name, "state_dtype", to, list(FORMATS.values())).name
-        self.axes, self.settings = axes, {"momentum": self.momentum, "eps": self.eps}
+        self.axes = check.function("axes", axes, "path", "leaf") if callable(axes) else axes
+        self.settings = {"momentum": self.momentum, "eps": self.eps}
         self.rms = (
             None
             if rms is None
@@ -167,9 +175,7 @@ class _Muon(Stage):
         if len(shape) < 2 or (axes is None and len(shape) > 2):
             raise ValueError(
                 f"muon: {leaf_name(path)} has shape {shape}, which is no matrix. Send it to adamw "
-                "with partition."
-                + " For a stack of matrices, pass axes=(-2, -1)."
-                * (len(shape) > 2)
+                f"with partition{_OR_AXES if len(shape) > 2 else ''}."
             )
         pair: Any = (0, 1) if axes is None else axes
         try:

@@ -165,3 +165,31 @@ def test_nnxs_batch_norm_in_rounds():
     _, stats, _, (_, aux) = step(params, stats, init(params), np.full((5, 4, 2), 10, "f"))
     assert_close(stats["mean"][...], [4.0951] * 2)
     assert aux.shape == (5, 2)
+
+
+@pytest.mark.parametrize("extra_bits", [None, 16])
+def test_a_decorated_model_grows_under_the_transform_that_it_has(extra_bits):
+    wide = {"table": normal(6, 4)}
+    params, tx = amp.decorate(wide, optx.adam(RATE), level="O2", extra_bits=extra_bits)
+    longer = {"table": jnp.pad(params["table"], [(0, 2), (0, 0)], constant_values=0.5)}
+    state = optx.convert_state(tx.init(params), tx, longer, grow=True)
+    expected = np.pad(wide["table"], [(0, 2), (0, 0)], constant_values=0.5)
+    assert_close(amp.master_params(state, longer)["table"], expected, 0, 0)
+    with pytest.raises(ValueError, match="decorate the new parameters"):
+        optx.convert_state(state, tx, longer | {"head": longer["table"]})
+
+
+def test_a_function_of_the_wrong_form_is_named():
+    params, of_leaf, of_tree = {"w": jnp.ones((2, 2))}, lambda path, x: True, lambda tree: True
+    tx, masked = optx.adam(), optx.adamw(mask=of_leaf)
+    leafwise = r"is called as \w+\(path, leaf\)"
+    whole = r"is called as \w+\(params\), .*jax.tree.map_with_path"
+    for call, message in [
+        (lambda: optx.convert_state(tx.init(params), tx, params, grow=of_leaf), f"grow {whole}"),
+        (lambda: optx.partition({True: tx}, of_leaf).init(params), f"labels {whole}"),
+        (lambda: step_fn(masked)(params, masked.init(params), params), f"mask {whole}"),
+        (lambda: optx.muon(0.1, axes=of_tree), f"muon: axes {leafwise}"),
+        (lambda: amp.decorate(params, tx, level="O2", keep_float32=of_tree), leafwise),
+    ]:
+        with pytest.raises(TypeError, match=message):
+            call()

@@ -55,9 +55,15 @@ def convert_state(
             does not show which rule made it, and an error then asks for it.
         discard: Go on even if moments, waiting micro-batches, residuals or a schedule's count are
             lost. What cannot be carried then starts afresh.
-        grow: A mask, in the forms that weight decay's takes, of the leaves that may have gained
-            entries at the end of an axis, as a vocabulary does. Old entries keep their state. The
-            second moment of new ones starts high enough that their steps are no longer.
+        grow: The leaves that may have gained entries at the end of an axis, as a vocabulary does:
+            True for all, a tree of bools, or a function from `params` to one. Old entries keep
+            their state, and new ones take no longer steps than those. If the change raises the
+            gradients, `skip_spikes` skips a few steps before it gives in.
+
+    Returns:
+        What `tx.init` would return. For a `TrainState` or an `nnx.Optimizer`, that is its
+        `opt_state`, and Flax's own `step` is yours to copy. So in NNX, make a fresh optimizer `new`
+        and write `new.opt_state = convert_state(old, new, nnx.state(model, nnx.Param))`.
 
     Examples:
         >>> params, old = jnp.ones((64, 64)), optx.adam()

@@ -84,7 +84,8 @@ def diagnose(fn: Callable[..., Any], *args: Any) -> Diagnosis:
     Args:
         fn: A function that JAX can trace: a loss, its gradient, or a whole jitted step.
         *args: Its arguments. After a skipped step, the parameters and the state that it returned
-            will do, along with the same batch.
+            will do, along with the same batch. A loss scale in that state may have fallen, so to
+            trace an overflow of float16, keep the state from before the step.
 
     Examples:
         >>> loss = lambda w, x: jnp.log(x @ w).sum()
