@@ -89,7 +89,7 @@ def test_a_frozen_leaf_need_not_be_a_matrix():
     ("options", "leaf", "message"),
     [
         ({}, np.ones(3), r"\['w'\] has shape \(3,\), which is no matrix. Send it to adamw"),
-        ({}, np.ones((2, 3, 3)), r"pass axes=\(-2, -1\)"),
+        ({}, np.ones((2, 3, 3)), r"axes=\(-2, -1\) for a stack of matrices"),
         ({}, np.ones((3, 3), "c8"), "is complex"),
         *(
             ({"axes": axes}, np.ones((3, 3)), r"axes must be a pair .* of \['w'\]")
