@@ -86,11 +86,8 @@ def fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
         return sharding
     pairs = list(zip(shape, layout_from(sharding.spec, len(shape)), strict=True))
     layout = tuple(() if n % shard_count(sharding.mesh, own) else own for n, own in pairs)
-    return (
-        sharding
-        if layout == tuple(own for _, own in pairs)
-        else sharding.update(spec=spec_of(layout))
-    )
+    fits = layout == tuple(own for _, own in pairs)
+    return sharding if fits else sharding.update(spec=spec_of(layout))
 
 
 def placed(value: Any, like: Any) -> jax.Array:

@@ -79,7 +79,8 @@ def _is_narrowed(x: Any) -> bool:
     """Whether `x` is an integer, or has 64 bits in NumPy, and would change in a JAX array."""
     if not isinstance(x, np.ndarray | np.generic | int):
         return False
-    narrow = np.asarray(x).astype(jax.dtypes.canonicalize_dtype(np.asarray(x).dtype))
+    with np.errstate(over="ignore"):
+        narrow = np.asarray(x).astype(jax.dtypes.canonicalize_dtype(np.asarray(x).dtype))
     return not np.array_equal(narrow, x, equal_nan=True)
 
 

@@ -126,30 +126,20 @@ class _Muon(Stage):
     name, state_type, placement = "muon", MuonState, Placement(takes_norms=True)
 
     def __init__(
-        self,
-        momentum: Scalar,
-        nesterov: bool,
-        steps: int,
-        eps: Scalar,
-        rms: Any,
-        axes: Any,
-        to: Any,
+        self, momentum: Any, nesterov: bool, steps: int, eps: Any, rms: Any, axes: Any, dtype: Any
     ) -> None:
         check = Check(self.name)
         self.momentum = check.precise("momentum", momentum, FRACTION, 0.95)
         self.nesterov = check.flag("nesterov", nesterov)
         self.steps = check.integer("ns_steps", steps, 1, 5)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
-        self.format = format_named(self.name, "state_dtype", to, list(FORMATS.values())).name
+        self.format = format_named(self.name, "state_dtype", dtype, list(FORMATS.values())).name
         self.axes = check.function("axes", axes, "path", "leaf") if callable(axes) else axes
         self.settings = {"momentum": self.momentum, "eps": self.eps}
-        self.rms = (
-            None
-            if rms is None
-            else check.scalar("consistent_rms", rms, SETTINGS["consistent_rms"], 0.2)
-        )
-        if self.rms is not None:
-            self.settings["consistent_rms"] = self.rms
+        if rms is not None:
+            rms = check.scalar("consistent_rms", rms, SETTINGS["consistent_rms"], 0.2)
+            self.settings["consistent_rms"] = rms
+        self.rms = rms
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         # No axis is longer than 2**32, which bounds the factor for the shape.
@@ -164,9 +154,8 @@ class _Muon(Stage):
 
     def _views(self, params: Tree, frozen: frozenset[Path]) -> dict[int, _View]:
         """The view of each leaf that has something to step, by its position."""
-        pairs = zip(
-            paths(params), jax.tree.leaves_with_path(without_nnx_boxes(params)), strict=True
-        )
+        bare = jax.tree.leaves_with_path(without_nnx_boxes(params))
+        pairs = zip(paths(params), bare, strict=True)
         views = {i: self._view(*own) for i, (path, own) in enumerate(pairs) if path not in frozen}
         return {i: view for i, view in views.items() if all(view.shape)}
 
@@ -224,11 +213,8 @@ class _Muon(Stage):
 
     def _averaged(self, flow: Flow, state: MuonState, ctx: Context) -> tuple[list[Any], MuonState]:
         """The leaves to orthogonalize, and the new state."""
-        count, dtype, raw = (
-            increment(state.count),
-            scalar_dtype(flow.tree),
-            jax.tree.leaves(flow.tree),
-        )
+        count, raw = increment(state.count), jax.tree.leaves(flow.tree)
+        dtype = scalar_dtype(raw)
         beta, rest = cast(self.momentum, dtype), cast(1 - self.momentum, dtype)
         corrected = lambda count: 1 / bias_correction(self.momentum, count, dtype)
         weights = corrected(count), None

@@ -77,10 +77,8 @@ class SpikeState(NamedTuple):
             return None
         event = "Since the last spike"
         if int(self.finding) == _Finding.GAVE_IN:
-            is_last_skip = record.fault == Fault.VETO
-            call = f" at call {int(record.steps_at_skip) + int(record.skipped)}" * bool(
-                is_last_skip
-            )
+            last_skip = int(record.steps_at_skip) + int(record.skipped)
+            call = f" at call {last_skip}" if record.fault == Fault.VETO else ""
             event = f"skip_spikes gave in{call}, after max_consecutive vetoes. Since then"
         return (
             f"{event}, {on} has stayed far above what it was: {now:.4g}, against {mean:.4g}. "
