@@ -102,7 +102,7 @@ def train(args, mesh, training, held_out):
 
     def start(saved_keys):
         with_optax = "inner_states" in saved_keys  # Only optax has a field of that name.
-        return params, trainer(args, loss_fn, mesh, with_optax)[0](params)
+        return params, (trainer(args, loss_fn, mesh, True)[0] if with_optax else init)(params)
 
     workers, layout = args.local_steps and mesh.shape["data"], jax.eval_shape(init, params)
     with checkpoints.resumed(args, start, workers) as (done, (params, state), save):

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 import re
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -70,6 +71,22 @@ def test_a_released_run_resumes_and_its_cut_log_is_mended(tmp_path, capsys, monk
     (out / "losses.txt").write_text(log + "not numbers\n")
     with pytest.raises(SystemExit, match=r"losses\.txt is damaged"):
         pretrain.main(command)
+
+
+@pytest.mark.full
+def test_a_released_run_of_local_steps_goes_on(tmp_path, capsys, monkeypatch):
+    command = [*SMALL, "--steps", "10", "--local-steps", "5", "--save-every", "5"]
+    command += ["--out", str(tmp_path)]
+    transform, in_round_two = pretrain.transform, Mock(side_effect=[None, KeyboardInterrupt])
+    with monkeypatch.context() as released, pytest.raises(KeyboardInterrupt):
+        released.setattr(pretrain, "transform", lambda args, _: transform(args, True))
+        released.setattr(pretrain.loss_log, "append", in_round_two)
+        pretrain.main(command)
+    pretrain.main(command)
+    printed = capsys.readouterr().out
+    first, resumed, last = held_out(printed)
+    assert "Resuming from step 5" in printed
+    assert last < resumed < first
 
 
 @pytest.mark.parametrize(
