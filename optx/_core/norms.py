@@ -109,7 +109,8 @@ def _folded(x: jax.Array, gain: jax.Array | None) -> jax.Array:
     """`_plain` on a CPU, without a widened or multiplied copy of `x` in memory."""
     if may_be_sharded(x):
         return _plain(x, gain)
-    fold, lanes = xla.LONGEST_FUSED_AXIS, 256
+    # With few lanes, each sum reads neighbouring memory. With 256 it would take twice as long.
+    fold, lanes = xla.LONGEST_FUSED_AXIS, 16
     whole = x.size - x.size % (fold * lanes)
     head, tail = x.ravel()[:whole], x.ravel()[whole:]
     squares = _squares(head, gain).reshape(-1, fold, lanes)
