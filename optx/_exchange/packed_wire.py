@@ -69,7 +69,8 @@ class Packed:
         largest = per_leaf(jnp.maximum, lambda x, _: x, values[0])
         nonzeros = per_leaf(jnp.add, lambda x, _: cast(x != 0, jnp.int32), largest)
         k = per_leaf(jnp.add, lambda _, chosen: cast(chosen, jnp.int32), nonzeros)
-        return lax.scan(fitted, jnp.stack([largest] * 2), np.arange(1 + _FITTING_ROUNDS) == 0)[0]
+        is_first = jnp.asarray([True] + [False] * _FITTING_ROUNDS)
+        return lax.scan(fitted, jnp.stack([largest] * 2), is_first)[0]
 
     def rounded(self, values: jax.Array, levels: jax.Array | None) -> jax.Array:
         assert levels is not None

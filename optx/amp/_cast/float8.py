@@ -59,7 +59,7 @@ class _Dot(NamedTuple):
         options = {"preferred_element_type": dtype, "out_sharding": self.sharding}
         with source_info_util.user_context(self.of.traceback):
             y = lax.dot_general(lhs, rhs, (self.axes, ((), ())), self.precision, **options)
-        return y if self.order is None else lax.transpose(y, tuple(np.argsort(self.order)))
+        return y if self.order is None else lax.transpose(y, np.argsort(self.order).tolist())
 
 
 class _Term(NamedTuple):
@@ -175,7 +175,7 @@ def _transposed(spec: Matmul, avals: list[Any], own: int) -> _Dot:
     other, sharding = 1 - own, avals[own].sharding
     free = [[i for i in range(avals[n].ndim) if i not in spec.contracted[n]] for n in (0, 1)]
     in_result = range(len(free[0])), range(len(free[0]), len(free[0]) + len(free[1]))
-    summed = [spec.contracted[own][i] for i in np.argsort(spec.contracted[other])]
+    summed = [spec.contracted[own][i] for i in np.argsort(spec.contracted[other]).tolist()]
     # These orders of the factors give the usual layouts, (m, k) and (k, n), with no transpose.
     step = -1 if own else 1
     axes = (tuple(in_result[other]), free[other])[::step]
