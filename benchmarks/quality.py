@@ -1,8 +1,8 @@
 """The held-out loss of a Llama that learns the bytes of Python's standard library.
 
 `small` compares dtypes and the two Muons on 0.1M parameters, in a few minutes of a CPU. `sparse`
-compares dense training with sparse rounds on 0.9M, at a quarter of an hour of one core for each
-run. `sweep` tunes its rates, and is meant for a GPU, which trains many runs side by side.
+compares dense training with sparse rounds on 0.9M, in about an hour of one core.
+`sweep` tunes its rates, and is meant for a GPU, which trains many runs side by side.
 """
 
 import functools
@@ -18,7 +18,7 @@ import numpy as np
 import optax
 
 import optx
-from benchmarks import card, harness, llama
+from benchmarks import harness, llama
 from benchmarks.steps import Contender
 
 SMALL, LARGE = llama.Size(2, 64, 128, 256, 8, 32), llama.Size(4, 128, 384, 256, 32, 64)
@@ -128,6 +128,7 @@ def cast(**options):
 MUON = with_adamw(optx.muon)
 SPARSE = {
     "Dense AdamW": Setup(adamw, (0.004,)),
+    "Dense Muon": Setup(MUON, (0.02,)),
     "Sparse rounds, Muon": Setup(MUON, (0.02, 1.4, 0.95), every=10, density=1 / 33),
 }
 
@@ -153,7 +154,7 @@ def small():
 
 
 def sparse():
-    table("0.9M parameters", SPARSE, range(1 if card.on_cpu() else 3))
+    table("0.9M parameters", SPARSE, range(3))
 
 
 def sweep():
