@@ -109,7 +109,8 @@ def _folded(x: jax.Array, gain: jax.Array | None) -> jax.Array:
     """`_plain` on a CPU, without a widened or multiplied copy of `x` in memory."""
     if may_be_sharded(x):
         return _plain(x, gain)
-    # With few lanes, each sum reads neighbouring memory. With 256 it would take twice as long.
+    # Each of `lanes` sums adds `fold` values that lie `lanes` apart. Few lanes keep those values
+    # close in memory, and with 256 the sums would take twice as long.
     fold, lanes = xla.LONGEST_FUSED_AXIS, 16
     whole = x.size - x.size % (fold * lanes)
     head, tail = x.ravel()[:whole], x.ravel()[whole:]

@@ -126,7 +126,14 @@ class _Muon(Stage):
     name, state_type, placement = "muon", MuonState, Placement(takes_norms=True)
 
     def __init__(
-        self, momentum: Any, nesterov: bool, steps: int, eps: Any, rms: Any, axes: Any, dtype: Any
+        self,
+        momentum: Scalar,
+        nesterov: bool,
+        steps: int,
+        eps: Scalar,
+        rms: Scalar | None,
+        axes: Any,
+        dtype: Any,
     ) -> None:
         check = Check(self.name)
         self.momentum = check.precise("momentum", momentum, FRACTION, 0.95)
