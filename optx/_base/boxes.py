@@ -15,17 +15,25 @@ from optx._base.trees import Path, Tree, names, paths
 T = TypeVar("T")
 
 
+class _NotLoaded(Exception):
+    """Stands for a class of a library that was never imported, and so has no instances."""
+
+
+def loaded(module: str, name: str) -> Any:
+    """A class of another library, for `isinstance` or `except`."""
+    return getattr(sys.modules.get(module), name, _NotLoaded)
+
+
 def is_nnx_box(node: Any) -> bool:
-    return hasattr(node, "get_value") and hasattr(node, "get_metadata")
+    return isinstance(node, loaded("flax.nnx", "Variable"))
 
 
 def is_box(node: Any) -> bool:
-    return is_nnx_box(node) or hasattr(node, "replace_boxed")
+    return is_nnx_box(node) or isinstance(node, loaded("flax.core.meta", "AxisMetadata"))
 
 
-def trace_refusal() -> tuple[type[Exception], ...]:
-    """The error with which Flax, if it is loaded, refuses to set a variable of another trace."""
-    return (errors.TraceContextError,) if (errors := sys.modules.get("flax.errors")) else ()
+def _is_param(node: Any) -> bool:
+    return isinstance(node, loaded("flax.nnx", "Param"))
 
 
 def contents(box: Any) -> Any:
@@ -57,8 +65,7 @@ def parameters_in(model: Tree) -> Tree:
     """The parameters among the variables of a Flax model. Any other tree is returned as it is."""
     if isinstance(model, Mapping) and "params" in model:
         return model["params"]
-    param = getattr(sys.modules.get("flax.nnx"), "Param", ())
-    kept = lambda node: None if is_nnx_box(node) and not isinstance(node, param) else node
+    kept = lambda node: None if is_nnx_box(node) and not _is_param(node) else node
     return jax.tree.map(kept, model, is_leaf=is_nnx_box)
 
 
@@ -92,9 +99,10 @@ def replicated_along(box: Any, axis: int) -> Any:
         for pair in changes(box.get_metadata()).items():
             box.set_metadata(*pair)
         return box
-    if hasattr(box, "metadata"):  # This is the box of an NNX layer within a Linen model.
+    if isinstance(box, loaded("flax.nnx.bridge", "NNXMeta")):  # An NNX layer within a Linen model.
         return box.replace(metadata={**box.metadata, **changes(box.metadata)})
-    return box.replace(names=cleared(box.names)) if hasattr(box, "names") else box
+    has_names = isinstance(box, loaded("flax.core.meta", "Partitioned"))
+    return box.replace(names=cleared(box.names)) if has_names else box
 
 
 def non_parameters(model: Tree) -> set[Path]:
@@ -104,17 +112,12 @@ def non_parameters(model: Tree) -> set[Path]:
     """
     if isinstance(model, Mapping) and isinstance(model.get("params"), Mapping):
         return {path for path in paths(model) if path[0].key != "params"}
-    if _is_flax(model, "Param") or jax.tree_util.all_leaves([model]):
+    if _is_param(model) or jax.tree_util.all_leaves([model]):
         return set()
-    if is_nnx_box(model) or _is_flax(model, "Module"):
-        nodes = jax.tree.leaves_with_path(model, lambda node: _is_flax(node, "Param"))
-        return {path for path, node in nodes if not _is_flax(node, "Param")}
+    if is_nnx_box(model) or isinstance(model, loaded("flax.nnx", "Module")):
+        return {path for path, x in jax.tree.leaves_with_path(model, _is_param) if not _is_param(x)}
     children = jax.tree.leaves_with_path(model, lambda node: node is not model)
     return {start + path for start, child in children for path in non_parameters(child)}
-
-
-def _is_flax(node: Any, name: str) -> bool:
-    return any(c.__name__ == name and c.__module__.startswith("flax.") for c in type(node).__mro__)
 
 
 def with_aliases(tree: Tree, chosen: set[Path]) -> set[Path]:

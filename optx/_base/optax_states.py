@@ -10,7 +10,7 @@ def _moments(*averages: str, count: str | None = "count", **facts: Any) -> Facts
     return Facts(averages=averages, count=count, **facts)
 
 
-_SCHEDULE = Facts("ScheduleState", count="count", only_schedules_count=True)
+_SCHEDULE = Facts("ScheduleState", count="count", only_schedules_count=True, is_schedule=True)
 _WRAPPER = Facts(inner=("inner_state",))
 _INJECTED = Facts(
     "InjectedState",

@@ -114,10 +114,9 @@ def explain(state: Any, params: Tree) -> str:
         ),
     ]
     if local:
-        lines = _on_rounds(local, guard, leaves)
+        lines = _on_rounds(local, guard, leaves, not broken)
     else:
-        lines = _on_steps(guard, leaves, having(guard, "progress"))
-    lines = [line for line in lines if not (broken and line.endswith(_RECOVERED))]
+        lines = _on_steps(guard, leaves, having(guard, "progress"), not broken)
     return "\n".join(map(printable, lines + broken))
 
 
@@ -126,7 +125,7 @@ def _not_finite(leaves: Leaves, heading: str) -> list[str]:
     return [heading, *_listed(names)] if names else []
 
 
-def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves) -> list[str]:
+def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves, is_sound: bool) -> list[str]:
     """The lines for a run of local steps: on each worker that has skipped, and then on `outer`."""
     windows = having(guard, "progress")
     # Only what is small is fetched, since the other workers may be at the end of a slow link.
@@ -139,7 +138,7 @@ def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves) -> list[str
     troubled = [i for i, own in enumerate(each) if skipped[i] or missed[i] or _concerns(own)]
     troubled.sort(key=lambda i: (-missed[i], -skipped[i]))
     for i in troubled[:_LISTED]:
-        first, *rest = _on_steps(each[i], leaves, [], calls=calls)
+        first, *rest = _on_steps(each[i], leaves, [], is_sound, calls)
         if missed[i]:
             latest = "" if took_part[i] else ", the latest included"
             rest.append(f"Rounds that it missed: {missed[i]}{latest}. {_MISSED}")
@@ -147,15 +146,15 @@ def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves) -> list[str
     if len(troubled) > _LISTED:
         lines.append(f"{len(troubled) - _LISTED} more workers have skipped or are in trouble.")
     for outer in find(state.outer, GuardState):
-        first, *rest = _on_steps(guard_state("explain", outer), None, [], calls="rounds")
+        first, *rest = _on_steps(guard_state("explain", outer), None, [], is_sound, "rounds")
         lines += [f"Outer optimizer: {first}", *(f"  {line}" for line in rest)]
     return lines
 
 
 def _on_steps(
-    guard: GuardState, leaves: Leaves | None, windows: list[Any], calls: str | None = None
+    guard: GuardState, leaves: Leaves | None, windows: list[Any], is_sound: bool, calls: str = ""
 ) -> list[str]:
-    """The lines for one skip record. Without `leaves`, none of them is named."""
+    """The lines for one skip record, which name any `leaves`. A sound model is all finite."""
     record, scale, _ = guard
     leaves = [] if leaves is None else _fitting(record, leaves)
     record = SkipRecord(*jax.device_get(record))
@@ -178,8 +177,8 @@ def _on_steps(
         lines.append(f"The last skip was call {call}, {when}: {'; '.join(account.causes)}.")
         faults = zip(leaves, record.leaf_faults, strict=False)
         lines += _listed([f"{leaf_name(p)}: {_LEAF_CAUSES[Fault(f)]}" for (p, _), f in faults if f])
-        if not ((advice := _advice(record, account)) == _RECOVERED and concerns):
-            lines.append(advice)
+        if (advice := _advice(record, account)) or (is_sound and not concerns):
+            lines.append(advice or _RECOVERED)
     return lines + concerns
 
 
@@ -209,7 +208,7 @@ def _account(guard: GuardState, record: SkipRecord, leaves: Leaves) -> Account:
     account = _ACCOUNTS.get(int(record.fault), Account((), "check the gates."))
     dtypes = {jnp.result_type(x).name for _, x in leaves}
     in_float16 = "float16" in dtypes or (guard.loss_scale and "bfloat16" not in dtypes)
-    if account.remedy == _CHECK_THE_MODEL and in_float16:
+    if record.fault in (Fault.OVERFLOW, Fault.NAN) and in_float16:
         account = account._replace(remedy=_CHECK_THE_MODEL + _FLOAT16)
     for state in having(guard, "explain_skip"):
         account = without_boxes(state).explain_skip(record, account)
@@ -217,12 +216,11 @@ def _account(guard: GuardState, record: SkipRecord, leaves: Leaves) -> Account:
     return account._replace(causes=account.causes or ("a gate vetoed it",))
 
 
-def _advice(record: SkipRecord, account: Account) -> str:
+def _advice(record: SkipRecord, account: Account) -> str | None:
     streak, remedy = int(record.consecutive_skipped), account.remedy
     if streak == 0:
-        if record.skipped > 20 and record.skipped > record.steps // 10:
-            return f"The run goes on, but skips often. To find out why, {remedy}"
-        return _RECOVERED
+        is_often = record.skipped > 20 and record.skipped > record.steps // 10
+        return f"The run goes on, but skips often. To find out why, {remedy}" if is_often else None
     if account.outlook:
         return account.outlook
     if is_stuck(record):

@@ -27,7 +27,7 @@ from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, take_current_trace
 from jax.interpreters.ad import zeros_like_aval
 
-from optx._base.boxes import trace_refusal
+from optx._base.boxes import loaded
 from optx._base.jaxprs import CALLS, AnyJaxpr, bind, opened, plain_call, words
 from optx._base.numerics import derivative_if, keep, spoiled, varying_axes
 from optx._base.trees import Tree, is_trainable
@@ -93,7 +93,7 @@ class Program(NamedTuple):
 
         try:
             jaxpr, shapes = jax.make_jaxpr(watched, return_shape=True)(*args)
-        except (jax.errors.JAXTypeError, *trace_refusal()):
+        except (jax.errors.JAXTypeError, loaded("flax.errors", "TraceContextError")):
             return None  # It needs a value that is concrete, or a variable, in its caller's trace.
         found = frozenset(name for eqn in jaxpr.eqns for name in _primitives(eqn))
         # A stage may keep a value for its caller to log, which would keep this trace alive. That

@@ -136,4 +136,4 @@ class _EveryStep(Trainer):
 
 def _injects_into_a_chain(state: Any) -> bool:
     """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
-    return facts_of(state).kind == "InjectedState" and isinstance(state.inner_state, GuardState)
+    return bool(facts_of(state).schedules) and isinstance(state.inner_state, GuardState)

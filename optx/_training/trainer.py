@@ -1,5 +1,6 @@
 """What `data_parallel` and `local_steps` share: a state on the mesh, and a step on each worker."""
 
+import contextlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -129,14 +130,13 @@ class Trainer:
         ins, outs = (False, False, marks, rows, False), (False, False, marks, False, rows)
         args = params, model_state, state, batch, arrays
         with known_layouts(tuple(zip(paths(params), layouts or (), strict=False))):
-            try:
-                results = team.mapped(local, ins, outs, self.checks_types)(*args)
-            except TypeError as error:
-                # JAX's check of which values differ between workers refuses a loop that starts
-                # from constants, as every RNN does. Such a loss is right without the check.
-                if "jax.lax.pcast" not in str(error):
-                    raise
-                results = team.mapped(local, ins, outs, False)(*args)
+            results = None
+            # JAX's check of which values differ between workers refuses a loop that starts from
+            # constants, as every RNN does. Such a loss is right without the check, and any other
+            # TypeError is raised again by the second trace.
+            with contextlib.suppress(TypeError):
+                results = self.checks_types and team.mapped(local, ins, outs)(*args)
+            results = results or team.mapped(local, ins, outs, typed=False)(*args)
         params, model_state, state, loss, aux = results
         if layouts:
             params, state = team.constrained((params, state), homes)

@@ -1,7 +1,6 @@
 """Scale a loss and unscale gradients, by the scale in an optimizer's state."""
 
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base import xla
-from optx._base.boxes import unboxed
+from optx._base.boxes import loaded, unboxed
 from optx._base.checks import Check
 from optx._base.facts import facts_of
 from optx._base.numerics import cast, widen
@@ -91,7 +90,7 @@ def value_and_grad(
 
 def _numbers(tree: Tree) -> Tree:
     """`tree` with None at the leaves that have no gradient, such as an activation function."""
-    module = getattr(sys.modules.get("equinox"), "Module", ())
+    module = loaded("equinox", "Module")
     array = lambda x: x if isinstance(x, jax.Array | np.ndarray | np.generic) else None
 
     def of_node(node: Any) -> Any:

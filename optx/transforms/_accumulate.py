@@ -61,7 +61,7 @@ class AccumulateState(NamedTuple):
         return f"{made} update{'s' * (made != 1)} made, {waiting}."
 
 
-@state_class(inner=("inner",), count="count", only_schedules_count=True)
+@state_class(inner=("inner",), count="count", only_schedules_count=True, is_schedule=True)
 class CountedState(NamedTuple):
     """What `AccumulateState.inner` holds if `every` is a schedule, which needs the update count."""
 

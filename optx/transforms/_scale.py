@@ -14,7 +14,7 @@ from optx._core.entry import transformation
 from optx._core.protocol import Context, EmptyState, Flow, GradientTransformation, Placement, Stage
 
 
-@state_class(count="count", only_schedules_count=True)
+@state_class(count="count", only_schedules_count=True, is_schedule=True)
 class ScheduleState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 

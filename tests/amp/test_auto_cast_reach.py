@@ -127,6 +127,18 @@ def test_a_half_only_kernel_that_is_out_of_reach_gets_the_remedy():
     assert_close(auto_cast(lambda x: auto_cast(half_only)(x.astype(F32) @ W))(X), 2 * X @ W)
 
 
+@pytest.mark.parametrize("takes", [(F16,), (F32,)])
+def test_a_function_may_refuse_a_dtype_by_not_finding_it_in_a_table(takes):
+    fn = lambda x: x * dict.fromkeys(takes, 2)[x.dtype.name]
+    np.testing.assert_array_equal(auto_cast(fn)(jnp.ones(2, F16)), [2, 2])
+
+
+def test_a_fault_that_has_nothing_to_do_with_dtypes_is_not_taken_for_a_refusal():
+    factors = iter([2])  # A function of half-precision arrays is traced twice.
+    with pytest.raises(StopIteration):
+        auto_cast(lambda x: x * next(factors))(jnp.ones(2, F16))
+
+
 def doubled(x):
     def kernel(x_ref, y_ref):
         y_ref[...] = 2 * x_ref[...]

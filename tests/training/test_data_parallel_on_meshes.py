@@ -259,6 +259,18 @@ def test_a_recurrent_model_whose_state_starts_from_zeros(stages):
     assert_close(step(params, init(params), x)[0], expected, atol=1e-6)
 
 
+def test_a_loop_from_constants_works_however_its_library_words_the_error():
+    def loss_fn(w, x):
+        try:
+            return jax.lax.scan(lambda h, row: (h + w * row, None), 0.0, x.T[0])[0] / len(x)
+        except TypeError:
+            raise TypeError("The cell changed its carry.") from None
+
+    init, step = optx.data_parallel(loss_fn, optx.sgd(1.0), grid(), axis_name="data")
+    w, x = jnp.zeros(()), draw(0, 8, 1)
+    assert_close(step(w, init(w), x)[0], -x.mean(), atol=1e-6)
+
+
 def test_parameters_that_were_sharded_after_init_stay_sharded_under_jit():
     init, step = optx.data_parallel(token_loss, optx.sgd(0.1), grid(), axis_name="data")
     params, batch = placed(weights(), grid()), rows(0, 8) | {"mask": np.ones((8, 4), "f")}

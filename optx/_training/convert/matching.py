@@ -14,6 +14,7 @@ from optx._base.facts import facts_of
 from optx._base.meshes import on_host
 from optx._base.trees import Tree, is_record, leaf_name
 from optx._core.protocol import Stage
+from optx._core.record import SkipRecord
 from optx._storage.slots import Slot, by_key
 from optx._training.convert import meanings
 from optx._training.convert.parts import COUNT, Part, Place, groups_in, parts, with_params
@@ -28,9 +29,7 @@ class Matching:
         self.params, self.new_tx = params, new_tx
         self.old_groups = dict(groups_in(old))
         self.sources: dict[tuple[Part, Place], Slot] = {}
-        self.counts: dict[
-            Part, Any
-        ] = {}  # Those that are not carried from a part of the same kind.
+        self.counts: dict[Part, Any] = {}  # Those that no part of the same kind hands on.
         self.faults: list[str] = []  # A sentence on each thing that would not go on whole.
         self.misfits: set[Part] = set()  # The old parts that may mean something else than the new.
         self._rehearsed = functools.cache(lambda first: rehearsed(first.stage, first.params))
@@ -140,10 +139,11 @@ class Matching:
         if part.group in self.old_groups and _is_stateless(self.old_groups[part.group]):
             return 0  # The group was frozen.
         counters = [old for old in self._near(part) if COUNT in old.slots]
-        if counters := [old for old in counters if old.kind == "ScheduleState"] or counters:
+        schedules = [old for old in counters if old.facts.is_schedule and not old.facts.inner]
+        if counters := schedules or counters:
             _check_agree(part.slots[COUNT], COUNT, counters)
             return on_host(counters[0].slots[COUNT].array)
-        records = [without_boxes(old.node) for old in self.old if old.kind == "SkipRecord"]
+        records = [without_boxes(old.node) for old in self.old if type(old.node) is SkipRecord]
         windows = [old for old in self.old if old.facts.window]
         if not (records and windows):
             return on_host(records[0].steps) if records else None
@@ -196,10 +196,9 @@ class Matching:
 
 
 def _has_schedule(part: Part) -> bool:
-    if part.per_parameter or part.kind == "TraceState":
-        own = part.stage.settings.values() if part.stage else ()
-        return any(map(callable, own))
-    return part.kind in ("ScheduleState", "CountedState")
+    if part.stage and (part.per_parameter or part.facts.only_schedules_count):
+        return part.facts.is_schedule or any(map(callable, part.stage.settings.values()))
+    return part.facts.is_schedule
 
 
 def _is_precious(part: Part, place: Place) -> bool:
@@ -213,7 +212,7 @@ def _is_precious(part: Part, place: Place) -> bool:
 def _is_stateless(group: Any) -> bool:
     """Whether the state of a group is that of one stage which keeps nothing."""
     nodes = jax.tree.leaves(group, lambda node: is_record(node) and not node)
-    return [facts_of(node).kind for node in nodes] == ["EmptyState"]
+    return len(nodes) == 1 and bool(facts_of(nodes[0]).kind)
 
 
 def _layout(part: Part) -> dict[Place, tuple[int, ...]]:

@@ -12,6 +12,7 @@ from optx._base.boxes import boxed_like, without_boxes
 from optx._base.meshes import fitted, on_device, on_host, placed
 from optx._base.numerics import widen
 from optx._base.trees import Tree, leaf_name
+from optx._core.record import SkipRecord
 from optx._exchange.workers import per_worker
 from optx._storage import masters
 from optx._storage.moments import Stored, load, nearest
@@ -90,7 +91,7 @@ class Values:
         ):
             return stored
         old_entries = tuple(map(slice, had))
-        if part.kind == "MasterState" and place[1] is not None:
+        if type(part.node) is masters.MasterState and place[1] is not None:
             param = on_host(self.params[place[1]])
             value = widen(param).at[old_entries].set(masters.current(param[old_entries], stored))
             return masters.stored_for(param, value, _dtype(slot.stored))
@@ -150,8 +151,8 @@ class Values:
 
     def _mean_square(self, place: Place) -> float:
         """An estimate for the gradients of a leaf, from the skip record or from a momentum."""
-        for old in self.matching.old:
-            if old.kind == "SkipRecord" and np.isfinite(norm := without_boxes(old.node).grad_norm):
+        for record in (old.node for old in self.matching.old if type(old.node) is SkipRecord):
+            if np.isfinite(norm := without_boxes(record).grad_norm):
                 return float(norm) ** 2 / sum(map(np.size, self.params.values()))
         olds = ((old, ((f,), place[1])) for old in self.matching.old for f in old.facts.averages)
         found = (old.slots[at].stored for old, at in olds if at in old.slots)

@@ -22,7 +22,7 @@ from optx.amp._cast.tracing import Call, Traced, is_float, trace
 from optx.amp._cast.written import has_half_constant, has_kernel, is_for_half, same_ops
 
 # A function that does not take some dtype says so with one of these.
-_REFUSALS = TypeError, ValueError, AssertionError, NotImplementedError
+_REFUSALS = TypeError, ValueError, AssertionError, RuntimeError, LookupError, ArithmeticError
 
 # The half-precision dtype of the `auto_cast` that is tracing its function, if any. It is part of
 # the key of JAX's caches, so a trace that depends on it is never reused under another dtype.
@@ -94,9 +94,9 @@ def _in_float32(call: Call) -> Traced:
 
 
 def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
-    """Another trace of a call that has been traced once, or None if it fails."""
+    """Another trace of a call that has been traced once, or None if it refuses these dtypes."""
     # The first trace has raised the function's own warnings, and this one may overflow constants.
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(Exception):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(*_REFUSALS):
         return trace(call, dtype)
 
 

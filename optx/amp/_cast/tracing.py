@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.tree_util import DictKey, GetAttrKey, SequenceKey, keystr
 
-from optx._base.boxes import trace_refusal
+from optx._base.boxes import is_nnx_box, loaded
 from optx._base.jaxprs import AnyJaxpr
 from optx.amp._cast.policy import HALVES
 from optx.amp._cast.program import castable
@@ -89,7 +89,7 @@ def _checked_call(call: Call) -> Any:
     attributes = [(x, dict(vars(x))) for x in objects if hasattr(x, "__dict__")]
     try:
         result = call.fn(*call.args, **call.kwargs)
-    except trace_refusal() as error:
+    except loaded("flax.errors", "TraceContextError") as error:
         error.add_note(
             "auto_cast traces its function, which therefore cannot change a module that it closes "
             "over. Pass the module as an argument."
@@ -119,7 +119,7 @@ def _write_back(call: Call, changed: dict[int, Any]) -> None:
         widened = is_float(old) and is_float(new) and old.dtype in HALVES
         slots.append((parent, path[-1], new.astype(old.dtype) if widened else new))
     for parent, key, new in slots:
-        if hasattr(parent, "set_raw_value"):  # A Flax NNX variable. Its hooks have run already.
+        if is_nnx_box(parent):  # Its hooks have run already.
             parent.set_raw_value(new)
         elif isinstance(key, GetAttrKey):
             setattr(parent, key.name, new)
