@@ -5,6 +5,7 @@ A new format is one more subclass of `Format`, with an entry in `FORMATS`.
 
 import functools
 import math
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 import jax
@@ -142,7 +143,7 @@ FORMATS = {own.name: own for own in (Format(), _BFloat16(), _Int8())}
 WIDE, *COMPACT = FORMATS.values()
 
 
-def format_named(call: str, argument: str, value: Any, allowed: list[Format]) -> Format:
+def format_named(call: str, argument: str, value: Any, allowed: Collection[Format]) -> Format:
     """The format that a user gave as a dtype or a string. None stands for float32."""
     try:
         found = FORMATS.get(value) or (

@@ -130,8 +130,8 @@ class _Adam(Moments):
         self.amsgrad = Check(self.name).flag("amsgrad", amsgrad)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> AdamState:
-        mu, nu = self.first(params), self.second(params)
-        return AdamState(zero_count(), mu, nu, self.second(params) if self.amsgrad else None)
+        mu, nu = self.zeros(params, signed=True), self.zeros(params, signed=False)
+        return AdamState(zero_count(), mu, nu, self.zeros(params, False) if self.amsgrad else None)
 
     def step(self, flow: Flow, state: AdamState, ctx: Context) -> tuple[Flow, AdamState]:
         count = increment(state.count)

@@ -9,26 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from optx._base.boxes import boxed_like, without_nnx_boxes
+from optx._base.boxes import without_nnx_boxes
 from optx._base.checks import FRACTION, NON_NEGATIVE, Check, Rate, Scalar
 from optx._base.meshes import Layout, layout_of
-from optx._base.numerics import cast, increment, keep, rescaled, scalar_dtype, zero_count
+from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, leaf_name, paths, refuse_complex
-from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._core.protocol import Context, Flow, GradientTransformation, Placement
 from optx._core.record import SETTINGS
-from optx._storage.moments import (
-    FORMATS,
-    WIDE,
-    format_named,
-    format_of,
-    load,
-    peaks,
-    stored_leaves,
-    zeros,
-)
-from optx._storage.noise import noise, seeds
-from optx.transforms._moments import advance, bias_correction
+from optx.transforms._averaging import Averaging, Incoming, advance
+from optx.transforms._moments import bias_correction
 from optx.transforms._newton_schulz import orthogonalized
 from optx.transforms._optimizer import optimizer
 
@@ -122,8 +112,8 @@ class _View(NamedTuple):
         return moved if self.shape[0] > 1 else ((), *moved)
 
 
-class _Muon(Stage):
-    name, state_type, placement = "muon", MuonState, Placement(takes_norms=True)
+class _Muon(Averaging):
+    state_type, placement = MuonState, Placement(takes_norms=True)
 
     def __init__(
         self,
@@ -135,12 +125,12 @@ class _Muon(Stage):
         axes: Any,
         dtype: Any,
     ) -> None:
+        super().__init__("muon", dtype)
         check = Check(self.name)
         self.momentum = check.precise("momentum", momentum, FRACTION, 0.95)
         self.nesterov = check.flag("nesterov", nesterov)
         self.steps = check.integer("ns_steps", steps, 1, 5)
         self.eps = check.precise("eps", eps, NON_NEGATIVE, 1e-8)
-        self.format = format_named(self.name, "state_dtype", dtype, list(FORMATS.values())).name
         self.axes = check.function("axes", axes, "path", "leaf") if callable(axes) else axes
         self.settings = {"momentum": self.momentum, "eps": self.eps}
         if rms is not None:
@@ -156,7 +146,7 @@ class _Muon(Stage):
     def init(self, params: Tree, frozen: frozenset[Path]) -> MuonState:
         refuse_complex(self.name, params)
         self._views(params, frozen)
-        mu = zeros(FORMATS[self.format], params, signed=True)
+        mu = self.zeros(params, signed=True)
         return MuonState(zero_count(), mu, jnp.array(_COEFFICIENTS, scalar_dtype(params)))
 
     def _views(self, params: Tree, frozen: frozenset[Path]) -> dict[int, _View]:
@@ -220,19 +210,14 @@ class _Muon(Stage):
 
     def _averaged(self, flow: Flow, state: MuonState, ctx: Context) -> tuple[list[Any], MuonState]:
         """The leaves to orthogonalize, and the new state."""
-        count, raw = increment(state.count), jax.tree.leaves(flow.tree)
-        dtype = scalar_dtype(raw)
+        count, dtype = increment(state.count), scalar_dtype(flow.tree)
         beta, rest = cast(self.momentum, dtype), cast(1 - self.momentum, dtype)
         corrected = lambda count: 1 / bias_correction(self.momentum, count, dtype)
         weights = corrected(count), None
         if self.nesterov:
             weights = beta * corrected(increment(count)), rest * corrected(count)
-        is_compact = self.format != "float32"
-        own = seeds(raw, count, 0, ctx.shards.number) if is_compact else [None] * len(raw)
-        rows = zip(raw, stored_leaves(state.mu), own, strict=True)
-        done = [_average(*row, flow.factor, (beta, rest, *weights), ctx.ok) for row in rows]
-        mu = boxed_like(state.mu, [mu for _, mu in done])
-        return [x for x, _ in done], state._replace(count=keep(ctx.ok, count, state.count), mu=mu)
+        found, mu = self.each_leaf(_rule, flow, [state.mu], count, (beta, rest, *weights), ctx)
+        return jax.tree.leaves(found), state._replace(count=keep(ctx.ok, count, state.count), mu=mu)
 
     def _directions(self, leaves: list[Any], views: list[_View], coefficients: Any) -> list[Any]:
         layouts = [view.layout(x) for x, view in zip(leaves, views, strict=True)]
@@ -257,14 +242,9 @@ class _Muon(Stage):
         return cast(self.rms, dtype) * math.sqrt(max(view.inputs, view.outputs))
 
 
-@jax.jit
-def _average(raw: jax.Array, mu: Any, seed: Any, factor: Any, scalars: Any, ok: Any) -> Any:
+def _rule(incoming: Incoming, scalars: Any, mu: Any) -> tuple[jax.Array, Any]:
     """One leaf to orthogonalize, and its new momentum as stored."""
-    old, grad = load(mu), rescaled(raw, factor, None)
-    beta, rest, of_momentum, of_grad = jax.tree.map(lambda x: cast(x, old.dtype), scalars)
-    bits = None if format_of(mu) is WIDE else noise(raw.shape, seed)[0]
-    peak = None if format_of(mu).bound(mu) is None else jnp.abs(rescaled(peaks(raw), factor, None))
-    rule, narrow = lambda m, g: beta * m + rest * g, cast(grad, old.dtype)
-    mu, new = advance(rule, mu, old, narrow, peak, bits, ok)
-    x = of_momentum * new if of_grad is None else of_momentum * new + of_grad * narrow
-    return cast(x, grad.dtype), mu
+    grad, peak, (bits, _), ok = incoming
+    beta, rest, of_momentum, of_grad = jax.tree.map(lambda x: cast(x, grad.dtype), scalars)
+    mu, new = advance(lambda m, g: beta * m + rest * g, mu, grad, peak, bits, ok)
+    return of_momentum * new if of_grad is None else of_momentum * new + of_grad * grad, mu

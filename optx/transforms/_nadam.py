@@ -143,7 +143,7 @@ class _NAdam(Moments):
         self.settings = {**self.settings, "momentum_decay": self.psi}
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> NAdamState:
-        mu, nu = self.first(params), self.second(params)
+        mu, nu = self.zeros(params, signed=True), self.zeros(params, signed=False)
         return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
 
     def step(self, flow: Flow, state: NAdamState, ctx: Context) -> tuple[Flow, NAdamState]:
