@@ -70,6 +70,14 @@ def overlay(base: Tree, top: Tree) -> Tree:
     return jax.tree.map(lambda b, t: b if t is None else t, base, top, is_leaf=is_none)
 
 
+def map_together(fn: Callable[[list[Any]], Any], is_chosen: Callable[[Any], Any], tree: T) -> T:
+    """`tree` with its chosen leaves replaced by what one call of `fn` gives for all of them."""
+    leaves, structure = jax.tree.flatten(tree)
+    chosen = list(filter(is_chosen, leaves))
+    done = iter(fn(chosen) if chosen else ())
+    return structure.unflatten([next(done) if is_chosen(x) else x for x in leaves])
+
+
 def unzip(like: Tree, tuples: Tree, length: int) -> list[Tree]:
     """Turn a tree shaped as `like`, with a tuple at each leaf, into one tree per position."""
     structure = jax.tree.structure(like)

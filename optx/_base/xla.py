@@ -16,7 +16,7 @@ from jax import lax
 from jax.core import Tracer, eval_jaxpr
 
 from optx._base.numerics import keep, varying_axes, widen
-from optx._base.trees import Tree
+from optx._base.trees import Tree, map_together
 
 T = TypeVar("T")
 
@@ -38,11 +38,7 @@ def pinned(tree: Tree) -> Tree:
     reader. So the guard could see a finite float32 value where a later stage sees a float16 inf.
     A `reduce_precision` to the leaf's own precision prevents that, and is then compiled away.
     """
-    leaves, structure = jax.tree.flatten(tree)
-    at_risk = lambda x: isinstance(x, Tracer) and x.dtype in _PINNED
-    chosen = [x for x in leaves if at_risk(x)]
-    done = iter(_pinned(chosen) if chosen else ())
-    return structure.unflatten([next(done) if at_risk(x) else x for x in leaves])
+    return map_together(_pinned, lambda x: isinstance(x, Tracer) and x.dtype in _PINNED, tree)
 
 
 @jax.jit
@@ -218,12 +214,9 @@ def in_one_kernel(tree: T) -> T:
 
     A GPU would launch a kernel for each, since it merges only kernels that read a common array.
     """
-    leaves, structure = jax.tree.flatten(tree)
     is_scalar = lambda x: isinstance(x, Tracer) and not x.ndim and x.dtype in _PACKED
     fits = lambda x: is_scalar(x) and not varying_axes(x)  # It would make the others vary too.
-    chosen = [x for x in leaves if fits(x)]
-    done = iter(_through_a_vector(chosen) if len(chosen) > 1 else chosen)
-    return structure.unflatten([next(done) if fits(x) else x for x in leaves])
+    return map_together(lambda xs: _through_a_vector(xs) if len(xs) > 1 else xs, fits, tree)
 
 
 @jax.custom_jvp

@@ -6,7 +6,6 @@ from typing import Any
 import jax
 from jax.sharding import Mesh
 
-from optx._base.checks import Check
 from optx._base.facts import facts_of
 from optx._base.numerics import widen
 from optx._base.trees import Tree, trainable
@@ -19,7 +18,7 @@ from optx._core.rollback import rollback
 from optx._exchange.workers import Workers, workers_differ
 from optx._training.gradients import Objective
 from optx._training.team import Team
-from optx._training.trainer import Trainer, check_loss_fn, in_chain, named_extras, whole_step
+from optx._training.trainer import Trainer, in_chain, named_extras, whole_step
 
 _CALL = "data_parallel"
 
@@ -74,16 +73,11 @@ def data_parallel(
         >>> float(w), float(loss)
         (0.0, 2.0)
     """
-    check = Check(_CALL)
-    check_loss_fn(_CALL, loss_fn, "loss_fn, tx, mesh")
-    if not (batch_weight is None or callable(batch_weight)):
-        example = "lambda batch: batch['mask'].sum()"
-        raise TypeError(check.fault("batch_weight", "a function or None", batch_weight, example))
+    objective = Objective(_CALL, loss_fn, has_aux, has_state, micro_batches, batch_weight)
+    objective = objective.checked("loss_fn, tx, mesh")
     team, stage = Team(_CALL, mesh, axis_name), as_stage(_CALL, "tx", tx)
     placement.check_axis(_CALL, stage, team.axis)
-    flags = check.flag("has_aux", has_aux), check.flag("has_state", has_state)
-    parts = check.integer("micro_batches", micro_batches, 1, 4)
-    trainer = _EveryStep(Objective(_CALL, loss_fn, *flags, parts, batch_weight), tx, stage, team)
+    trainer = _EveryStep(objective, tx, stage, team)
     return trainer.init, trainer.step_with_state if has_state else trainer.step
 
 

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-from optx._base.checks import is_real_scalar
+from optx._base.checks import Check, is_real_scalar
 from optx._base.meshes import layout_of, named_sharding, spec_of
 from optx._base.numerics import cast, wide_zeros, widen
 from optx._base.trees import Tree, check_alike, is_trainable, overlay, trainable
@@ -36,8 +36,23 @@ class Objective(NamedTuple):
     loss_fn: Callable[..., Any]
     has_aux: bool
     has_state: bool
-    micro_batches: int
-    batch_weight: Callable[[Tree], Any] | None
+    micro_batches: int = 1
+    batch_weight: Callable[[Tree], Any] | None = None
+
+    def checked(self, order: str) -> "Objective":
+        """The same with plain values, or an error. `order` lists the arguments of the call."""
+        check, weigh = Check(self.call), self.batch_weight
+        if not callable(self.loss_fn):
+            raise TypeError(
+                f"{self.call}: loss_fn must be a function, got a {type(self.loss_fn).__name__}. "
+                f"The order is {self.call}({order})."
+            )
+        if not (weigh is None or callable(weigh)):
+            example = "lambda batch: batch['mask'].sum()"
+            raise TypeError(check.fault("batch_weight", "a function or None", weigh, example))
+        flags = check.flag("has_aux", self.has_aux), check.flag("has_state", self.has_state)
+        parts = check.integer("micro_batches", self.micro_batches, 1, 4)
+        return Objective(self.call, self.loss_fn, *flags, parts, weigh)
 
     def evaluate(
         self, workers: Workers, params: Tree, model_state: Tree, state: Any, batch: Tree

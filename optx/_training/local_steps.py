@@ -23,7 +23,7 @@ from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
 from optx._training.gradients import Objective, merged
 from optx._training.team import Team
-from optx._training.trainer import Trainer, check_loss_fn, in_chain, named_extras, whole_step
+from optx._training.trainer import Trainer, in_chain, named_extras, whole_step
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._master import master_params
 
@@ -90,15 +90,13 @@ def local_steps(
         as `outer`. SparseLoCo, by Sarfi et al. (2025), https://arxiv.org/abs/2508.15706, has a
         `dgc` without momentum before plain `sgd`.
     """
-    check = Check(_CALL)
-    check_loss_fn(_CALL, loss_fn, "loss_fn, inner, outer, mesh, every=...")
+    order = "loss_fn, inner, outer, mesh, every=..."
+    objective = Objective(_CALL, loss_fn, has_aux, has_state).checked(order)
     team, stage = Team(_CALL, mesh, axis_name), as_stage(_CALL, "inner", inner)
     placement.check_alone(_CALL, stage)
     placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), team.axis)
-    flags = check.flag("has_aux", has_aux), check.flag("has_state", has_state)
-    objective = Objective(_CALL, loss_fn, *flags, 1, None)
-    inner = whole_step(in_chain(stage))
-    rounds = Rounds(objective, inner, outer, check.integer("every", every, 1, 15), team)
+    every = Check(_CALL).integer("every", every, 1, 15)
+    rounds = Rounds(objective, whole_step(in_chain(stage)), outer, every, team)
     return rounds.init, rounds.step_with_state if has_state else rounds.step
 
 

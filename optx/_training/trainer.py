@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -177,14 +176,6 @@ def staged(call: str, name: str, tx: Any, state: Any) -> tuple[Stage, Any]:
 
     check(stage, state)
     return stage, state
-
-
-def check_loss_fn(call: str, loss_fn: Callable[..., Any], order: str) -> None:
-    if not callable(loss_fn):
-        raise TypeError(
-            f"{call}: loss_fn must be a function, got a {type(loss_fn).__name__}. "
-            f"The order is {call}({order})."
-        )
 
 
 def in_chain(stage: Stage) -> Stage:

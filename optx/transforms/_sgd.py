@@ -59,17 +59,20 @@ def trace(decay: Scalar, *, nesterov: bool = False) -> GradientTransformation:
     return transformation(_Trace("trace", "decay", decay, nesterov))
 
 
+def checked_momentum(call: str, name: str, momentum: Scalar, nesterov: bool) -> tuple[Scalar, bool]:
+    check = Check(call)
+    checked = check.precise(name, momentum, FRACTION, 0.9)
+    if check.flag("nesterov", nesterov) and is_plain_zero(checked):
+        raise ValueError(check.fault(name, "> 0 for nesterov=True", momentum, 0.9))
+    return checked, bool(nesterov)
+
+
 class _Trace(Stage):
     state_type = TraceState
 
     def __init__(self, name: str, argument: str, momentum: Scalar, nesterov: bool) -> None:
-        check = Check(name)
-        self.name = name
-        self.momentum = check.precise(argument, momentum, FRACTION, 0.9)
-        self.nesterov = check.flag("nesterov", nesterov)
-        if self.nesterov and is_plain_zero(self.momentum):
-            raise ValueError(check.fault(argument, "> 0 for nesterov=True", momentum, 0.9))
-        self.argument, self.settings = argument, {argument: self.momentum}
+        self.momentum, self.nesterov = checked_momentum(name, argument, momentum, nesterov)
+        self.name, self.argument, self.settings = name, argument, {argument: self.momentum}
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return size / (1 - values[self.argument])  # The buffer's limit, if all gradients are so.

@@ -123,6 +123,15 @@ def test_eager_donated_and_restored_steps_agree(tx, random_tree):
 
 @pytest.mark.sweep
 @costly
+def test_float64_gradients_of_any_finite_size_write_no_inf(name, tx, random_tree, x64):
+    params = random_tree(dtype=None if name.startswith("master") else jnp.float64)
+    sized = lambda size: jax.tree.map(lambda g: size * g, random_tree(1, jnp.float64))
+    params, state = run(optx.chain(tx), params, list(map(sized, [1e-160, 1e20, 1e60, 1e150, 1])))
+    kept = None if name == "skip_if" else without_norms(state.inner)  # It notes the norm it saw.
+    chex.assert_tree_all_finite((params, kept))
+
+
+@costly
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_a_bad_step_did_not_happen(tx, random_tree, dtype):
     tx, params = optx.chain(tx), random_tree(dtype=dtype)

@@ -14,6 +14,8 @@ from optx._exchange.largest_entries import FAST_BY_INDEX, LEAN_BY_INDEX, Largest
 from optx._exchange.sparse import check_size
 from optx._exchange.wire import WIRES, Wire
 
+Phases = dict[int, LargestEntries | None]
+
 
 class Compression(NamedTuple):
     """The arguments that `dgc` and `dgc_traffic` share."""
@@ -59,7 +61,7 @@ class Compression(NamedTuple):
         limit = FAST_BY_INDEX if sparsity not in early else LEAN_BY_INDEX * (len(early) == 1)
         return LargestEntries(sparsity, self.wire, 1 - sparsity > limit) if sparsity else None
 
-    def phases(self, begin: int, steps: int) -> dict[int, LargestEntries | None]:
+    def phases(self, begin: int, steps: int) -> Phases:
         """Map the count at which each phase begins to its compressor. Before `begin` there is none.
 
         The phases of the ramp share `steps` updates evenly. If two begin at one count, the later

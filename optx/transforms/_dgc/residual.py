@@ -1,14 +1,18 @@
 """The momentum rule of Deep Gradient Compression, for one leaf on one worker."""
 
+import dataclasses
+from typing import Any
+
 import jax
 
 from optx._base import xla
-from optx._base.checks import FRACTION, Check, Scalar, is_plain_zero
+from optx._base.checks import Scalar
 from optx._base.numerics import cast, keep, scalar_dtype
 from optx._exchange.largest_entries import taken_out
 from optx._exchange.sparse import SparseGrad, check_k, check_real
 from optx._exchange.top_k import largest
 from optx._exchange.wire import WIRES
+from optx.transforms._sgd import checked_momentum
 
 Buffers = tuple[jax.Array | None, jax.Array]  # The momentum u (None if it is off) and residual v.
 
@@ -54,76 +58,62 @@ def dgc_step(
             f"dgc_step: u, v and grad must have one shape, got {u.shape}, {v.shape} and "
             f"{grad.shape}. Start u and v as jnp.zeros(grad.shape)."
         )
-    momentum, nesterov = checked_momentum("dgc_step", momentum, nesterov)
-    return _step(u, v, grad, momentum, check_k("dgc_step", k, grad.size), nesterov)
+    rule = Rule(*checked_momentum("dgc_step", "momentum", momentum, nesterov))
+    return _step(rule, u, v, grad, check_k("dgc_step", k, grad.size))
 
 
-@jax.jit(static_argnums=(4, 5))
-def _step(
-    u: jax.Array, v: jax.Array, grad: jax.Array, momentum: Scalar, k: int, nesterov: bool
-) -> tuple[jax.Array, jax.Array, SparseGrad]:
+@jax.jit(static_argnums=4)
+def _step(rule: "Rule", u: Any, v: Any, grad: Any, k: int) -> tuple[Any, Any, SparseGrad]:
     dtype = scalar_dtype([u, v, grad])
-    u, v = built_up((cast(u, dtype), cast(v, dtype)), grad, momentum, nesterov)
+    u, v = rule.built_up((cast(u, dtype), cast(v, dtype)), grad, None)
     indices = largest([[v.ravel()]], (k,))[0][0]
     v, values = taken_out(v, indices, None, WIRES["exact"])
     return xla.set_in_place(u, indices, 0.0), v, SparseGrad(indices, values)
 
 
-def checked_momentum(call: str, momentum: Scalar, nesterov: bool) -> tuple[Scalar, bool]:
-    check = Check(call)
-    momentum = check.precise("momentum", momentum, FRACTION, 0.9)
-    if check.flag("nesterov", nesterov) and is_plain_zero(momentum):
-        raise ValueError(check.fault("momentum", "> 0 for nesterov=True", momentum, 0.9))
-    return momentum, bool(nesterov)
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    momentum: Scalar
+    nesterov: bool = dataclasses.field(metadata={"static": True})
+    residual_decay: Scalar | None = None  # None stands for 1.
 
+    def decayed(self, v: jax.Array) -> jax.Array:
+        return v if self.residual_decay is None else cast(self.residual_decay, v.dtype) * v
 
-def decayed(v: jax.Array, decay: Scalar | None) -> jax.Array:
-    """The residual times `decay`. None stands for 1."""
-    return v if decay is None else cast(decay, v.dtype) * v
+    @jax.jit
+    def built_up(self, buffers: Buffers, grad: jax.Array, ok: jax.Array | None) -> Buffers:
+        """If `ok`, add `grad` to the momentum u, and u to the residual v, as `dgc_step` says."""
+        u, v = buffers
+        grad, m, rest = cast(grad, v.dtype), cast(self.momentum, v.dtype), self.decayed(v)
+        if u is None:
+            return None, keep(ok, rest + grad, v)
+        u = keep(ok, xla.weighted_sum(m, u, grad) if self.nesterov else m * u + grad, u)
+        return u, keep(ok, rest + u + grad if self.nesterov else rest + u, v)
 
+    @jax.jit
+    def dense_share(self, buffers: Buffers, grad: jax.Array) -> jax.Array:
+        """What a worker sends in a dense phase: `sgd`'s direction for its gradient, and all of v.
 
-@jax.jit(static_argnums=3)
-def built_up(
-    buffers: Buffers,
-    grad: jax.Array,
-    momentum: Scalar,
-    nesterov: bool,
-    decay: Scalar | None = None,
-    ok: jax.Array | None = None,
-) -> Buffers:
-    """If `ok`, add `grad` to the momentum u, and u to the residual v, as `dgc_step` says."""
-    u, v = buffers
-    grad, m, rest = cast(grad, v.dtype), cast(momentum, v.dtype), decayed(v, decay)
-    if u is None:
-        return None, keep(ok, rest + grad, v)
-    u = keep(ok, xla.weighted_sum(m, u, grad) if nesterov else m * u + grad, u)
-    return u, keep(ok, rest + u + grad if nesterov else rest + u, v)
+        This is linear in u and the gradient, so the workers' mean of it is `sgd`'s direction for
+        their mean gradient, plus any residual that a sparse phase left.
+        """
+        u, v = buffers
+        grad, m = cast(grad, v.dtype), cast(self.momentum, v.dtype)
+        if u is None:
+            return v + grad
+        return v + (grad + m * (m * u + grad) if self.nesterov else m * u + grad)
 
+    @jax.jit
+    def after_dense(self, buffers: Buffers, mean: jax.Array) -> Buffers:
+        """The buffers after a dense round, given the workers' `mean` of `dense_share`.
 
-@jax.jit(static_argnums=3)
-def dense_share(buffers: Buffers, grad: jax.Array, momentum: Scalar, nesterov: bool) -> jax.Array:
-    """What a worker sends in a dense phase: `sgd`'s direction from its own gradient, and all of v.
-
-    This is linear in u and the gradient, so the workers' mean of it is `sgd`'s direction for their
-    mean gradient, plus any residual that a sparse phase left.
-    """
-    u, v = buffers
-    grad, m = cast(grad, v.dtype), cast(momentum, v.dtype)
-    if u is None:
-        return v + grad
-    return v + (grad + m * (m * u + grad) if nesterov else m * u + grad)
-
-
-@jax.jit(static_argnums=3)
-def after_dense(buffers: Buffers, mean: jax.Array, momentum: Scalar, nesterov: bool) -> Buffers:
-    """The buffers after a dense round, given the workers' `mean` of `dense_share`.
-
-    All of v was sent, so it becomes zero. The new u comes from solving `dense_share`'s formula for
-    `sgd`'s momentum buffer, which saves a second exchange for the mean gradient.
-    """
-    u, v = buffers
-    if u is None:
-        return None, xla.zeros_after(mean)
-    m = cast(momentum, v.dtype)
-    u = mean / (1 + m) + (m * u - v) / (1 + m) if nesterov else mean - v
-    return u, xla.zeros_after(u)
+        All of v was sent, so it becomes zero. The new u comes from solving `dense_share`'s formula
+        for `sgd`'s momentum buffer, which saves a second exchange for the mean gradient.
+        """
+        u, v = buffers
+        if u is None:
+            return None, xla.zeros_after(mean)
+        m = cast(self.momentum, v.dtype)
+        u = mean / (1 + m) + (m * u - v) / (1 + m) if self.nesterov else mean - v
+        return u, xla.zeros_after(u)

@@ -40,14 +40,13 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base import xla
-from optx._base.checks import Scalar
 from optx._base.numerics import varying_along, wide_dtype
 from optx._core.protocol import Flow
 from optx._exchange.largest_entries import Kept, LargestEntries, Marks
 from optx._exchange.mean import Bucket, Table, packed_mean
 from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
-from optx.transforms._dgc.residual import Buffers, after_dense, built_up, decayed, dense_share
+from optx.transforms._dgc.residual import Buffers, Rule
 
 Held = list[list[Buffers]]  # For each bucket, the (u, v) of each of its leaves.
 
@@ -65,9 +64,7 @@ class Round(NamedTuple):
     buckets: list[Bucket]
     workers: Workers
     split: frozenset[str]  # The axes of a `shard_map` that split all these leaves.
-    momentum: Scalar
-    nesterov: bool
-    residual_decay: Scalar | None
+    rule: Rule
 
     def run(
         self, grads: Flow, held: Held, due: Mapping[LargestEntries | None, jax.Array | None]
@@ -117,9 +114,8 @@ class Round(NamedTuple):
         return outcome
 
     def _built_up(self, grads: Flow, held: Held, now: jax.Array | None) -> Held:
-        rule = self.momentum, self.nesterov, self.residual_decay, now
         pairs = zip(held, grads.values()[0], strict=True)
-        return [[built_up(*leaf, *rule) for leaf in zip(*pair, strict=True)] for pair in pairs]
+        return [[self.rule.built_up(*x, now) for x in zip(*pair, strict=True)] for pair in pairs]
 
     def _typed(self, outcome: Outcome) -> Outcome:
         """`outcome` with the types that every branch returns."""
@@ -168,12 +164,10 @@ class Round(NamedTuple):
     def _dense(
         self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers], room: Table
     ) -> tuple[Table, list[Buffers]]:
-        rule = self.momentum, self.nesterov
-        held = [(u, decayed(v, self.residual_decay)) for u, v in held]
-        shares = [dense_share(b, g, *rule) for b, g in zip(held, grads, strict=True)]
-        table = room.filled(shares).mean(self.workers)
+        held = [(u, self.rule.decayed(v)) for u, v in held]
+        table = room.filled(list(map(self.rule.dense_share, held, grads))).mean(self.workers)
         means = [table.leaf(start, g.shape) for start, g in zip(bucket.starts, grads, strict=True)]
-        return table, [after_dense(b, mean, *rule) for b, mean in zip(held, means, strict=True)]
+        return table, list(map(self.rule.after_dense, held, means))
 
 
 def _left(held: list[Buffers], kept: list[Kept]) -> list[Buffers]:

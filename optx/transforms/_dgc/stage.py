@@ -20,10 +20,10 @@ from optx._exchange.largest_entries import LargestEntries
 from optx._exchange.mean import buckets
 from optx._exchange.sparse import check_unsharded
 from optx._exchange.workers import Workers, tree_of
-from optx.transforms._dgc.compression import Compression
-from optx.transforms._dgc.residual import checked_momentum
+from optx.transforms._dgc.compression import Compression, Phases
+from optx.transforms._dgc.residual import Rule
 from optx.transforms._dgc.round import Round, zero_mean
-from optx.transforms._sgd import momentum_step
+from optx.transforms._sgd import checked_momentum, momentum_step
 
 _FACTS = {"kind": "DGCState", "averages": ("u", "v"), "set_by": {"u": "momentum", "v": "min_size"}}
 
@@ -107,31 +107,25 @@ def dgc(
     )
     if not (axis_name is None or isinstance(axis_name, str)):
         raise TypeError(check.fault("axis_name", "a string or None", axis_name, "'workers'"))
-    momentum, nesterov = checked_momentum("dgc", momentum, nesterov)
+    momentum, nesterov = checked_momentum("dgc", "momentum", momentum, nesterov)
     decay = check.precise("residual_decay", residual_decay, UNIT, 0.95)
     is_one = isinstance(decay, float) and decay == 1
-    rule = momentum, nesterov, None if is_one else decay
-    return transformation(DGC(*rule, compression, phases, axis_name))
+    rule = Rule(momentum, nesterov, None if is_one else decay)
+    return transformation(DGC(rule, compression, phases, axis_name))
 
 
 class DGC(Stage):
     name = "dgc"
 
     def __init__(
-        self,
-        momentum: Scalar,
-        nesterov: bool,
-        residual_decay: Scalar | None,
-        compression: Compression,
-        phases: Mapping[int, LargestEntries | None],
-        axis_name: str | None,
+        self, rule: Rule, compression: Compression, phases: Phases, axis_name: str | None
     ) -> None:
-        self.momentum, self.nesterov, self.compression = momentum, nesterov, compression
-        self.phases, self.placement = phases, Placement(exchanges=True, axis_name=axis_name)
-        self.residual_decay, self.compressors = residual_decay, list(dict.fromkeys(phases.values()))
+        self.rule, self.compression, self.phases = rule, compression, phases
+        self.compressors = list(dict.fromkeys(phases.values()))
+        self.placement = Placement(exchanges=True, axis_name=axis_name)
         self.state_type = DGCState if axis_name is None else DGCWorkerState
-        decay = 1.0 if residual_decay is None else residual_decay
-        self.settings = {"momentum": momentum, "residual_decay": decay}
+        decay = 1.0 if rule.residual_decay is None else rule.residual_decay
+        self.settings = {"momentum": rule.momentum, "residual_decay": decay}
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return size / (1 - values["momentum"])
@@ -142,7 +136,7 @@ class DGC(Stage):
     def init(self, params: Tree, frozen: frozenset[Path]) -> DGCState:
         params = drop(params, frozen)
         v = wide_zeros(self._compressed(params))
-        u = None if is_plain_zero(self.momentum) else wide_zeros(params)
+        u = None if is_plain_zero(self.rule.momentum) else wide_zeros(params)
         return self.state_type(zero_count(), u, v)
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
@@ -158,23 +152,17 @@ class DGC(Stage):
             self._exchanged, workers, set(self.compression.compressed(active))
         )
         due = [all_of(ctx.ok, self._applies(c, state.count)) for c in self.compressors]
-        scalars = flow.factor, self.momentum, self.residual_decay, ctx.ok, due
+        scalars = flow.factor, self.rule, ctx.ok, due
         means, u, v = on_each_shard(exchanged, workers.typed, scalars, active, state.u, state.v)
         idle = jax.tree.map(zero_mean, drop(flow.tree, set(paths(active))))
         count = keep(ctx.ok, increment(state.count), state.count)
         return Flow(overlay(idle, means)), type(state)(count, u, v)
 
     def _exchanged(
-        self,
-        workers: Workers,
-        large: set[Path],
-        scalars: Any,
-        grads: Tree,
-        old_u: Tree,
-        old_v: Tree,
+        self, workers: Workers, large: set[Path], scalars: Any, grads: Tree, *old: Tree
     ) -> tuple[Tree, Tree, Tree]:
         """The workers' mean and the new u and v, for what one device holds of the leaves."""
-        factor, momentum, decay, ok, flags = scalars
+        (factor, rule, ok, flags), (old_u, old_v) = scalars, old
         due = dict(zip(self.compressors, flags, strict=True))
         means, u, v = {}, _by_path(old_u), _by_path(old_v)
         for split, group in _by_splitting(_by_path(grads), workers).items():
@@ -184,8 +172,7 @@ class DGC(Stage):
             layout, small = buckets(compressed), [path for path in group if path not in large]
             leaves = [[group[p] for p in b.paths] for b in layout], [group[p] for p in small]
             held = [[(u.get(path), v[path]) for path in b.paths] for b in layout]
-            rule = momentum, self.nesterov, decay
-            result = Round(layout, workers, split, *rule).run(Flow(leaves, factor), held, due)
+            result = Round(layout, workers, split, rule).run(Flow(leaves, factor), held, due)
             for bucket, table, buffers in zip(layout, result.tables, result.held, strict=True):
                 for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
                     means[path] = table.leaf(start, np.shape(group[path]))
@@ -193,7 +180,8 @@ class DGC(Stage):
             for path, mean in zip(small, result.small, strict=True):
                 means[path] = mean
                 if path in u:
-                    means[path], u[path] = momentum_step(mean, u[path], momentum, ok, self.nesterov)
+                    stepped = momentum_step(mean, u[path], rule.momentum, ok, rule.nesterov)
+                    means[path], u[path] = stepped
         return _replaced(grads, means), _replaced(old_u, u), _replaced(old_v, v)
 
     def _applies(self, compressor: LargestEntries | None, count: jax.Array) -> jax.Array | None:
