@@ -89,6 +89,7 @@ _FACTS = {
         count="gradient_step",
         inner=("inner_opt_state",),
         window="mini_step",
+        ambiguous="window",
         only_schedules_count=True,
         has_closed=lambda state: state.mini_step == 0,
     ),

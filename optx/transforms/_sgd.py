@@ -15,7 +15,11 @@ from optx.transforms._optimizer import optimizer
 
 
 @state_class(
-    averages=("trace",), count="count", only_schedules_count=True, set_by={"trace": "momentum"}
+    averages=("trace",),
+    ambiguous="momentum",
+    count="count",
+    only_schedules_count=True,
+    set_by={"trace": "momentum"},
 )
 class TraceState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]

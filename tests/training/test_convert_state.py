@@ -452,6 +452,113 @@ def test_settings_are_the_new_ones_unless_they_were_set_by_hand():
     assert rate(injected(1.0), old_tx=injected(1.0)) == 0.5
 
 
+def decayed(tx):
+    return optax.chain(optax.add_decayed_weights(0.1), tx)
+
+
+def noisy(lib, tx):
+    return lib.chain(optax.clip(0.01), optax.add_noise(1.0, 0.55, key=0), tx)
+
+
+def keyed(pack):
+    """A user's stage that adds noise, and keeps its key in a plain tree."""
+
+    def update(grads, state, params=None):
+        key, own = jax.random.split(*jax.tree.leaves(state))
+        return jax.tree.map(lambda g: g + jax.random.normal(own, g.shape), grads), pack(key)
+
+    return optx.GradientTransformation(lambda params: pack(jax.random.key(3)), update)
+
+
+def built_twice(build):
+    return build(), optx.chain(build())
+
+
+LATE = optx.piecewise_constant([3], [0.0, 0.1])
+KNOWN_BY_OLD_TX = {
+    "decay": (decayed(optax.adam(0.1)), optx.chain(optx.add_decayed_weights(0.1), optx.adam(0.1))),
+    "to decay": (
+        optx.chain(optx.add_decayed_weights(0.1), optx.adam(0.1)),
+        decayed(optax.adam(0.1)),
+    ),
+    "noise": (noisy(optax, optax.adam(0.1)), noisy(optx, optx.adam(0.1))),
+    "noisy momentum": (noisy(optax, optax.sgd(1, 0.9)), noisy(optx, optx.sgd(1, momentum=0.9))),
+    "after the rate": (
+        optax.chain(optax.scale(-0.1), optax.trace(0.9)),
+        optx.chain(optx.scale(-0.1), optx.trace(0.9)),
+    ),
+    "after the rates of groups": (
+        optx.chain(groups(optx.sgd(0.1), optax.sgd(0.1)), optx.trace(0.9)),
+        optax.chain(optax.sgd(0.1), optax.trace(0.9)),
+    ),
+    "sam": built_twice(lambda: optax.contrib.sam(optax.adam(0.1), optax.adam(0.01))),
+    "late": built_twice(lambda: optax.conditionally_transform(optax.adam(0.1), lambda n: n > 1)),
+    "in a window": (
+        optax.MultiSteps(optax.adam(0.1), 3),
+        optx.accumulate(optx.adam(0.1), 3),
+    ),
+    "key in a tuple": built_twice(lambda: keyed(lambda key: (key,))),
+    "key in a dict": built_twice(lambda: keyed(lambda key: {"key": key})),
+}
+
+
+@pytest.mark.parametrize("name", KNOWN_BY_OLD_TX)
+def test_the_same_rule_is_known_whatever_stands_around_it(name):
+    old, new = KNOWN_BY_OLD_TX[name]
+    params, state = run(old, random_tree(), BEFORE)
+    moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params, old_tx=old))
+    assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-4)
+
+
+def test_an_open_window_that_holds_a_mean_is_not_read_as_a_sum():
+    old, new = (optax.MultiSteps(optax.sgd(1.0), 4, use_grad_mean=x) for x in (True, False))
+    for first, second, old_tx in [(old, new, None), (new, old, new)]:
+        with pytest.raises(ValueError, match="a mean or a sum"):
+            optx.convert_state(run(first, 0.0, [1.0] * 3)[1], second, 0.0, old_tx=old_tx)
+        assert optx.convert_state(run(first, 0.0, [1.0] * 4)[1], second, 0.0).gradient_step == 1
+
+
+def test_a_schedule_is_not_set_back_to_the_count_of_a_younger_adam():
+    apart = optx.chain(optx.scale_by_adam(), optx.scale_by_learning_rate(RATE))
+    params, state = run(optx.sgd(RATE), random_tree(), BEFORE)
+    params, state = run(apart, params, AFTER[:1], optx.convert_state(state, apart, params))
+    with pytest.raises(ValueError, match=r"is at update 4, .* from update 1"):
+        optx.convert_state(state, optx.adam(RATE), params)
+    assert optx.convert_state(state, optx.adam(0.1), params).count == 1
+
+
+def test_a_schedule_does_not_start_again_in_a_stage_of_a_users():
+    update = lambda grads, n, params=None: (jax.tree.map(lambda g: -RATE(n) * g, grads), n + 1)
+    params, state = run(optx.sgd(RATE), random_tree(), BEFORE)
+    state = optx.convert_state(state, optx.scale_by_learning_rate(RATE), params)
+    with pytest.raises(ValueError, match=r"is at update 3, .* from update 0"):
+        optx.convert_state(state, optx.GradientTransformation(lambda p: 0, update), params)
+
+
+@pytest.mark.parametrize("scale", [optx.scale, optax.scale])
+def test_a_group_that_trained_without_state_is_not_taken_to_have_been_frozen(scale):
+    old, new = optx.chain(groups(optx.adam(), scale(-0.1))), groups(optx.adam(), optx.sgd(RATE))
+    params, state = run(old, random_tree(), BEFORE)
+    assert optx.convert_state(state, new, params, old_tx=old).groups["b"].count == 3
+
+
+@pytest.mark.parametrize(
+    "new",
+    [
+        optx.chain(optax.centralize(), groups(optax.sgd(0.1), optax.adam(0.1))),
+        their_groups(optax.sgd(LATE), optax.adam(0.1)),
+        optax.partition(
+            {"w": optax.lion(LATE), "b": optax.adam(0.1), "unused": optax.set_to_zero()},
+            {"w": "w", "b": "b"},
+        ),
+    ],
+)
+def test_a_leaf_that_stands_still_at_first_is_not_taken_to_be_frozen(new):
+    params, state = run(optx.adam(), random_tree(), BEFORE)
+    with pytest.raises(ValueError, match=r"mu\['w'\] has no place"):
+        optx.convert_state(state, new, params)
+
+
 class TestOneClassWithSeveralMeanings:
     SMALL = tuple(jax.tree.map(lambda x: 1e-4 * x, BEFORE))
 
@@ -463,6 +570,11 @@ class TestOneClassWithSeveralMeanings:
             (optax.contrib.adopt(1.0), optx.adam(1.0)),
             (optax.lars(1.0), optax.sgd(1.0, 0.9)),
             (optax.chain(optax.scale(-1), optax.trace(0.9), optax.clip(9)), optx.trace(0.9)),
+            (optx.chain(optx.sgd(1.0), optx.trace(0.9)), optx.sgd(1.0, momentum=0.9)),
+            (optx.chain(optax.sgd(1.0), optax.trace(0.9), optax.clip(9)), optx.trace(0.9)),
+            (optax.chain(optax.sgd(1.0), optax.masked(optax.trace(0.9), True)), optx.trace(0.9)),
+            (optax.named_chain(("a", optax.scale(-1)), ("b", optax.trace(0.9))), optx.trace(0.9)),
+            (decayed(optax.adam(1e-5)), decayed(optax.contrib.adopt(1e-5))),
         ],
     )
     def test_it_is_refused_in_both_directions(self, pair):

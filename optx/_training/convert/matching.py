@@ -9,39 +9,37 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.boxes import leaf_key, without_boxes
+from optx._base.boxes import without_boxes
 from optx._base.facts import facts_of
 from optx._base.meshes import on_host
 from optx._base.trees import Tree, is_record, leaf_name
 from optx._core.protocol import Stage
 from optx._core.record import SkipRecord
-from optx._storage.slots import Slot, by_key
+from optx._storage.slots import Key, Slot, by_key
 from optx._training.convert import meanings
-from optx._training.convert.parts import COUNT, Part, Place, groups_in, parts, with_params
-from optx._training.convert.rehearsal import frozen_by, rehearsed
+from optx._training.convert.parts import COUNT, Part, Place, Site, groups_in, parts, sites
+from optx._training.convert.rehearsal import as_numbers
 
 Staged = tuple[Stage, Any] | None
 
 
 class Matching:
     def __init__(self, old: Any, new: Any, params: Tree, old_tx: Staged, new_tx: Staged) -> None:
-        self.old, self.new = parts(old, params, old_tx), parts(new, params, new_tx)
-        self.params, self.new_tx = params, new_tx
+        self.old, self.new = parts(old, params), parts(new, params)
+        self.old_sites = sites(old, params, self.old, *old_tx) if old_tx else []
+        self.new_sites = sites(new, params, self.new, *new_tx) if new_tx else []
+        self.params = params
         self.old_groups = dict(groups_in(old))
         self.sources: dict[tuple[Part, Place], Slot] = {}
         self.counts: dict[Part, Any] = {}  # Those that no part of the same kind hands on.
         self.faults: list[str] = []  # A sentence on each thing that would not go on whole.
         self.misfits: set[Part] = set()  # The old parts that may mean something else than the new.
-        self._rehearsed = functools.cache(lambda first: rehearsed(first.stage, first.params))
-        self._meanings = functools.cache(lambda part: meanings.meanings(part, self._run(part)))
+        self._meanings = functools.cache(meanings.meanings)
         self._agree = functools.cache(self._means_the_same)
         partners = self._match_arrays()
         for part in self.new:
             self._match_the_rest(part, list(partners[part]) or self._counterpart(part))
-        self.faults += self._losses()
-
-    def _run(self, part: Part) -> Any:
-        return self._rehearsed(part.siblings[0]) if part.stage else None
+        self.faults += [*self._losses(), *self._rewinds()]
 
     def _means_the_same(self, old: Part, new: Part) -> bool:
         is_clear = not (meanings.is_ambiguous(old) or meanings.is_ambiguous(new))
@@ -131,13 +129,16 @@ class Matching:
         if field[-1] in getattr(part.node, facts.schedules or "", ()):
             return True
         # If both transforms were written alike, the user has set it by hand since.
-        written = meanings.counterpart(old, self._run(old), first=True)
+        _, written = old.rehearsed() or (None, None)
         return bool(written and np.array_equal(written.slots[place].array, part.slots[place].array))
 
     def _count(self, part: Part) -> Any:
         """The number of updates that the leaves of a new part have had, if anything knows it."""
         if part.group in self.old_groups and _is_stateless(self.old_groups[part.group]):
-            return 0  # The group was frozen.
+            # Such a group was frozen, unless `old_tx` shows that it trained without a state.
+            own = by_key(part.site.params if part.site else None).keys()
+            if not self.old_sites or not own or own & _frozen(self.old_sites):
+                return 0
         counters = [old for old in self._near(part) if COUNT in old.slots]
         schedules = [old for old in counters if old.facts.is_schedule and not old.facts.inner]
         if counters := schedules or counters:
@@ -156,6 +157,7 @@ class Matching:
     def _losses(self) -> Iterator[str]:
         """A sentence for each old part that holds something of value with no place to go."""
         used, keys = {slot.path for slot in self.sources.values()}, by_key(self.params).keys()
+        frozen = functools.cache(lambda: _frozen(self.new_sites))
         restarts = any(
             (part, place) not in self.sources and _is_precious(part, place)
             for part in self.new
@@ -163,13 +165,15 @@ class Matching:
         )
         for part in self.old:
             for place, slot in part.slots.items():
-                if slot.path in used or not _is_precious(part, place) or not jnp.any(slot.array):
+                if slot.path in used or not _is_precious(part, place):
+                    continue
+                if not jnp.any(as_numbers(slot.array)):
                     continue
                 key = place[1] or ()
                 # One leaf may have several arrays, as in SM3.
                 leaf = next((key[:n] for n in range(len(key) + 1) if key[:n] in keys), None)
                 is_gone = key and leaf is None
-                if (is_gone and not restarts) or (leaf is not None and leaf in self._frozen):
+                if (is_gone and not restarts) or (leaf is not None and leaf in frozen()):
                     continue
                 if part in self.misfits:
                     advice = "" if part.stage else " If it does, pass old_tx to show that."
@@ -186,13 +190,36 @@ class Matching:
                 yield f"state{leaf_name(slot.path)} has no place in the new state, {reason}"
                 break
 
-    @functools.cached_property
-    def _frozen(self) -> set[Any]:
-        """The leaves that the new transform does not train."""
-        if not self.new_tx:
-            return set()
-        by_others = (frozen_by(s, own) for s, _, own in with_params(*self.new_tx, self.params))
-        return set(map(leaf_key, self.new_tx[0].frozen(self.params))).union(*by_others)
+    def _rewinds(self) -> Iterator[str]:
+        """A sentence for each old schedule that a new stage may take over at another count."""
+        used = {slot.path for slot in self.sources.values()}
+        for part in self.new:
+            fresh = (
+                slot.array for at, slot in part.slots.items() if (part, at) not in self.sources
+            )
+            if (part, COUNT) in self.sources and _has_schedule(part):
+                count = self.sources[part, COUNT].array
+            elif not part.facts.kind and any(map(_is_integer, fresh)):
+                count = 0  # In a class that is unknown, any integer may be a schedule's count.
+            else:
+                continue
+            for old in (old for old in self._near(part) if old.facts.is_schedule):
+                slot = old.slots[COUNT]
+                if slot.path not in used and np.any(on_host(slot.array) != on_host(count)):
+                    yield (
+                        f"The schedule in {old.name} is at update {slot.array}, but any in "
+                        f"{part.name} would go on from update {count}. Keep it in a stage of its "
+                        "own, such as scale_by_learning_rate(schedule)."
+                    )
+
+
+def _is_integer(x: Any) -> bool:
+    return not np.ndim(x) and jnp.issubdtype(jax.typeof(x).dtype, jnp.integer)
+
+
+def _frozen(sites: list[Site]) -> set[Key]:
+    """The leaves that a transform does not train."""
+    return set().union(*(site.frozen() for site in sites))
 
 
 def _has_schedule(part: Part) -> bool:

@@ -1,24 +1,36 @@
 """Tell apart the rules that keep their state in one class, or in plain trees.
 
 Each function gives the meanings that a part is known to be fit for. An old part goes on as a new
-one only if they have one in common.
+one only if they have one in common. With the transform at hand, a rehearsal shows the meaning.
+Without it, there is only the state to go by.
 """
 
+import math
+from collections import OrderedDict
 from collections.abc import Hashable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx._base.facts import all_having
 from optx._base.meshes import on_host
+from optx._base.state_classes import OURS
+from optx._base.trees import children
+from optx._core.foreign import Foreign
 from optx._storage.moments import load
-from optx._training.convert.parts import COUNT, Part, parts
-from optx._training.convert.rehearsal import GRADIENT, Rehearsal
+from optx._storage.slots import by_key
+from optx._training.convert.parts import COUNT, Part, Site
+from optx._training.convert.rehearsal import Rehearsal, as_bytes, as_numbers, picked, planted
 
-_USUAL = "usual"  # The meaning that the class has in optx, or that is its only one.
+Tried = tuple[Rehearsal, Part] | None
+
+_USUAL = "usual"  # The meaning that the class has in optx, or by default, or that is its only one.
 RULES = {
     "moments": "Adam, Adamax and ADOPT all keep different things in that class",
-    "momentum": "that class holds gradients in sgd, and finished updates in lars and rmsprop",
+    "momentum": "that class holds gradients before a learning rate, and updates after one",
+    "window": "that class holds a mean or a sum, as use_grad_mean says",
     None: "a plain tree does not say which stage made it",
 }
 
@@ -27,19 +39,19 @@ def is_ambiguous(part: Part) -> bool:
     return part.node is None or bool(part.facts.ambiguous)
 
 
-def counterpart(part: Part, run: Rehearsal | None, first: bool = False) -> Part | None:
-    """The same part in the last or the first state of a rehearsal."""
-    found = parts(run.first if first else run.last, run.params) if run else []
-    return found[part.siblings.index(part)] if found and len(found) == len(part.siblings) else None
-
-
-def meanings(part: Part, run: Rehearsal | None) -> set[Hashable]:
+def meanings(part: Part) -> set[Hashable]:
     if not is_ambiguous(part):
         return {_USUAL}
-    tried, rule = counterpart(part, run), getattr(part.stage, "their_update", None)
-    found = {"moments": _of_moments, "momentum": _of_momentum, None: _of_plain}
-    own = found[part.facts.ambiguous](part, tried if tried and has_moved(tried) else None)
-    return own | ({(id(rule), part.siblings.index(part))} if rule else set())
+    found = {
+        "moments": _of_moments,
+        "momentum": _of_momentum,
+        "window": _of_window,
+        None: _of_plain,
+    }
+    own = found[part.facts.ambiguous](part, part.rehearsed())
+    if part.site and isinstance(stage := part.site.stage, Foreign):
+        return own | {(id(stage.their_update), part.site.parts.index(part))}
+    return own
 
 
 def values(part: Part, field: str | None) -> list[jax.Array]:
@@ -47,42 +59,83 @@ def values(part: Part, field: str | None) -> list[jax.Array]:
 
 
 def has_moved(part: Part) -> bool:
-    return any(jnp.any(slot.array) for place, slot in part.slots.items() if place != COUNT)
+    return any(jnp.any(as_numbers(s.array)) for place, s in part.slots.items() if place != COUNT)
 
 
-def _of_plain(part: Part, tried: Part | None) -> set[Hashable]:
+def _of_plain(part: Part, tried: Tried) -> set[Hashable]:
     """Two stages that make the same state from the same gradients follow the same rule."""
-    arrays = [np.asarray(slot.array).tobytes() for slot in tried.slots.values()] if tried else []
-    return {frozenset(arrays)} if arrays else set()
+    if not tried:
+        return set()
+    run, at = tried[0], tried[1].positions()
+    arrays, _ = run.until_changed(at, run.until_changed(at, run.first)[1])
+    return {frozenset(as_bytes(arrays))} if any(jnp.any(as_numbers(x)) for x in arrays) else set()
 
 
-def _of_momentum(part: Part, tried: Part | None) -> set[Hashable]:
-    """A momentum averages gradients before the rate, and updates of the other sign after it."""
-    if tried and any(jnp.any(x < 0) for x in values(tried, part.facts.averages[0])):
-        return {"updates"}
-    row = part.around[-1] if part.around and type(part.around[-1]) is tuple else (part.node,)
-    if row[0] is part.node or (tried and row[-1] is not part.node):
+def _of_window(part: Part, tried: Tried) -> set[Hashable]:
+    """On the first call of a window, a running mean forgets what it held, and a sum does not."""
+    if not tried:
         return {_USUAL}
-    return {"updates"} if row[-1] is part.node else set()
+    run, at = tried[0], tried[1].positions(*part.facts.averages)
+    starts = run.first, planted(at, run.first, jnp.ones_like)
+    pairs = zip(*(picked(at, run.call(state, 1.0)[1]) for state in starts), strict=True)
+    return {"sum" if any((y - x > 0.5).any() for x, y in pairs) else _USUAL}
 
 
-def _of_moments(part: Part, tried: Part | None) -> set[Hashable]:
+def _of_momentum(part: Part, tried: Tried) -> set[Hashable]:
+    """A momentum averages gradients before the rate, and updates of the other sign after it."""
+    if (site := part.site) and (leaf := next(iter(by_key(site.params)), None)) is not None:
+        signs = [_sign_after(other) for other in site.earlier if leaf in by_key(other.params)]
+        if tried:
+            signs.append(tried[0].sign_of(tried[1].positions(*part.facts.averages)))
+        # An optimizer of ours keeps its momentum before its own rate.
+        if (tried or not isinstance(site.stage, Foreign)) and (sign := math.prod(signs)):
+            return {_USUAL if sign > 0 else "updates"}
+    # The stages before and after it in each chain around it, from the outermost in.
+    rows = []
+    for node, key in zip(part.around, part.path, strict=True):
+        if type(node) in (tuple, OrderedDict) and len(row := children(node) or {}) > 1:
+            i, states = list(row).index(key), list(row.values())
+            rows.append((states[:i], states[i + 1 :]))
+    if type(part.node) in OURS:  # A stage that keeps nothing but a count may have applied a rate.
+        counters = all_having([before for before, _ in rows], "only_schedules_count")
+        return set() if any(len(jax.tree.leaves(node)) == 1 for node in counters) else {_USUAL}
+    # optax's sgd starts with its momentum, and its lars and rmsprop end with theirs.
+    before, after = rows[-1] if rows else ((), ())
+    return {_USUAL} if not before else set() if after else {"updates"}
+
+
+def _sign_after(site: Site) -> int:
+    """1 if a stage keeps the sign of the gradients, -1 if it turns it, and 0 if that is unknown."""
+    if isinstance(site.stage, Foreign):
+        return run.sign_of(run.updates) if (run := site.rehearsal) else 0
+    settings = site.stage.settings
+    factor: Any = settings.get("factor", -1 if "learning_rate" in settings else 1)
+    return int(np.sign(factor(jnp.ones((), jnp.int32)) if callable(factor) else factor))
+
+
+def _of_moments(part: Part, tried: Tried) -> set[Hashable]:
     """Adam's nu averages squares, Adamax's bounds the sizes, and ADOPT's mu is already divided."""
-    own, sums = tried or part, []
-    for (_, key), mu in own.field("mu").items():  # One leaf at a time is in memory.
-        m, v = (load(jax.tree.map(on_host, s.stored)) for s in (mu, own.slots[("nu",), key]))
-        sums.append([float(x.mean()) if x.size else 0.0 for x in (abs(m), abs(v), abs(v) ** 0.5)])
+    if tried:
+        run, mu, nu = tried[0], tried[1].positions("mu"), tried[1].positions("nu")
+        moments, start = run.until_changed(mu + nu, run.first)
+        if any(map(jnp.any, moments)):
+            after = lambda k: run.until_changed(mu + nu, planted(nu, start, lambda x: k * x))[1]
+            none, small, large = map(after, (0.0, 1e-3, 1e4))
+            same = lambda at, other: as_bytes(picked(at, none)) == as_bytes(picked(at, other))
+            # Only ADOPT's mu depends on the old nu, and only a maximum forgets a small one.
+            is_max = same(nu, small) and not same(nu, large)
+            return {"divided" if not same(mu, large) else "max" if is_max else _USUAL}
+    sums = []
+    for (_, key), mu in part.field("mu").items():  # One leaf at a time is in memory.
+        m, v = (load(jax.tree.map(on_host, s.stored)) for s in (mu, part.slots[("nu",), key]))
+        # Adam keeps abs(mu) below 7.3 times the root of nu, unless b2 is above 0.999.
+        beyond = abs(m) > 7.5 * abs(v) ** 0.5 + 1e-12
+        sums.append([float(x.mean()) if x.size else 0.0 for x in (abs(m), abs(v), beyond)])
     if not np.any(sums):
         return set()
-    size, square, root = np.transpose(sums)
-    # Adamax keeps abs(mu) below about nu. Adam keeps it below 7.3 times the root of nu, unless b2
-    # is above 0.999.
-    is_max, is_divided = (size <= 2 * square).all(), (size > 7.5 * root).any()
-    if tried:
-        is_divided = (size > GRADIENT**0.5).any() and (square < GRADIENT).all()
-        return {"max" if is_max else "divided" if is_divided else _USUAL}
-    if not is_max:
-        return {"divided" if is_divided else _USUAL}
+    size, square, beyond = np.transpose(sums)
+    if not (size <= 2 * square).all():  # Adamax keeps abs(mu) below about nu.
+        return {"divided" if (beyond > 0.01).any() else _USUAL}
     # Late in a run with gradients near 1, all three rules take about the same step from this state.
     change = square * -np.expm1(-0.001 * np.max(on_host(part.slots[COUNT].array)))
     return {"max", "divided", *[_USUAL] * bool(((change > 0.25) & (change < 4)).all())}

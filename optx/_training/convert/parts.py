@@ -1,17 +1,21 @@
 """Split a state into the parts that its stages keep."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
+from optx._base.boxes import leaf_key
 from optx._base.facts import facts_of
 from optx._base.state_classes import Facts
-from optx._base.trees import Path, Tree, names
+from optx._base.trees import Path, Tree, names, paths
 from optx._core.protocol import Stage
-from optx._storage.slots import Key, Slot, slots
+from optx._storage.slots import Key, Slot, by_key, slots
+from optx._training.convert.rehearsal import Rehearsal
 
 Group = tuple[str, ...]  # The labels of the partitions around a stage, from the outermost in.
 Place = tuple[tuple[str, ...], Key | None]  # A field within a part, and a parameter.
@@ -20,17 +24,61 @@ COUNT: Place = ("the count of updates",), None
 
 
 @dataclasses.dataclass(eq=False)
+class Site:
+    """A stage at its place in a transform."""
+
+    stage: Stage
+    params: Tree
+    earlier: list["Site"]  # Those around it and before it, in any group.
+    parts: list["Part"]
+
+    @functools.cached_property
+    def rehearsal(self) -> Rehearsal | None:
+        return Rehearsal.of(self.stage, self.params)
+
+    def frozen(self) -> set[Key]:
+        """The leaves that it gives no update, as `freeze` and `optax.set_to_zero` do."""
+        if not (run := self.rehearsal):
+            return set(map(leaf_key, self.stage.frozen(self.params)))
+        updates, _ = run.until_changed(run.updates, run.first)
+        still = {key for key, x in zip(by_key(self.params), updates, strict=True) if not jnp.any(x)}
+        # Where there is state, a leaf may only be waiting for its schedule to start.
+        whole = [run.first] if len(still) == len(updates) else []
+        holders = [own for _, own in groups_in(run.first)] or whole
+        if holders and all(map(jax.tree.leaves, holders)):
+            return set()
+        moving = (part for part in self.parts if part.facts.averages and not part.facts.window)
+        return still - {key for part in moving for _, key in part.slots}
+
+
+@dataclasses.dataclass(eq=False)
 class Part:
     """The state of one stage, without that of the stages that it holds."""
 
+    root: Any  # The whole state.
     node: Any  # None for a state of plain tuples and dicts.
     path: Path
     around: tuple[Any, ...]  # The containers on that path.
     slots: dict[Place, Slot] = dataclasses.field(default_factory=dict)
-    # The innermost stage that it belongs to and that stage's parameters, if those are known.
-    stage: Stage | None = None
-    params: Tree = None
-    siblings: list["Part"] = dataclasses.field(default_factory=list)  # All parts of that stage.
+    site: Site | None = None  # That of the innermost stage that it belongs to, if that is known.
+
+    @property
+    def stage(self) -> Stage | None:
+        return self.site and self.site.stage
+
+    def rehearsed(self) -> "tuple[Rehearsal, Part] | None":
+        """Its stage's rehearsal, and the same part in the first state of that."""
+        if not (self.site and (run := self.site.rehearsal)):
+            return None
+        found, ours = parts(run.first, run.params), self.site.parts
+        return (run, found[ours.index(self)]) if len(found) == len(ours) else None
+
+    def positions(self, *fields: str) -> list[int]:
+        """Where the arrays of some fields, or else of all, are among the leaves of the state."""
+        chosen = (s for (field, _), s in self.slots.items() if not fields or field[0] in fields)
+        starts = {slot.path for slot in chosen}
+        within = lambda path: any(path[:n] in starts for n in range(len(path) + 1))
+        return [i for i, path in enumerate(paths(self.root)) if within(path)]
 
     @property
     def facts(self) -> Facts:
@@ -57,24 +105,29 @@ class Part:
         return {place: slot for place, slot in self.slots.items() if place[0][:1] == (name,)}
 
 
-def parts(state: Any, params: Tree, staged: tuple[Stage, Any] | None = None) -> list[Part]:
-    """`staged` is the transform's stage and its own part of `state`, which comes last in that."""
-    found, of_leaf = dict[Path, Part](), []
+def parts(state: Any, params: Tree) -> list[Part]:
+    found = dict[Path, Part]()
     for slot in slots(state, params):
         node, depth = slot.owner
         path, field, facts = slot.path[:depth], names(slot.fields[depth:]), facts_of(node)
-        part = found.setdefault(path, Part(node, path, slot.holders[:depth]))
+        part = found.setdefault(path, Part(state, node, path, slot.holders[:depth]))
         field = tuple(facts.renamed.get(name, name) for name in field)
         part.slots[COUNT if field == (facts.count,) else (field, slot.param)] = slot
-        of_leaf += [part] * len(jax.tree.leaves(slot.node))
-    if staged:
-        structure = jax.tree.structure(staged[1])
-        numbered = structure.unflatten(range(len(of_leaf) - structure.num_leaves, len(of_leaf)))
-        for stage, numbers, own in with_params(staged[0], numbered, params):
-            siblings = list(dict.fromkeys(of_leaf[i] for i in jax.tree.leaves(numbers)))
-            for part in siblings:
-                part.stage, part.params, part.siblings = stage, own, siblings
     return list(found.values())
+
+
+def sites(state: Any, params: Tree, found: list[Part], stage: Stage, own: Any) -> list[Site]:
+    """Give each part of `state` its site. `own` is the stage's state, which comes last in that."""
+    by_path = {slot.path: part for part in found for slot in part.slots.values()}
+    of_leaf = [by_path[s.path] for s in slots(state, params) for _ in jax.tree.leaves(s.node)]
+    structure, result = jax.tree.structure(own), []
+    numbered = structure.unflatten(range(len(of_leaf) - structure.num_leaves, len(of_leaf)))
+    for held, numbers, its_params in with_params(stage, numbered, params):
+        its_parts = list(dict.fromkeys(of_leaf[i] for i in jax.tree.leaves(numbers)))
+        result.append(Site(held, its_params, result.copy(), its_parts))
+        for part in its_parts:
+            part.site = result[-1]
+    return result
 
 
 def with_params(stage: Stage, state: Any, params: Tree) -> Iterator[tuple[Stage, Any, Tree]]:

@@ -1,6 +1,8 @@
 """Learn what another library's stage does, by stepping it on a tiny copy of its parameters."""
 
-from typing import Any, NamedTuple
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,74 +12,99 @@ from optx._base.boxes import without_boxes
 from optx._base.facts import facts_of, having, map_having, update_counts
 from optx._base.trees import Tree
 from optx._core.foreign import Foreign
-from optx._storage.slots import Key, by_key
 
-GRADIENT = 1e-4  # Far from 1, so that a gradient, its square and its sign all differ.
-_LONGEST_WINDOW = 4096
+# The most calls that a rehearsal waits for a window to close, and for a schedule to start.
+_LONGEST_WINDOW, _LATEST_START = 4096, 128
 
-
-class Rehearsal(NamedTuple):
-    params: Tree
-    first: Any  # The state that `init` made.
-    last: Any  # The state after two updates, or after one call from a given state.
-    updates: Tree  # Those of the last call.
+Positions = Sequence[int]  # Some leaves of `(state, updates)`.
 
 
-def rehearsed(stage: Any, params: Tree, windows_of: Any = None) -> Rehearsal | None:
-    """None for a stage of ours, and for one that needs real shapes, a mesh axis or more arguments.
+class Rehearsal:
+    """Every call gets the same gradients. They are positive and unequal, and none is near 1."""
 
-    With `windows_of`, a state of the stage, its windows start as full as they are there.
-    """
-    if not isinstance(stage, Foreign):
-        return None
-    tiny = jax.tree.map(lambda x: jnp.ones(np.minimum(np.shape(x), 2).astype(int)), params)
-    grads = jax.tree.map(lambda x: GRADIENT * x, tiny)
-    extra = {"value": 1.0} if stage.takes_any or "value" in stage.takes else {}
-    step = lambda state: stage.their_update(grads, state, tiny, **extra)
-    try:
-        first = stage.their_init(tiny)
-        if windows_of is not None:
-            fill = iter(having(without_boxes(windows_of), "window"))
-            first = map_having(lambda node: _as_full(node, next(fill)), "window", first)
-        updates, last = step(first)
-        if windows_of is None:
-            has_window = bool(having(first, "window"))
-            step = jax.jit(step) if has_window else step
-            for _ in range(2 * _LONGEST_WINDOW if has_window else 1):
-                updates, last = step(last)
-                if max(map(int, update_counts(last)), default=2) >= 2:
-                    break
-    except (TypeError, ValueError, NameError):
-        return None
-    return Rehearsal(tiny, first, last, updates)
+    def __init__(self, stage: Foreign, params: Tree) -> None:
+        def ramp(x: Any) -> jax.Array:
+            shape = np.minimum(np.shape(x), 2).astype(int)
+            return jnp.linspace(0.5, 1.5, shape.prod()).reshape(shape)
+
+        self.params = jax.tree.map(ramp, params)
+        self.first = stage.their_init(self.params)
+        extra = {"value": 1.0} if stage.takes_any or "value" in stage.takes else {}
+        grads = lambda sign: jax.tree.map(lambda x: sign * (2 - x) / 100, self.params)
+        call = lambda state, sign: stage.their_update(grads(sign), state, self.params, **extra)
+        self.call = jax.jit(call)
+        self.call(self.first, 1.0)
+        self.updates: Positions = range(-len(jax.tree.leaves(self.params)), 0)
+
+    @classmethod
+    def of(cls, stage: Any, params: Tree) -> "Rehearsal | None":
+        """None for a stage of ours, or one that needs real shapes, a mesh or more arguments."""
+        with contextlib.suppress(TypeError, ValueError, NameError):
+            return cls(stage, params) if isinstance(stage, Foreign) else None
+
+    def until_changed(self, at: Positions, state: Any, sign: float = 1.0) -> tuple[list[Any], Any]:
+        """Call from `state` until one of some leaves changes. Returns those, and the last state."""
+        found = picked(at, (state, jax.tree.map(jnp.zeros_like, self.params)))
+        before = as_bytes(found)
+        wait = _LONGEST_WINDOW if having(state, "window") else _LATEST_START
+        for _ in range(wait if jax.tree.leaves(state) else 1):
+            updates, state = self.call(state, sign)
+            if as_bytes(found := picked(at, (state, updates))) != before:
+                break
+        return found, state
+
+    def sign_of(self, at: Positions) -> int:
+        """1 if some leaves rise with the gradients, -1 if they fall, and 0 if that is unclear.
+
+        Weight decay and noise are the same for either sign of the gradients, and so cancel.
+        """
+        up, down = (self.until_changed(at, self.first, sign)[0] for sign in (1.0, -1.0))
+        rises = np.concatenate([[], *(np.ravel(x - y) for x, y in zip(up, down, strict=True))])
+        return int(np.sign(rises.sum())) if abs(rises.sum()) > abs(rises).sum() / 2 else 0
+
+
+def picked(at: Positions, tree: Tree) -> list[Any]:
+    leaves = jax.tree.leaves(tree)
+    return [leaves[i] for i in at]
+
+
+def planted(at: Positions, state: Any, change: Callable[[Any], Any]) -> Any:
+    leaves, structure = jax.tree.flatten(state)
+    return structure.unflatten(
+        (dict(enumerate(leaves)) | {i: change(leaves[i]) for i in at}).values()
+    )
+
+
+def as_numbers(x: Any) -> Any:
+    is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+    return jax.random.key_data(x) if is_key else x
+
+
+def as_bytes(tree: Tree) -> list[bytes]:
+    # Adding zero turns -0.0 into 0.0.
+    return [(np.asarray(as_numbers(x)) + 0).tobytes() for x in jax.tree.leaves(tree)]
+
+
+def overfills_window(stage: Any, params: Tree, state: Any) -> bool:
+    """Whether an open window of optax's may be past the call on which `stage` would close it."""
+    windows = having(without_boxes(state), "window")
+    if not any(not facts_of(node).emptied and jnp.any(_filled(node)) for node in windows):
+        return False
+    if not (run := Rehearsal.of(stage, params)):
+        return True
+    fill = iter(windows)
+    first = map_having(lambda node: _as_full(node, next(fill)), "window", run.first)
+    updates, last = run.call(first, 1.0)
+    pairs = zip(having(first, "window"), having(last, "window"), strict=True)
+    counts = lambda node: list(map(int, update_counts(node)))
+    moved = any(map(jnp.any, jax.tree.leaves(updates)))
+    closes = lambda old, new: counts(new) > counts(old) if counts(old) else moved
+    return not all(_filled(new) > _filled(old) or closes(old, new) for old, new in pairs)
 
 
 def _as_full(node: Any, like: Any) -> Any:
     fields = filter(None, (facts_of(node).window, facts_of(node).count))
     return node._replace(**{name: jnp.asarray(np.asarray(getattr(like, name))) for name in fields})
-
-
-def frozen_by(stage: Any, params: Tree) -> set[Key]:
-    """The leaves that a stage gives no update, as `optax.set_to_zero` does."""
-    if not (run := rehearsed(stage, params)):
-        return set()
-    still = {key for key, update in by_key(run.updates).items() if not jnp.any(update)}
-    # If a stage with state moves nothing at all, its schedule may only start late.
-    return set() if len(still) == len(by_key(params)) and jax.tree.leaves(run.first) else still
-
-
-def overfills_window(stage: Any, params: Tree, state: Any) -> bool:
-    """Whether an open window of optax's may be past the call on which `stage` would close it."""
-    is_open = lambda node: not facts_of(node).emptied and jnp.any(_filled(node))
-    if not any(map(is_open, having(without_boxes(state), "window"))):
-        return False
-    if not (run := rehearsed(stage, params, state)):
-        return True
-    pairs = zip(having(run.first, "window"), having(run.last, "window"), strict=True)
-    counts = lambda node: list(map(int, update_counts(node)))
-    moved = any(map(jnp.any, jax.tree.leaves(run.updates)))
-    closes = lambda old, new: counts(new) > counts(old) if counts(old) else moved
-    return not all(_filled(new) > _filled(old) or closes(old, new) for old, new in pairs)
 
 
 def _filled(node: Any) -> Any:
