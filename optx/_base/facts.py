@@ -8,7 +8,7 @@ import jax
 
 from optx._base.optax_states import optax_facts
 from optx._base.state_classes import OURS, Facts
-from optx._base.trees import Tree
+from optx._base.trees import Tree, is_record
 
 _UNKNOWN = Facts()
 
@@ -45,6 +45,12 @@ def map_having(fn: Callable[..., Any], fact: str, tree: Tree, *rest: Tree) -> Tr
 
 def update_counts(tree: Tree) -> list[Any]:
     return [getattr(node, str(facts_of(node).count)) for node in all_having(tree, "count")]
+
+
+def is_stateless(group: Tree) -> bool:
+    """Whether the state of a group is that of one stage which keeps nothing, as `freeze` does."""
+    nodes = jax.tree.leaves(group, lambda node: is_record(node) and not node)
+    return len(nodes) == 1 and bool(facts_of(nodes[0]).kind)
 
 
 def holds_ours(tree: Tree) -> bool:

@@ -147,6 +147,11 @@ def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tup
     return root, dx * jnp.where(x > 0, 0.5 / jnp.where(x > 0, root, 1), 0)
 
 
+def stacked(arrays: Iterable[Any]) -> jax.Array:
+    """`jnp.stack`, which fails under a `vmap` over an explicit mesh axis unless all are mapped."""
+    return jnp.concatenate([jnp.asarray(x)[None] for x in arrays])
+
+
 def take(x: jax.Array, indices: jax.Array | np.ndarray) -> jax.Array:
     """`x[indices]`, for indices that are known to be in range and so need no check."""
     return x.at[indices].get(mode="promise_in_bounds", wrap_negative_indices=False)

@@ -11,7 +11,7 @@ def _moments(*averages: str, count: str | None = "count", **facts: Any) -> Facts
 
 
 _SCHEDULE = Facts("ScheduleState", count="count", only_schedules_count=True, is_schedule=True)
-_WRAPPER = Facts(inner=("inner_state",))
+_IN_PART = Facts(inner=("inner_state",), hides_rate=True)
 _INJECTED = Facts(
     "InjectedState",
     inner=("inner_state", "hyperparams_states"),
@@ -51,7 +51,9 @@ _FACTS = {
     "FactoredState": _moments("v_row", "v_col", "v", squares="v"),
     "GaLoreState": Facts(mirrors=("projector",), inner=("base_optimizer_state",), count="count"),
     "MadgradState": _moments("grad_sum_sq", "s", mirrors=("x0",)),
-    "MechanicState": Facts(mirrors=("x0",), inner=("base_optimizer_state",), count="count"),
+    "MechanicState": Facts(
+        mirrors=("x0",), inner=("base_optimizer_state",), count="count", hides_rate=True
+    ),
     "MomoAdamState": _moments(*_EXP_AVG, squares="exp_avg_sq"),
     "MomoState": _moments("exp_avg"),
     "MuonState": _moments("mu", settings=("ns_coeffs",), defines_rule="ns_coeffs"),
@@ -81,8 +83,10 @@ _FACTS = {
     "SophiaState": _moments("mu", "nu", inner=("hessian_fn_state",), squares="nu"),
     # Wrappers.
     **dict.fromkeys(["InjectHyperparamsState", "InjectStatefulHyperparamsState"], _INJECTED),
-    **dict.fromkeys(["ApplyIfFiniteState", "MaskedState", "SplitRealAndImaginaryState"], _WRAPPER),
-    **dict.fromkeys(["ConditionallyMaskState", "ConditionallyTransformState"], _WRAPPER),
+    **dict.fromkeys(["ConditionallyMaskState", "ConditionallyTransformState"], _IN_PART),
+    "ApplyIfFiniteState": Facts(inner=("inner_state",), has_closed=lambda state: state.last_finite),
+    "MaskedState": _IN_PART,
+    "SplitRealAndImaginaryState": Facts(inner=("inner_state",)),
     "LookaheadState": Facts(inner=("fast_state",), is_transparent=True),
     "MultiStepsState": _moments(
         "acc_grads",

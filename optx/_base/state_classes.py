@@ -41,6 +41,7 @@ class Facts:
     only_schedules_count: bool = False  # Whether nothing but a schedule reads the count.
     is_schedule: bool = False  # Whether a schedule is sure to read it.
     is_transparent: bool = False  # Whether its stage hands on every gradient as it came.
+    hides_rate: bool = False  # Whether an inner stage's rate does not hold for all its updates.
     is_strict: bool = False  # Whether its stage refuses extra arguments that it has no use for.
 
     # Each of the rest is the class's method of the same name, if it has one.
@@ -49,7 +50,7 @@ class Facts:
     concern: Hook = None  # `(record)` gives a sentence on a harm that no skip shows, or None.
     progress: Hook = None  # A sentence on the updates that the micro-batches have made.
     emptied: Hook = None  # `(after, flag)` drops the micro-batches that a failed step used up.
-    has_closed: Hook = None  # Whether the last call closed the window and made an update.
+    has_closed: Hook = None  # Whether the last call made an update, as by closing a window.
     settled: Hook = None  # `(fresh)` makes the fields agree after a conversion.
     learning_rate: Hook = None  # The rate of the last update, or None.
     gain: Hook = None  # The factor by which the last update was multiplied.

@@ -15,7 +15,7 @@ import numpy as np
 from jax import lax
 from jax.core import Tracer, eval_jaxpr
 
-from optx._base.numerics import keep, varying_axes, widen
+from optx._base.numerics import keep, stacked, varying_axes, widen
 from optx._base.trees import Tree, map_together
 
 T = TypeVar("T")
@@ -228,7 +228,7 @@ def _through_a_vector(scalars: list[jax.Array]) -> list[jax.Array]:
 
     def packed(scalars: list[jax.Array]) -> list[jax.Array]:
         # The bits are flipped and flipped back, as XLA merges no kernels that only take a slice.
-        vector = lax.optimization_barrier(~jnp.stack([convert(x, jnp.int32) for x in scalars]))
+        vector = lax.optimization_barrier(~stacked(convert(x, jnp.int32) for x in scalars))
         return [convert(~vector[i], x.dtype) for i, x in enumerate(scalars)]
 
     return lax.platform_dependent(scalars, cpu=list, default=packed)

@@ -8,18 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.numerics import cast, wide_dtype
+from optx._base.numerics import all_of, cast, keep, rescaled, wide_dtype
 from optx._base.trees import (
     Path,
     Tree,
     check_pairs,
+    drop,
     is_float0,
     is_none,
     is_trainable,
     leaf_name,
     trainable,
 )
-from optx._core.protocol import Stage
+from optx._core.protocol import Flow, Stage
 
 # `optax.chain` gives each of its stages all extra arguments, and these are meant for optax's own.
 _OPTAX_EXTRAS = frozenset({"value", "grad", "value_fn", "grad_fn", "obj_fn"})
@@ -42,6 +43,23 @@ def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> 
                 f"{meant}, which one does. If you meant {meant}, use that name. If {name} is for "
                 f"another stage, pass {meant}=None too."
             )
+
+
+def with_unscaled_grad(
+    extra: Mapping[str, Any], grads: Flow, frozen: frozenset[Path]
+) -> Mapping[str, Any]:
+    """optax's line searches take the gradients once more, as `grad`. Unscale those too.
+
+    If they differ from the scaled gradients, the caller has unscaled them already.
+    """
+    again = dict(jax.tree.leaves_with_path(extra.get("grad")))
+    scaled = jax.tree.leaves_with_path(drop(grads.tree, frozen))
+    if not again or any(path not in again for path, _ in scaled):
+        return extra
+    is_same = all_of(*(jnp.array_equal(x, cast(again[path], x.dtype)) for path, x in scaled))
+    factor = keep(is_same, grads.factor, 1)
+    unscaled = lambda x: rescaled(x, factor, None) if is_trainable(x) else x
+    return {**extra, "grad": jax.tree.map(unscaled, extra["grad"])}
 
 
 def floating_gradients(call: str, grads: Tree) -> Tree:

@@ -13,7 +13,16 @@ from jax.core import Tracer
 
 from optx._base.facts import all_having, facts_of, having, holds_ours
 from optx._base.numerics import cast, keep, widen
-from optx._base.trees import Path, Tree, check_alike, find, is_record, is_trainable, leaf_name
+from optx._base.trees import (
+    Path,
+    Tree,
+    check_alike,
+    find,
+    is_record,
+    is_trainable,
+    leaf_name,
+    paths,
+)
 from optx._core import placement
 from optx._core.arguments import per_example_error
 from optx._core.protocol import Context, Flow, Stage, Step
@@ -68,7 +77,7 @@ class Foreign(Stage):
         args = arguments(flow, state, ctx)
         if holds_ours(state) or "average_weights" in ctx.later:
             placement.check_hidden_state(self.name, state, ctx)
-        program = None if ctx.ok is None else Program.of(update, *args)
+        program = None if ctx.ok is None else Program.of(ctx.ok, update, *args)
         if not (program or ctx.ok is None or isinstance(ctx.ok, Tracer) or ctx.ok):
             return (Flow(args[0]), state), None  # Outside jit, the step is known not to count.
 
@@ -99,9 +108,14 @@ class Foreign(Stage):
         self, ctx: Context, grads: Tree, state: Any, params: Tree | None
     ) -> tuple[Tree, Any]:
         # A line search refuses what its loss does not take, such as the argument of a gate.
-        withheld = ctx.claimed if any(all_having(state, "is_strict")) else ()
+        withheld = ctx.claimed if (searches := any(all_having(state, "is_strict"))) else ()
         is_wanted = lambda name: name in self.takes or (self.takes_any and name not in withheld)
         extra = {name: x for name, x in ctx.extra.items() if is_wanted(name)}
+        if searches and len(paths(extra.get("grad", grads))) > len(paths(grads)):
+            raise ValueError(
+                f"{self.name} has a line search, which needs all the parameters that value_fn and "
+                "grad are for, but it steps only some. Take it out of the partition."
+            )
         with placement.hiding(ctx) if holds_ours(state) else contextlib.nullcontext():
             result = self.their_update(grads, state, params, **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
@@ -128,9 +142,14 @@ class Foreign(Stage):
 def _rate_after(rate: jax.Array | None, state: Any) -> jax.Array | None:
     """The rate that the classes in `state` declare. A stage that declares none may have any."""
     facts = facts_of(state)
+    if facts.hides_rate:
+        return None
     if facts.learning_rate and (own := facts.learning_rate(state)) is not None:
         rate = cast(own, jnp.float32) * (1 if rate is None else rate)
-        return functools.reduce(_rate_after, having(state, "gain"), rate)
+        inner = getattr(state, facts.inner[0])
+        if having(inner, "is_schedule"):
+            return None
+        return functools.reduce(_rate_after, having(inner, "gain"), rate)
     if facts.gain:
         return None if rate is None else rate * cast(facts.gain(state), jnp.float32)
     if is_record(state) and len(facts.inner) == 1:

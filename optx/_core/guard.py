@@ -11,6 +11,7 @@ from optx._base.facts import having
 from optx._base.numerics import all_of, cast, keep, safe_sqrt
 from optx._base.trees import Path, Tree, find, overlay, paths, replace
 from optx._core import placement
+from optx._core.arguments import with_unscaled_grad
 from optx._core.chain import Chain
 from optx._core.forecast import forecast
 from optx._core.foreign import Foreign
@@ -51,6 +52,7 @@ class Guard:
         if self.scale:
             states[self.scale] = state.loss_scale
             flow = self.scale.unscale(flow.tree, state.loss_scale)
+            ctx = ctx._replace(extra=with_unscaled_grad(ctx.extra, flow, ctx.frozen))
 
         exchange = placement.exchange_in(self.stage) or self.stage
         workers = Workers.along(exchange.name, exchange.placement.axis_name)

@@ -10,7 +10,14 @@ import numpy as np
 from jax import lax
 
 from optx._base import xla
-from optx._base.numerics import abs_square, may_be_sharded, rescaled, safe_sqrt, scalar_dtype
+from optx._base.numerics import (
+    abs_square,
+    may_be_sharded,
+    rescaled,
+    safe_sqrt,
+    scalar_dtype,
+    stacked,
+)
 from optx._base.trees import Tree
 from optx._exchange.shards import Shards
 from optx._storage.blocks import Blocks
@@ -47,17 +54,17 @@ def leaf_squares(
     parts = []
     for shared_type, batch in batches.items():
         arrays = [leaves[i] for i in batch]
-        sums = _apart(arrays, gain, by_blocks) if shared_type is None else _stacked(arrays, gain)
+        sums = _apart(arrays, gain, by_blocks) if shared_type is None else _together(arrays, gain)
         parts.append(sums.astype(dtype))
     order = [i for batch in batches.values() for i in batch]
     source = np.full(len(leaves), len(order))
     source[order] = range(len(order))
-    return shards.total(jnp.concatenate([*parts, np.zeros(1, dtype)])[source], leaves)
+    return shards.total(jnp.concatenate([*parts, jnp.zeros(1, dtype)])[source], leaves)
 
 
 @jax.jit
-def _stacked(batch: list[jax.Array], gain: jax.Array | None) -> jax.Array:
-    return jax.vmap(_plain, (0, None))(jnp.stack(batch), gain)
+def _together(batch: list[jax.Array], gain: jax.Array | None) -> jax.Array:
+    return jax.vmap(_plain, (0, None))(stacked(batch), gain)
 
 
 @jax.jit(static_argnums=2)
@@ -65,7 +72,7 @@ def _apart(leaves: list[jax.Array], gain: jax.Array | None, by_blocks: bool) -> 
     """A sum for each large or sharded leaf, in the form that suits the device."""
 
     def vector(sums: list[jax.Array]) -> jax.Array:
-        return jnp.stack([own.astype(scalar_dtype(leaves)) for own in sums])
+        return stacked(own.astype(scalar_dtype(leaves)) for own in sums)
 
     def on_gpu() -> jax.Array:
         blocked = lambda x: by_blocks and x.size > _SMALL

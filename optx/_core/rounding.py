@@ -4,9 +4,12 @@ Rounded to nearest, a bfloat16 weight of 1 ignores any update below 0.002. The g
 returns the step to one of the two values around the sum, chosen so that its mean is the update.
 """
 
+import itertools
+
 import jax
 
 from optx._base.boxes import leaf_key
+from optx._base.facts import all_having, facts_of
 from optx._base.numerics import narrow_leaves
 from optx._base.trees import drop, find, leaf_name, overlay, paths
 from optx._core.chain import WholeStep
@@ -22,11 +25,12 @@ def rounded_at_random(flow: Flow, stage: Stage, state: GuardState, ctx: Context)
     mastered = {leaf_key(p) for node in find(state, MasterState) for p in paths(node.master)}
     half = drop(half, {path for path in paths(half) if leaf_key(path) in mastered})
     # Without a learning rate, the result may be a gradient that a stage outside goes on with.
-    is_added = (
-        isinstance(held, WholeStep) or held.rate_after(None, own) is not None
-        for held, own in stage.walk_with(state.inner)
+    stages, injected = stage.walk_with(state.inner), all_having(state.inner, "learning_rate")
+    rates = itertools.chain(
+        (isinstance(held, WholeStep) or held.rate_after(None, own) for held, own in stages),
+        (rate(node) for node in injected if (rate := facts_of(node).learning_rate)),
     )
-    if not (paths(half) and any(is_added)):
+    if not paths(half) or all(rate is None for rate in rates):
         return flow
     if ctx.params is None:
         raise ValueError(

@@ -31,6 +31,7 @@ from optx._base.boxes import loaded
 from optx._base.jaxprs import CALLS, AnyJaxpr, bind, opened, plain_call, words
 from optx._base.numerics import derivative_if, keep, spoiled, varying_axes
 from optx._base.trees import Tree, is_trainable
+from optx._core.runs import with_good_inputs
 
 # These primitives are pure, and cost little more than reading their inputs.
 _CHEAP = CALLS | words("""
@@ -54,7 +55,7 @@ _PARTIAL = {
 }
 _COSTLY = words("conv_general_dilated dot_general pmax pmin psum psum_invariant scan sort top_k")
 # These may hang or act on the world, so they must not even run on a step that does not count.
-_ACTIVE = words("check debug_callback debug_print io_callback pure_callback while")
+_ACTIVE = words("addupdate check debug_callback debug_print io_callback pure_callback swap while")
 
 
 class Verdict(NamedTuple):
@@ -80,9 +81,9 @@ class Program(NamedTuple):
     primitives: frozenset[str]
 
     @classmethod
-    def of(cls, update: Callable[..., Any], *args: Tree) -> "Program | None":
+    def of(cls, ok: jax.Array, update: Callable[..., Any], *args: Tree) -> "Program | None":
         """None if `update` cannot be traced apart from its caller, or gains nothing by it."""
-        if not isinstance(lax.full((), 0), Tracer):
+        if not (isinstance(lax.full((), 0), Tracer) or isinstance(ok, Tracer)):
             return None  # Outside jit nothing is fused, and a stage may branch on values.
         traces = []
 
@@ -111,10 +112,11 @@ class Program(NamedTuple):
 
     def run(self, args: Tree, ok: jax.Array) -> tuple[Tree, Tree]:
         """Its results, which mean nothing unless `ok`."""
-        consts, inputs = self._inputs(args, ok)
-        traced = lambda: eval_jaxpr(opened(self.jaxpr), consts, *inputs)
+        inputs = self._inputs(args, ok)
+        if is_active := self.primitives & _ACTIVE:
+            ok, inputs = with_good_inputs(ok, inputs)
+        traced = lambda: eval_jaxpr(opened(self.jaxpr), inputs[0], *inputs[1])
         idle = lambda: list(map(zeros_like_aval, self.jaxpr.out_avals))
-        is_active = self.primitives & _ACTIVE
         return self.structure.unflatten(lax.cond(ok, traced, idle) if is_active else traced())
 
     def guarded(self, args: Tree, old: Tree, verdict: Verdict) -> tuple[Tree, Tree]:

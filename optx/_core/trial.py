@@ -14,7 +14,7 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.facts import facts_of, having, map_having
-from optx._base.numerics import keep, spoiled
+from optx._base.numerics import keep, spoiled, stacked
 from optx._base.trees import Path, Tree, is_trainable
 from optx._core.record import Fault
 
@@ -46,7 +46,7 @@ class Trial:
         """Note what a stage has made that is not finite. Unless `live`, that means nothing."""
         self.left -= 1
         codes = dict(_codes(updates, new, old)) | {None: jnp.zeros((), jnp.uint8)}
-        worst = keep(live, jnp.stack(list(codes.values())), jnp.zeros(len(codes), jnp.uint8))
+        worst = keep(live, stacked(codes.values()), jnp.zeros(len(codes), jnp.uint8))
         for path, code in zip(codes, jnp.unstack(worst), strict=True):
             if path in self.bad_updates:
                 self.bad_updates[path] |= code == _BAD_UPDATE
@@ -67,7 +67,7 @@ class Trial:
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The step's fault, each leaf's, and whether a window is to blame, over all devices."""
         flags = self.vetoed, self.bad_state, too_large, self.blames_window
-        flags = anywhere(jnp.stack([*self.bad_updates.values(), *flags]))
+        flags = anywhere(stacked([*self.bad_updates.values(), *flags]))
         bad_updates, (vetoed, bad_state, too_large, blamed) = flags[:-4], flags[-4:]
         fault = jnp.where(bad_state, Fault.STATE.code, Fault.TOO_LARGE.code_if(too_large))
         fault = jnp.where(bad_updates.any() | vetoed, Fault.UPDATE.code, fault)

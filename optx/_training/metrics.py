@@ -10,18 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import without_boxes
-from optx._base.facts import all_having, facts_of, update_counts
+from optx._base.facts import facts_of, having, is_stateless, update_counts
 from optx._base.trees import find, names
 from optx._core.local_state import LocalState, local_state
-from optx._core.protocol import Passes, Stage
+from optx._core.protocol import Stage
 from optx._core.record import GuardState
 from optx._core.report import report
 from optx._training.local_steps import Rounds
 from optx._training.trainer import staged, state_in, trainer_of
-from optx.transforms._partition import Freeze
+from optx.transforms._partition import Freeze, Partition
 from optx.transforms._record_norms import NormsState
 
-Group = tuple[str, ...]  # The labels of the partitions around a stage, from the outermost in.
+# For each partition around a stage, from the outermost in: its `labels`, and the stage's own label.
+Group = tuple[tuple[Any, str], ...]
 
 
 def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
@@ -35,9 +36,11 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     | `learning_rate/<group>` | The same, for a group of a `partition` |
     | The name of a `record_norms` | Its norm. With `per_leaf`, also `<name>/<path of a leaf>`. |
 
-    The value includes the rates and factors of later stages. An optimizer of optax's shows its rate
-    only if it is built with `optax.inject_hyperparams`. Where a stage of another library follows
-    the rate, there is no such key, since that stage may change it. `reduce_on_plateau` is known.
+    The value includes the rates and factors of later stages. Those in a group of a `partition`
+    count for the key of that group alone. An optimizer of optax's shows its rate only if it is
+    built with `optax.inject_hyperparams`, and is not masked. Where a stage of another library
+    follows the rate, there is no such key, since that stage may change it. `reduce_on_plateau` is
+    known.
 
     Under `local_steps`, rates and norms are those of `inner`, as means over the workers. There are
     also `missed_rounds`, summed over the workers, and each key of `outer` as `outer/<key>`.
@@ -74,12 +77,7 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     # A transform that keeps no count is taken to have been stepped.
     started = jnp.array([count > 0 for count in counts] or True).any()
     found["updated"] = started & found.get("finite", True) & _moved(stage, inner)
-    stages = list(_in_groups(stage, inner, ()))
-    for group in (group for group, held, own in stages if held.rate_after(None, own) is not None):
-        rate = None
-        for around, held, own in stages:
-            rate = held.rate_after(rate, own) if around == group[: len(around)] else rate
-        found |= {} if rate is None else {"/".join(("learning_rate", *group)): rate}
+    found |= _rates(stage, inner)
     for key, norm in _norms(state):
         if key in found:
             raise ValueError(
@@ -99,21 +97,47 @@ def _of_rounds(rounds: Rounds, state: LocalState) -> dict[str, jax.Array]:
     return found | {f"outer/{key}": x for key, x in outer.items()}
 
 
+def _rates(stage: Stage, state: Any) -> Iterator[tuple[str, jax.Array]]:
+    """The key and the rate of each group in which a stage may change the rate."""
+    one = jnp.ones((), jnp.float32)
+    stages = [x for x in _in_groups(stage, state, ()) if x[1].rate_after(one, x[2]) is not one]
+    for group, _, _ in stages:
+        rate = None
+        for around, held, own in stages:
+            parted = [(a[0], b[0]) for a, b in zip(around, group, strict=False) if a != b]
+            if not parted and len(around) <= len(group):
+                rate = held.rate_after(rate, own)
+            elif parted and parted[0][0] != parted[0][1]:
+                rate = None  # Another partition may give a factor to some leaves of this group.
+        if rate is not None:
+            yield "/".join(["learning_rate", *(label for _, label in group)]), rate
+
+
 def _in_groups(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, Stage, Any]]:
     yield group, stage, state
     for label, child, own in stage.inner_states(state):
-        yield from _in_groups(child, own, group if label is None else (*group, label))
+        step = ((stage.labels, str(label)),) if isinstance(stage, Partition) else ()
+        yield from _in_groups(child, own, group + step)
 
 
 def _moved(stage: Stage, state: Any) -> Any:
     """Whether the last call, if it was not skipped, got through this stage as an update."""
     flags = [_moved(child, own) for _, child, own in stage.inner_states(state)]
-    if stage.placement.passes is Passes.SOME_LEAVES:
+    if isinstance(stage, Partition):
         return functools.reduce(operator.or_, flags)
-    # Another library's stage may hide a window of ours, or keep one as `optax.MultiSteps` does.
-    nodes = [state] if flags else all_having(state, "has_closed")
-    flags += [closed(node) for node in nodes if (closed := facts_of(node).has_closed)]
-    return functools.reduce(operator.and_, flags, not isinstance(stage, Freeze))
+    own = not isinstance(stage, Freeze) and _closed(state, looks_inside=not flags)
+    return functools.reduce(operator.and_, flags, own)
+
+
+def _closed(state: Any, looks_inside: bool = True) -> Any:
+    """The same from a state alone. Another library's stage may keep a window, or hide one."""
+    facts = facts_of(state)
+    if facts.groups:  # A group that is one empty state is frozen, as by `optax.set_to_zero`.
+        groups = (own for own in getattr(state, facts.groups).values() if not is_stateless(own))
+        return functools.reduce(operator.or_, [*map(_closed, groups)] or [True])
+    inside = having(tuple(state) if facts.kind else state, "kind") if looks_inside else []
+    own = facts.has_closed(state) if facts.has_closed else True
+    return functools.reduce(operator.and_, map(_closed, inside), own)
 
 
 def _norms(state: Any) -> Iterator[tuple[str, jax.Array]]:

@@ -50,7 +50,7 @@ def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTrans
     if len(set(map(str, transforms))) < len(transforms):
         raise ValueError(f"partition: labels must differ as strings too, got {list(transforms)}.")
     groups = {k: as_stage("partition", f"transforms[{k!r}]", tx) for k, tx in transforms.items()}
-    return transformation(_Partition(groups, labels))
+    return transformation(Partition(groups, labels))
 
 
 def freeze() -> GradientTransformation:
@@ -79,7 +79,7 @@ class Freeze(Stage):
         return Flow(flow.tree), state  # `entry` has already zeroed the frozen leaves.
 
 
-class _Partition(Stage):
+class Partition(Stage):
     name = "partition"
     state_type = PartitionState
     placement = Placement(Passes.SOME_LEAVES)

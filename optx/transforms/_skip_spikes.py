@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import POSITIVE, Check, Scalar, is_real_scalar
-from optx._base.numerics import cast, keep, scalar_dtype, zero_count
+from optx._base.numerics import cast, keep, scalar_dtype, stacked, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
@@ -174,7 +174,7 @@ class _SkipSpikes(Gate):
 
         # Any early value may be a spike. So each is the cut of one row, which leaves out the early
         # values that are as large. The first row has no cut.
-        cuts = jnp.append(jnp.inf, jnp.where(early, firsts, jnp.inf))
+        cuts = jnp.pad(jnp.where(early, firsts, jnp.inf), (1, 0), constant_values=jnp.inf)
         below = cast(early[None] & (firsts[None] < cuts[:, None]), history.dtype)
         weights = jnp.hstack([below, jnp.full((len(cuts), 2), count / 2)])
         count, mean, deviation = _moments(values[None], weights)
@@ -213,7 +213,7 @@ class _SkipSpikes(Gate):
             written=jnp.where(afresh, 0, state.written),
             streak=jnp.where(afresh, 0, streak),
             finding=cast(jnp.where(objects, finding, _Finding.NOTHING.value), jnp.int8),
-            spike=jnp.where(is_spike, jnp.stack(figures), state.spike),
+            spike=jnp.where(is_spike, stacked(figures), state.spike),
         )
         # A step without any gradient, such as an empty micro-batch, says nothing about the level.
         counts = (final == 0) & ((value != 0) | (evidence.norm != 0))

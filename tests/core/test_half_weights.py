@@ -24,6 +24,7 @@ mean = lambda x: np.asarray(x, float).mean()
         optx.chain(optx.adam(1e-3)),
         optx.chain(optax.scale_by_adam(), optx.scale_by_learning_rate(1e-3)),
         optx.chain(optax.inject_hyperparams(optax.adam)(1e-3)),
+        optx.chain(optax.masked(optax.inject_hyperparams(optax.adam)(1e-3), True)),
         optx.chain(optx.accumulate(optx.sgd(2e-3), 2)),
         amp.decorate(ONES, optax.adam(1e-3), level="O2", master_weights=False)[1],
     ],

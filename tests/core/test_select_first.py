@@ -210,6 +210,60 @@ class TestAStepThatDoesNotCount:
         jax.effects_barrier()
         assert seen == [4]
 
+    @pytest.mark.parametrize(
+        "wrap",
+        [
+            lambda fn: jax.jit(jax.vmap(fn)),
+            jax.vmap,
+            lambda fn: lambda g: jax.jit(jax.vmap(jax.vmap(fn)))(g.reshape(2, 2, 3)).ravel(),
+        ],
+        ids=["jit", "eager", "nested"],
+    )
+    def test_nor_under_vmap_where_the_runs_close_their_windows_on_other_calls(self, wrap):
+        def update(grad, state, params=None):
+            solve = lambda a: np.linalg.solve(np.reshape(a, (1, 1)), np.ones(1, "f"))[0]
+            return jax.pure_callback(solve, grad, grad, vmap_method="sequential"), state
+
+        tx = optx.chain(optx.accumulate(optx.chain(optx.trace(0.5), stage(update)), 2))
+        call = lambda state, grad: tx.update(grad, state)[::-1]
+
+        def total(grads):
+            state, moved = tx.init(0.0), 0
+            for grad in grads:
+                state, update = call(state, grad)
+                moved += update
+            return moved
+
+        grads = jnp.array([[np.nan] * 3, [np.nan, 4, 4], [2, 2, 0], [1, np.inf, 1]])
+        assert_close(wrap(total)(grads), [0, 0.25, 0.5, 1])
+
+    @pytest.mark.parametrize("order", ["grad of vmap", "vmap of grad"])
+    def test_a_run_that_skips_takes_no_derivative_from_another(self, order):
+        def update(grad, state, params=None):
+            jax.debug.callback(lambda _: None, grad)
+            return grad**3, state
+
+        tx, grads = optx.chain(stage(update)), jnp.array([np.nan, 2, 3])
+        moved = lambda grad: tx.update(grad, tx.init(0.0))[0]
+        of_sum = jax.grad(lambda grads: jax.vmap(moved)(grads).sum())
+        slopes = of_sum if order == "grad of vmap" else jax.vmap(jax.grad(moved))
+        assert_close(jax.jit(slopes)(grads), [0, 12, 27])
+
+    def test_the_runs_may_lie_on_a_mesh(self):
+        halve = lambda g: jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, g)
+        tx = optx.chain(stage(lambda grad, state, params=None: (halve(grad), state)))
+        moved = jax.jit(jax.vmap(lambda grad: tx.update(grad, tx.init(grad))[0]))
+        with jax.set_mesh(jax.make_mesh((2,), ("x",))):
+            assert_close(moved(jax.device_put(np.float32([np.nan, 3]), jax.P("x"))), [0, 0.75])
+
+    def test_a_mutable_array_stays_as_it_is(self):
+        def update(grad, state, params=None):
+            calls[...] += 1
+            return grad, state
+
+        calls = jax.new_ref(jnp.int32(0))
+        assert self.two_calls(update) == calls[...] == 1
+
     def test_nor_does_a_callback(self):
         def update(grad, state, params=None):
             state = state + grad * grad
@@ -276,3 +330,21 @@ def test_the_argument_of_a_gate_does_not_reach_a_line_search():
     extra = {"value": loss, "grad": grad, "value_fn": loss_fn}
     updates, _ = jax.jit(lambda state: tx.update(grad, state, w, loss=loss, **extra))(tx.init(w))
     assert_close(updates, optax.lbfgs().update(grad, optax.lbfgs().init(w), w, **extra)[0])
+
+
+@pytest.mark.parametrize("unscales", [False, True], ids=["as they came", "unscaled by hand"])
+def test_a_line_search_behind_a_loss_scale_gets_the_true_gradients(unscales):
+    loss_fn, w = lambda w: jnp.sum((w - 3) ** 4), jnp.zeros(2)
+    theirs = optax.chain(optax.sgd(1.0), optax.scale_by_backtracking_linesearch(15))
+    tx, grad = optx.chain(optx.amp.static_loss_scale(2**15), theirs), jax.grad(loss_fn)(w)
+    extra = {"value": loss_fn(w), "value_fn": loss_fn}
+    update = jax.jit(lambda g, again: tx.update(g, tx.init(w), w, grad=again, **extra)[0])
+    expected, _ = theirs.update(grad, theirs.init(w), w, grad=grad, **extra)
+    assert_close(update(2**15 * grad, grad if unscales else 2**15 * grad), expected)
+
+
+def test_a_line_search_in_a_group_says_that_it_needs_all_the_parameters():
+    groups = {"b": optax.lbfgs(), "w": optx.sgd(0.1)}
+    tx, w = optx.chain(optx.partition(groups, {"b": "b", "w": "w"})), random_tree()
+    with pytest.raises(ValueError, match="line search"):
+        tx.update(w, tx.init(w), w, value=1.0, grad=w, value_fn=optax.tree.norm)

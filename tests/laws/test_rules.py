@@ -121,7 +121,23 @@ def test_eager_donated_and_restored_steps_agree(tx, random_tree):
     assert bits(jitted[0]) != bits(random_tree())
 
 
-@pytest.mark.sweep
+ON_A_MESH = [name for name in catalog.TRANSFORMS if not name.startswith("dgc")]
+
+
+@pytest.mark.parametrize("name", mostly_full(ON_A_MESH, ["compact_int8", "skip_spikes"]))
+def test_the_runs_of_a_vmap_may_be_dealt_out_over_an_explicit_mesh(tx, random_tree):
+    def first_step(params, grads):
+        grads = grads | {"unused": jnp.zeros(3)}
+        params = params | {"unused": jnp.ones(3)}
+        return step_fn(optx.chain(tx))(params, optx.chain(tx).init(params), grads)[0]
+
+    runs = [(random_tree(), random_tree(1)), (random_tree(2), poisoned(random_tree(3)))]
+    expected = jax.jit(jax.vmap(first_step))(*(args := jax.tree.map(lambda *x: np.stack(x), *runs)))
+    with jax.set_mesh(jax.make_mesh((2,), ("runs",))):
+        found = jax.jit(jax.vmap(first_step))(*jax.device_put(args, jax.P("runs")))
+    assert_mostly_close(jax.device_get(found), expected)
+
+
 @costly
 def test_float64_gradients_of_any_finite_size_write_no_inf(name, tx, random_tree, x64):
     params = random_tree(dtype=None if name.startswith("master") else jnp.float64)
@@ -131,6 +147,7 @@ def test_float64_gradients_of_any_finite_size_write_no_inf(name, tx, random_tree
     chex.assert_tree_all_finite((params, kept))
 
 
+@pytest.mark.sweep
 @costly
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.float16])
 def test_a_bad_step_did_not_happen(tx, random_tree, dtype):

@@ -79,6 +79,43 @@ def test_each_group_has_its_rate_and_a_hidden_rate_is_left_out():
     assert rates(optx.chain(optax.partition(theirs, {"w": "w", "b": "b"}))) == {}
 
 
+injected = lambda rate: optax.inject_hyperparams(optax.sgd)(rate)
+only = lambda key, tx: optax.masked(tx, {"w": key == "w", "b": key == "b"})
+scheduled = lambda learning_rate: optax.chain(
+    optax.sgd(learning_rate), optax.scale_by_schedule(RATE)
+)
+crossed = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "b", "b": "w"})
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    ("stages", "keys"),
+    [
+        ([optx.sgd(0.1), groups(optx.scale(0.5), optx.scale(2))], "bw"),
+        ([groups(optx.sgd(0.1), optx.sgd(0.2)), groups(optx.scale(0.5), optx.scale(2))], "bw"),
+        ([groups(optx.sgd(0.1), optx.sgd(0.2)), crossed(optx.scale(0.5), optx.scale(2))], ""),
+        ([groups(optx.sgd(0.1), optx.sgd(0.2)), crossed(optx.trace(0), optx.trace(0))], "bw"),
+        ([only("w", injected(0.1)), only("b", injected(0.01))], ""),
+        ([optx.sgd(0.1), only("w", optax.contrib.reduce_on_plateau())], ""),
+        ([optax.inject_hyperparams(scheduled)(0.1)], ""),
+    ],
+)
+def test_a_rate_is_the_one_by_which_its_leaves_moved_or_is_left_out(stages, keys):
+    tx, grads = optx.chain(*stages), {"b": jnp.ones(()), "w": jnp.ones(())}
+    updates, state = tx.update(grads, tx.init(grads), grads, value=1.0)
+    rates = {key: x for key, x in optx.metrics(tx, state).items() if "rate" in key}
+    if keys:
+        rates.pop("learning_rate", None)  # That is the rate before the groups' factors.
+    assert_close(rates, {f"learning_rate/{key}": -updates[key] for key in keys})
+
+
+@pytest.mark.lenient
+def test_a_step_that_optax_refuses_is_no_update():
+    tx = optax.apply_if_finite(optax.adam(0.1), 5)
+    after = lambda *grads: bool(optx.metrics(tx, run(tx, 0.0, grads)[1])["updated"])
+    assert (after(1.0, np.nan), after(np.nan, 1.0)) == (False, True)
+
+
 @pytest.mark.sweep
 @pytest.mark.lenient
 @pytest.mark.parametrize(
@@ -91,6 +128,12 @@ def test_each_group_has_its_rate_and_a_hidden_rate_is_left_out():
         groups(optx.accumulate(optx.sgd(1.0), 2), optx.accumulate(optx.sgd(1.0), 3)),
         optax.chain(optx.accumulate(optx.sgd(1.0), 2)),
         optax.MultiSteps(optax.sgd(1.0), 3),
+        *(
+            optax.partition(
+                {"w": optax.MultiSteps(optax.sgd(1.0), 2), "b": b}, {"w": "w", "b": "b"}
+            )
+            for b in (optax.adam(1.0), optax.set_to_zero())
+        ),
     ],
 )
 @pytest.mark.parametrize("guarded", [True, False])

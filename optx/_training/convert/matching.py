@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import without_boxes
-from optx._base.facts import facts_of
+from optx._base.facts import is_stateless
 from optx._base.meshes import on_host
-from optx._base.trees import Tree, is_record, leaf_name
+from optx._base.trees import Tree, leaf_name
 from optx._core.protocol import Stage
 from optx._core.record import SkipRecord
 from optx._storage.slots import Key, Slot, by_key
@@ -134,7 +134,7 @@ class Matching:
 
     def _count(self, part: Part) -> Any:
         """The number of updates that the leaves of a new part have had, if anything knows it."""
-        if part.group in self.old_groups and _is_stateless(self.old_groups[part.group]):
+        if part.group in self.old_groups and is_stateless(self.old_groups[part.group]):
             # Such a group was frozen, unless `old_tx` shows that it trained without a state.
             own = by_key(part.site.params if part.site else None).keys()
             if not self.old_sites or not own or own & _frozen(self.old_sites):
@@ -234,12 +234,6 @@ def _is_precious(part: Part, place: Place) -> bool:
     if facts.window and not jnp.any(getattr(without_boxes(part.node), facts.window)):
         return False
     return not facts.kind or (place[1] is not None and place[0][0] not in facts.spare)
-
-
-def _is_stateless(group: Any) -> bool:
-    """Whether the state of a group is that of one stage which keeps nothing."""
-    nodes = jax.tree.leaves(group, lambda node: is_record(node) and not node)
-    return len(nodes) == 1 and bool(facts_of(nodes[0]).kind)
 
 
 def _layout(part: Part) -> dict[Place, tuple[int, ...]]:
