@@ -8,12 +8,12 @@ Without it, there is only the state to go by.
 import math
 from collections import OrderedDict
 from collections.abc import Hashable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx._base.checks import rate_at
 from optx._base.facts import all_having
 from optx._base.meshes import on_host
 from optx._base.state_classes import OURS
@@ -109,8 +109,8 @@ def _sign_after(site: Site) -> int:
     if isinstance(site.stage, Foreign):
         return run.sign_of(run.updates) if (run := site.rehearsal) else 0
     settings = site.stage.settings
-    factor: Any = settings.get("factor", -1 if "learning_rate" in settings else 1)
-    return int(np.sign(factor(jnp.ones((), jnp.int32)) if callable(factor) else factor))
+    factor = settings.get("factor", -1 if "learning_rate" in settings else 1)
+    return int(np.sign(rate_at(site.stage.name, factor, jnp.ones((), jnp.int32), float)))
 
 
 def _of_moments(part: Part, tried: Tried) -> set[Hashable]:
