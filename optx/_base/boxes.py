@@ -101,8 +101,7 @@ def replicated_along(box: Any, axis: int) -> Any:
         return box
     if isinstance(box, loaded("flax.nnx.bridge", "NNXMeta")):  # An NNX layer within a Linen model.
         return box.replace(metadata={**box.metadata, **changes(box.metadata)})
-    has_names = isinstance(box, loaded("flax.core.meta", "Partitioned"))
-    return box.replace(names=cleared(box.names)) if has_names else box
+    return box.replace(names=cleared(box.names)) if hasattr(box, "names") else box
 
 
 def non_parameters(model: Tree) -> set[Path]:

@@ -18,6 +18,9 @@ Scalar = float | jax.Array
 Schedule = Callable[[Any], Any]
 Rate = float | jax.Array | Schedule  # A learning rate, weight decay or other scheduled coefficient.
 
+# A user's function that does not take some dtype or shape says so with one of these.
+REFUSALS = TypeError, ValueError, AssertionError, RuntimeError, LookupError, ArithmeticError
+
 
 class Range(NamedTuple):
     """The allowed values of an argument: their description for errors, and a test for them."""

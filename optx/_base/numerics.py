@@ -125,7 +125,7 @@ def _refuse_derivative(error: str, primals: Any, tangents: Any) -> Any:
 
 def derivative_if(ok: jax.Array | None, x: Any) -> Any:
     """`x`, with a derivative of exactly zero unless `ok`. XLA compiles this to nothing."""
-    if ok is None or not (isinstance(x, Tracer) and is_trainable(x)):
+    if ok is None or not (isinstance(x, Tracer) and is_trainable(x)) or isinstance(x, jax.Ref):
         return x
     return jnp.where(ok, x, jax.lax.stop_gradient(x)) if varying_axes(ok) <= varying_axes(x) else x
 
@@ -145,6 +145,14 @@ def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tup
     (x,), (dx,) = primals, tangents
     root = safe_sqrt(x)
     return root, dx * jnp.where(x > 0, 0.5 / jnp.where(x > 0, root, 1), 0)
+
+
+def is_key(x: Any) -> bool:
+    return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
+
+
+def as_numbers(x: Any) -> Any:
+    return jax.random.key_data(x) if is_key(x) else x
 
 
 def stacked(arrays: Iterable[Any]) -> jax.Array:

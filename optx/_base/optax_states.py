@@ -29,39 +29,40 @@ _EXP_AVG = "exp_avg", "exp_avg_sq"
 _FACTS = {
     # These are of the same kind as one of ours.
     "EmptyState": Facts(),
-    "ScaleByAdamState": _moments("mu", "nu", kind="AdamState", squares="nu", ambiguous="moments"),
+    "ScaleByAdamState": _moments(
+        "mu", "nu", kind="AdamState", squares=("nu",), ambiguous="moments"
+    ),
     "ScaleByAmsgradState": _moments(
         *("mu", "nu", "nu_max"),
         kind="AdamState",
-        squares="nu",
+        squares=("nu",),
         renamed={"nu_max": "corrected nu_max"},  # Ours is taken before the bias correction.
     ),
     "TraceState": _moments("trace", count=None, ambiguous="momentum"),
-    **dict.fromkeys(
-        ["ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"], _SCHEDULE
-    ),
+    "ScaleByScheduleState": dataclasses.replace(_SCHEDULE, gain=lambda state: None),
+    **dict.fromkeys(["WeightDecaySchedule", "WrappedScheduleState"], _SCHEDULE),
     # Optimizers.
     "COCOBState": Facts(
         mirrors=("init_particles", "cumulative_gradients", "scale", "subgradients", "reward")
     ),
-    "DAdaptAdamWState": _moments(*_EXP_AVG, "grad_sum", squares="exp_avg_sq"),
+    "DAdaptAdamWState": _moments(*_EXP_AVG, "grad_sum", squares=("exp_avg_sq",)),
     "DoGState": Facts(mirrors=("init_params",)),
     "DoWGState": Facts(mirrors=("init_params",)),
     "EmaState": _moments("ema", ambiguous="momentum"),
-    "FactoredState": _moments("v_row", "v_col", "v", squares="v"),
+    "FactoredState": _moments("v_row", "v_col", "v", squares=("v_row", "v_col", "v")),
     "GaLoreState": Facts(mirrors=("projector",), inner=("base_optimizer_state",), count="count"),
-    "MadgradState": _moments("grad_sum_sq", "s", mirrors=("x0",)),
+    "MadgradState": _moments("grad_sum_sq", "s", mirrors=("x0",), squares=("grad_sum_sq",)),
     "MechanicState": Facts(
         mirrors=("x0",), inner=("base_optimizer_state",), count="count", hides_rate=True
     ),
-    "MomoAdamState": _moments(*_EXP_AVG, squares="exp_avg_sq"),
+    "MomoAdamState": _moments(*_EXP_AVG, squares=("exp_avg_sq",)),
     "MomoState": _moments("exp_avg"),
     "MuonState": _moments("mu", settings=("ns_coeffs",), defines_rule="ns_coeffs"),
-    "ProdigyState": _moments(*_EXP_AVG, "grad_sum", mirrors=("params0",), squares="exp_avg_sq"),
+    "ProdigyState": _moments(*_EXP_AVG, "grad_sum", mirrors=("params0",), squares=("exp_avg_sq",)),
     "ScaleByAdaDeltaState": _moments("e_g", "e_x", count=None),
-    "ScaleByAdanState": _moments("m", "v", "n", "g", count="t", squares="n"),
-    "ScaleByAdemamixState": _moments("m1", "m2", "nu", squares="nu"),
-    "ScaleByBeliefState": _moments("mu", "nu", squares="nu"),
+    "ScaleByAdanState": _moments("m", "v", "n", "g", count="t", squares=("n",)),
+    "ScaleByAdemamixState": _moments("m1", "m2", "nu", squares=("nu",)),
+    "ScaleByBeliefState": _moments("mu", "nu", squares=("nu",)),
     "ScaleByDistanceOverGradientsState": Facts(
         mirrors=("max_dist", "grad_sum_of_squares", "init_params")
     ),
@@ -69,18 +70,18 @@ _FACTS = {
         mirrors=("params", "updates", "diff_params_memory", "diff_updates_memory"), count="count"
     ),
     "ScaleByLionState": _moments("mu"),
-    "ScaleByNovogradState": _moments("mu", "nu", squares="nu"),
+    "ScaleByNovogradState": _moments("mu", "nu", squares=("nu",)),
     "ScaleByOptimisticGradientState": _moments("previous_gradient", count=None),
     "ScaleByRStdDevState": Facts(mirrors=_CENTERED),
-    "ScaleByRStdDevWithCountState": Facts(mirrors=_CENTERED, count="count", squares="nu"),
-    "ScaleByRmsState": _moments("nu", count=None, squares="nu"),
-    "ScaleByRmsWithCountState": _moments("nu", squares="nu"),
+    "ScaleByRStdDevWithCountState": Facts(mirrors=_CENTERED, count="count", squares=("nu",)),
+    "ScaleByRmsState": _moments("nu", count=None, squares=("nu",)),
+    "ScaleByRmsWithCountState": _moments("nu", squares=("nu",)),
     "ScaleByRpropState": _moments("step_sizes", "prev_updates", count=None),
-    "ScaleByRssState": _moments("sum_of_squares", count=None, squares="sum_of_squares"),
-    "ScaleBySM3State": _moments("mu", "nu", count=None),
-    "ScaleBySimplifiedAdEMAMixState": _moments("m", "n", count="t", squares="n"),
+    "ScaleByRssState": _moments("sum_of_squares", count=None, squares=("sum_of_squares",)),
+    "ScaleBySM3State": _moments("mu", "nu", count=None, squares=("mu",)),
+    "ScaleBySimplifiedAdEMAMixState": _moments("m", "n", count="t", squares=("n",)),
     "ScheduleFreeState": Facts(mirrors=("z",), inner=("base_optimizer_state",), settings=("b1",)),
-    "SophiaState": _moments("mu", "nu", inner=("hessian_fn_state",), squares="nu"),
+    "SophiaState": _moments("mu", "nu", inner=("hessian_fn_state",), squares=("nu",)),
     # Wrappers.
     **dict.fromkeys(["InjectHyperparamsState", "InjectStatefulHyperparamsState"], _INJECTED),
     **dict.fromkeys(["ConditionallyMaskState", "ConditionallyTransformState"], _IN_PART),

@@ -23,7 +23,7 @@ class Facts:
 
     averages: tuple[str, ...] = ()  # Trees like the parameters, which may be rounded at random.
     mirrors: tuple[str, ...] = ()  # Other trees like the parameters, which need all their digits.
-    squares: str | None = None  # The average of squares, by whose root a step is divided.
+    squares: tuple[str, ...] = ()  # The averages of squares, by whose root a step is divided.
     inner: tuple[str, ...] = ()  # The states of the stages that this one holds.
     groups: str | None = None  # A dict of such states, by label.
     count: str | None = None  # The number of updates so far.
@@ -53,7 +53,7 @@ class Facts:
     has_closed: Hook = None  # Whether the last call made an update, as by closing a window.
     settled: Hook = None  # `(fresh)` makes the fields agree after a conversion.
     learning_rate: Hook = None  # The rate of the last update, or None.
-    gain: Hook = None  # The factor by which the last update was multiplied.
+    gain: Hook = None  # The factor by which the last update was multiplied, or None if unknown.
 
 
 OURS: dict[type, Facts] = {}

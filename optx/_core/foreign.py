@@ -146,12 +146,10 @@ def _rate_after(rate: jax.Array | None, state: Any) -> jax.Array | None:
         return None
     if facts.learning_rate and (own := facts.learning_rate(state)) is not None:
         rate = cast(own, jnp.float32) * (1 if rate is None else rate)
-        inner = getattr(state, facts.inner[0])
-        if having(inner, "is_schedule"):
-            return None
-        return functools.reduce(_rate_after, having(inner, "gain"), rate)
+        return functools.reduce(_rate_after, having(state, "gain"), rate)
     if facts.gain:
-        return None if rate is None else rate * cast(facts.gain(state), jnp.float32)
+        gain = facts.gain(state)
+        return None if rate is None or gain is None else rate * cast(gain, jnp.float32)
     if is_record(state) and len(facts.inner) == 1:
         return _rate_after(rate, getattr(state, facts.inner[0]))
     # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in an OrderedDict.

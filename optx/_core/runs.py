@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray, Tracer
 
-from optx._base.numerics import straight_through
+from optx._base.numerics import is_key, straight_through
 from optx._base.trees import Tree, is_trainable, map_together
 
 
@@ -28,8 +28,10 @@ def with_good_inputs(ok: jax.Array, inputs: Tree) -> tuple[jax.Array, Tree]:
 
 
 def _is_numeric(x: Any) -> bool:
-    is_array = isinstance(x, Tracer) and isinstance(jax.typeof(x), ShapedArray)
-    return is_array and (jnp.issubdtype(x.dtype, jnp.number) or x.dtype == bool)
+    """Whether `x` is an array that may differ between runs, and can be summed."""
+    if not (isinstance(x, Tracer) and isinstance(jax.typeof(x), ShapedArray)) or is_key(x):
+        return False
+    return x.dtype.kind in "biufc" or x.dtype == jnp.bfloat16
 
 
 @jax.custom_batching.custom_vmap
@@ -46,6 +48,8 @@ def _borrowed_in_batch(size: int, batched: list[Any], ok: Any, arrays: list[Any]
         return jnp.where(rows(ok), x, first.sum(0, keepdims=True).astype(x.dtype))
 
     if batched[0]:
-        arrays = [filled(x) if own else x for x, own in zip(arrays, batched[1], strict=True)]
+        arrays = [
+            filled(x) if own and size else x for x, own in zip(arrays, batched[1], strict=True)
+        ]
         ok = ok.any()
     return _borrowed(ok, arrays), (False, batched[1])  # The call serves any `vmap` further out.

@@ -23,6 +23,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.core import Tracer, eval_jaxpr
+from jax.errors import JAXIndexError, JAXTypeError
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, take_current_trace
 from jax.interpreters.ad import zeros_like_aval
@@ -94,7 +95,7 @@ class Program(NamedTuple):
 
         try:
             jaxpr, shapes = jax.make_jaxpr(watched, return_shape=True)(*args)
-        except (jax.errors.JAXTypeError, loaded("flax.errors", "TraceContextError")):
+        except (JAXTypeError, JAXIndexError, loaded("flax.errors", "TraceContextError")):
             return None  # It needs a value that is concrete, or a variable, in its caller's trace.
         found = frozenset(name for eqn in jaxpr.eqns for name in _primitives(eqn))
         # A stage may keep a value for its caller to log, which would keep this trace alive. That

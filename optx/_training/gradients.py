@@ -13,7 +13,7 @@ from jax import lax
 
 from optx._base.checks import Check, is_real_scalar
 from optx._base.meshes import layout_of, named_sharding, spec_of
-from optx._base.numerics import cast, wide_zeros, widen
+from optx._base.numerics import cast, is_key, wide_zeros, widen
 from optx._base.trees import Tree, check_alike, is_trainable, overlay, trainable
 from optx._exchange.workers import Workers
 from optx.amp._scaling import scale_loss
@@ -199,7 +199,7 @@ def merged(workers: Workers, shares: Any, old: Any, new: jax.Array | None, first
     if not is_trainable(old):  # A count or a key has no mean, so that of worker `first` is kept.
         if workers.shares(new):
             return new[-1]
-        if jnp.issubdtype(new.dtype, jax.dtypes.prng_key):  # JAX cannot gather keys as they are.
+        if is_key(new):  # JAX cannot gather keys as they are.
             data = workers.gather(jax.random.key_data(new[-1]))[first]
             return jax.random.wrap_key_data(data, impl=jax.random.key_impl(new))
         return workers.gather(new[-1])[first]

@@ -8,7 +8,6 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
@@ -22,6 +21,7 @@ from optx._base.meshes import (
     spec_of,
     within,
 )
+from optx._base.numerics import is_key
 from optx._base.trees import Tree, leaf_name
 from optx._exchange.workers import per_worker
 from optx._storage.slots import by_key
@@ -155,12 +155,11 @@ class Team:
         for path, x in jax.tree.leaves_with_path(batch):
             shape = np.shape(x)
             if not shape or not shape[axis] or shape[axis] % size:
-                is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
                 keys = f"jax.random.split(key, {(shape[0], size) if axis else size})"
                 raise ValueError(
                     f"{self.call}: {leaf_name(path)} of the batch has shape {shape}, whose "
                     f"{('first', 'second')[axis]} axis does not divide among {among}. Pass "
-                    f"{keys if is_key else f'a multiple of {size} rows'}."
+                    f"{keys if is_key(x) else f'a multiple of {size} rows'}."
                 )
 
     def check_state(self, state: Any) -> None:

@@ -17,7 +17,7 @@ from optx.transforms._optimizer import optimizer
 
 @state_class(
     averages=("mu", "nu", "nu_max"),
-    squares="nu",
+    squares=("nu",),
     count="count",
     set_by={"mu": "state_dtype", "nu": "state_dtype", "nu_max": "amsgrad"},
 )

@@ -19,7 +19,7 @@ from optx.transforms._optimizer import optimizer
 @state_class(
     kind="AdamState",
     averages=("mu", "nu"),
-    squares="nu",
+    squares=("nu",),
     count="count",
     set_by={"mu": "state_dtype", "nu": "state_dtype"},
 )

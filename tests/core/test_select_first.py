@@ -264,6 +264,28 @@ class TestAStepThatDoesNotCount:
         calls = jax.new_ref(jnp.int32(0))
         assert self.two_calls(update) == calls[...] == 1
 
+    def test_so_does_one_that_is_an_argument(self):
+        def update(grad, state, params=None, *, total):
+            total[...] += grad
+            return grad, state
+
+        tx, total = optx.chain(stage(update)), jax.new_ref(jnp.float32(0))
+        for grad in (2.0, np.nan):
+            jax.jit(lambda grad, total: tx.update(grad, tx.init(0.0), total=total))(grad, total)
+        assert total[...] == 2
+
+    @pytest.mark.parametrize("runs", [0, 2])
+    def test_a_vmap_may_have_no_runs_and_state_of_four_bits(self, runs):
+        def update(grad, state, params=None):
+            return jax.lax.while_loop(lambda x: x > 1, lambda x: x / 2, grad), state
+
+        tx, grads = (
+            optx.chain(stage(update, lambda p: jnp.zeros((), jnp.int4))),
+            jnp.full(runs, 3.0),
+        )
+        updates, _ = jax.jit(jax.vmap(tx.update))(grads, jax.vmap(tx.init)(grads))
+        assert_close(updates, grads / 4)
+
     def test_nor_does_a_callback(self):
         def update(grad, state, params=None):
             state = state + grad * grad

@@ -2,6 +2,7 @@
 
 import collections
 
+import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -470,11 +471,26 @@ def keyed(pack):
     return optx.GradientTransformation(lambda params: pack(jax.random.key(3)), update)
 
 
+def pruned():
+    """A user's stage that runs on the real shapes alone."""
+
+    def update(grads, state, params=None):
+        chex.assert_shape(grads["w"], (2, 3))
+        return grads | {"w": grads["w"] * np.eye(2, 3, dtype="f")}, state
+
+    return optx.GradientTransformation(lambda params: (), update)
+
+
+def counted():
+    return optx.GradientTransformation(lambda params: 0, lambda g, n, params=None: (g, n + 1))
+
+
 def built_twice(build):
     return build(), optx.chain(build())
 
 
 LATE = optx.piecewise_constant([3], [0.0, 0.1])
+MOMENTUM = optx.sgd(0.1, momentum=0.9)
 KNOWN_BY_OLD_TX = {
     "decay": (decayed(optax.adam(0.1)), optx.chain(optx.add_decayed_weights(0.1), optx.adam(0.1))),
     "to decay": (
@@ -497,6 +513,13 @@ KNOWN_BY_OLD_TX = {
         optax.MultiSteps(optax.adam(0.1), 3),
         optx.accumulate(optx.adam(0.1), 3),
     ),
+    "pruned": built_twice(lambda: optx.chain(pruned(), optx.sgd(RATE, momentum=0.9))),
+    "pruned, in parts": built_twice(lambda: optx.chain(pruned(), optax.trace(0.9), optx.scale(-1))),
+    "one group ascends": tuple(
+        optx.chain(groups(optx.scale(-1), optx.scale(1)), last)
+        for last in (MOMENTUM, groups(MOMENTUM, MOMENTUM))
+    ),
+    "a counter joins": (optax.adam(RATE), optx.chain(counted(), optx.adam(RATE))),
     "key in a tuple": built_twice(lambda: keyed(lambda key: (key,))),
     "key in a dict": built_twice(lambda: keyed(lambda key: {"key": key})),
 }
@@ -508,6 +531,49 @@ def test_the_same_rule_is_known_whatever_stands_around_it(name):
     params, state = run(old, random_tree(), BEFORE)
     moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params, old_tx=old))
     assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-4)
+
+
+def test_ascent_needs_no_old_tx():
+    tx = optx.chain(optx.scale(-1), MOMENTUM)
+    params, state = run(tx, random_tree(), BEFORE)
+    assert_same_bits(optx.convert_state(state, tx, params), state)
+
+
+def test_a_stage_that_runs_only_outside_jit_is_known_by_what_it_does():
+    def build():
+        update = lambda g, s, p=None: (g, s + g if float(g) > 0 else s)
+        return optx.GradientTransformation(jnp.zeros_like, update)
+
+    old, w = build(), jnp.zeros(())
+    assert optx.convert_state(old.update(w + 2, old.init(w))[1], build(), w, old_tx=old) == 2
+
+
+@pytest.mark.parametrize(
+    "tx",
+    [optax.adafactor(1.0, 2), optax.sm3(1.0), optax.contrib.madgrad(1.0)],
+    ids=["adafactor", "sm3", "madgrad"],
+)
+def test_rows_that_join_take_no_longer_steps_whatever_the_second_moment_is_called(tx):
+    noise = lambda seed, *shape: jax.random.normal(jax.random.key(seed), shape)
+
+    def train(carry, grad):
+        update, state = tx.update(grad, carry[1], carry[0])
+        return (carry[0], state), update
+
+    (w, state), _ = jax.lax.scan(train, (w := jnp.ones((8, 4)), tx.init(w)), noise(0, 1000, 8, 4))
+    state = optx.convert_state(state, tx, w := jnp.ones((12, 4)), grow=True)
+    steps = abs(jax.lax.scan(train, (w, state), noise(1, 5, 12, 4))[1])
+    assert steps[:, 8:].mean() < 1.25 * steps[:, :8].mean()
+
+
+@pytest.mark.full
+def test_a_key_goes_into_rounds_and_out_of_them():
+    plain, w = optax.noisy_sgd(0.1, key=jax.random.key(1)), jnp.ones(2)
+    w, state = run(plain, w, [w])
+    init, _ = optx.local_steps(lambda w, x: w @ x[0], plain, optx.sgd(1.0), mesh_of(2), every=1)
+    for tx in (init, init, plain):
+        state = optx.convert_state(state, tx, w)
+    assert_same_bits(state, run(plain, w, [w])[1])
 
 
 def test_an_open_window_that_holds_a_mean_is_not_read_as_a_sum():

@@ -110,6 +110,12 @@ def test_a_rate_is_the_one_by_which_its_leaves_moved_or_is_left_out(stages, keys
 
 
 @pytest.mark.lenient
+def test_a_schedule_for_the_decay_leaves_an_injected_rate_known():
+    build = lambda learning_rate: optax.adamw(learning_rate, weight_decay=RATE)
+    assert history(optax.inject_hyperparams(build)(0.5), "learning_rate", calls=1) == [0.5, 0.5]
+
+
+@pytest.mark.lenient
 def test_a_step_that_optax_refuses_is_no_update():
     tx = optax.apply_if_finite(optax.adam(0.1), 5)
     after = lambda *grads: bool(optx.metrics(tx, run(tx, 0.0, grads)[1])["updated"])

@@ -12,13 +12,13 @@ import numpy as np
 from optx._base.boxes import without_boxes
 from optx._base.facts import is_stateless
 from optx._base.meshes import on_host
+from optx._base.numerics import as_numbers
 from optx._base.trees import Tree, leaf_name
 from optx._core.protocol import Stage
 from optx._core.record import SkipRecord
 from optx._storage.slots import Key, Slot, by_key
 from optx._training.convert import meanings
 from optx._training.convert.parts import COUNT, Part, Place, Site, groups_in, parts, sites
-from optx._training.convert.rehearsal import as_numbers
 
 Staged = tuple[Stage, Any] | None
 
@@ -193,13 +193,14 @@ class Matching:
     def _rewinds(self) -> Iterator[str]:
         """A sentence for each old schedule that a new stage may take over at another count."""
         used = {slot.path for slot in self.sources.values()}
+        has_heir = any(map(_has_schedule, self.new))
         for part in self.new:
             fresh = (
                 slot.array for at, slot in part.slots.items() if (part, at) not in self.sources
             )
             if (part, COUNT) in self.sources and _has_schedule(part):
                 count = self.sources[part, COUNT].array
-            elif not part.facts.kind and any(map(_is_integer, fresh)):
+            elif not (part.facts.kind or has_heir) and any(map(_is_integer, fresh)):
                 count = 0  # In a class that is unknown, any integer may be a schedule's count.
             else:
                 continue

@@ -16,13 +16,14 @@ import numpy as np
 from optx._base.checks import rate_at
 from optx._base.facts import all_having
 from optx._base.meshes import on_host
+from optx._base.numerics import as_numbers
 from optx._base.state_classes import OURS
 from optx._base.trees import children
 from optx._core.foreign import Foreign
 from optx._storage.moments import load
 from optx._storage.slots import by_key
 from optx._training.convert.parts import COUNT, Part, Site
-from optx._training.convert.rehearsal import Rehearsal, as_bytes, as_numbers, picked, planted
+from optx._training.convert.rehearsal import Rehearsal, as_bytes, picked, planted
 
 Tried = tuple[Rehearsal, Part] | None
 
@@ -54,8 +55,8 @@ def meanings(part: Part) -> set[Hashable]:
     return own
 
 
-def values(part: Part, field: str | None) -> list[jax.Array]:
-    return [load(jax.tree.map(on_host, slot.stored)) for slot in part.field(field).values()]
+def values(part: Part, *fields: str) -> list[jax.Array]:
+    return [load(jax.tree.map(on_host, slot.stored)) for slot in part.field(*fields).values()]
 
 
 def has_moved(part: Part) -> bool:
@@ -83,13 +84,22 @@ def _of_window(part: Part, tried: Tried) -> set[Hashable]:
 
 def _of_momentum(part: Part, tried: Tried) -> set[Hashable]:
     """A momentum averages gradients before the rate, and updates of the other sign after it."""
-    if (site := part.site) and (leaf := next(iter(by_key(site.params)), None)) is not None:
-        signs = [_sign_after(other) for other in site.earlier if leaf in by_key(other.params)]
-        if tried:
-            signs.append(tried[0].sign_of(tried[1].positions(*part.facts.averages)))
-        # An optimizer of ours keeps its momentum before its own rate.
-        if (tried or not isinstance(site.stage, Foreign)) and (sign := math.prod(signs)):
-            return {_USUAL if sign > 0 else "updates"}
+    site, own = part.site, 1
+    if tried:
+        own = tried[0].sign_of(tried[1].positions(*part.facts.averages))
+    if not (site and own and (tried or not isinstance(site.stage, Foreign))):
+        return _by_place(part)
+    if _sign_after(site) == -own:
+        return {_USUAL}  # Its own stage applies the rate to it.
+    leaf = next(iter(by_key(site.params)), None)
+    signs = [_sign_after(other) for other in site.earlier if leaf in by_key(other.params)]
+    found = _USUAL if math.prod(filter(None, signs), start=own) > 0 else "updates"
+    # Behind stages whose sign is unknown, it is like a momentum behind as many of them.
+    return {found} if all(signs) else {(found, signs.count(0))} | _by_place(part)
+
+
+def _by_place(part: Part) -> set[Hashable]:
+    """What the place of a momentum in the state says of it."""
     # The stages before and after it in each chain around it, from the outermost in.
     rows = []
     for node, key in zip(part.around, part.path, strict=True):

@@ -75,8 +75,7 @@ class Part:
 
     def positions(self, *fields: str) -> list[int]:
         """Where the arrays of some fields, or else of all, are among the leaves of the state."""
-        chosen = (s for (field, _), s in self.slots.items() if not fields or field[0] in fields)
-        starts = {slot.path for slot in chosen}
+        starts = {slot.path for slot in (self.field(*fields) if fields else self.slots).values()}
         within = lambda path: any(path[:n] in starts for n in range(len(path) + 1))
         return [i for i, path in enumerate(paths(self.root)) if within(path)]
 
@@ -101,8 +100,8 @@ class Part:
     def per_parameter(self) -> list[Place]:
         return [place for place in self.slots if place[1] is not None]
 
-    def field(self, name: str | None) -> dict[Place, Slot]:
-        return {place: slot for place, slot in self.slots.items() if place[0][:1] == (name,)}
+    def field(self, *fields: str) -> dict[Place, Slot]:
+        return {at: slot for at, slot in self.slots.items() if at[0] and at[0][0] in fields}
 
 
 def parts(state: Any, params: Tree) -> list[Part]:

@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import without_boxes
+from optx._base.checks import REFUSALS
 from optx._base.facts import facts_of, having, map_having, update_counts
+from optx._base.numerics import as_numbers
 from optx._base.trees import Tree
 from optx._core.foreign import Foreign
 
@@ -32,14 +34,18 @@ class Rehearsal:
         extra = {"value": 1.0} if stage.takes_any or "value" in stage.takes else {}
         grads = lambda sign: jax.tree.map(lambda x: sign * (2 - x) / 100, self.params)
         call = lambda state, sign: stage.their_update(grads(sign), state, self.params, **extra)
-        self.call = jax.jit(call)
-        self.call(self.first, 1.0)
+        try:
+            self.call = jax.jit(call)
+            self.call(self.first, 1.0)
+        except jax.errors.JAXTypeError:  # It needs concrete values.
+            self.call = call
+            self.call(self.first, 1.0)
         self.updates: Positions = range(-len(jax.tree.leaves(self.params)), 0)
 
     @classmethod
     def of(cls, stage: Any, params: Tree) -> "Rehearsal | None":
         """None for a stage of ours, or one that needs real shapes, a mesh or more arguments."""
-        with contextlib.suppress(TypeError, ValueError, NameError):
+        with contextlib.suppress(*REFUSALS, NameError):
             return cls(stage, params) if isinstance(stage, Foreign) else None
 
     def until_changed(self, at: Positions, state: Any, sign: float = 1.0) -> tuple[list[Any], Any]:
@@ -70,14 +76,8 @@ def picked(at: Positions, tree: Tree) -> list[Any]:
 
 def planted(at: Positions, state: Any, change: Callable[[Any], Any]) -> Any:
     leaves, structure = jax.tree.flatten(state)
-    return structure.unflatten(
-        (dict(enumerate(leaves)) | {i: change(leaves[i]) for i in at}).values()
-    )
-
-
-def as_numbers(x: Any) -> Any:
-    is_key = jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
-    return jax.random.key_data(x) if is_key else x
+    changed = dict(enumerate(leaves)) | {i: change(leaves[i]) for i in at}
+    return structure.unflatten(changed.values())
 
 
 def as_bytes(tree: Tree) -> list[bytes]:

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from optx._base.meshes import fetched, placed
+from optx._base.numerics import as_numbers, is_key
 from optx._base.trees import Tree, find, names, replace
 from optx._core.local_state import LocalState
 from optx._storage.masters import MasterState
@@ -38,7 +40,7 @@ def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: li
     if not (was_local or is_local):
         return carried(old, new)
     workers = len(now.missed) if is_local else 1
-    inner = jax.tree.map(fetched, was.inner) if was_local else None
+    inner = jax.tree.map(_fetched, was.inner) if was_local else None
     order = _successors(inner, fetched(was.took_part), workers, params) if was_local else [0]
     rows = {i: old.part("tx", _row(inner, i)) for i in order} if was_local else {0: old}
     if not is_local:
@@ -46,9 +48,9 @@ def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: li
             lost.append("the outer optimizer's momentum or residual has no place in the new state.")
         return _with_masters(carried, was.outer, carried(rows[order[0]], new))
 
-    fresh = new.part("tx", _row(jax.tree.map(fetched, now.inner), 0))
+    fresh = new.part("tx", _row(jax.tree.map(_fetched, now.inner), 0))
     done = {i: jax.device_get(carried(row, fresh)) for i, row in rows.items()}
-    stacked = lambda like, *own: placed(np.stack(own), like)
+    stacked = lambda like, *own: placed((jnp if is_key(like) else np).stack(own), like)
     each = (done[i] for i in np.resize(order, workers))
     now = now._replace(inner=jax.tree.map(stacked, now.inner, *each))
     if not was_local:
@@ -81,6 +83,12 @@ def _with_masters(carried: Carry, old: Any, new: Any) -> Any:
         return new
     pairs = zip(find(new, MasterState), carried(Run(olds), Run(news)), strict=True)
     return replace(new, MasterState, [own._replace(master=done.master) for own, done in pairs])
+
+
+def _fetched(x: Any) -> Any:
+    if is_key(x):  # NumPy cannot hold a key.
+        return jax.random.wrap_key_data(fetched(as_numbers(x)), impl=jax.random.key_impl(x))
+    return fetched(x)
 
 
 def _per_param(state: Any, params: Tree) -> list[Slot]:

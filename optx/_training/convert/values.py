@@ -68,7 +68,7 @@ class Values:
     def _value(self, part: Part, place: Place, added: tuple[int, ...]) -> Stored | None:
         """The new value of a slot, or None if it starts fresh."""
         slot, old = part.slots[place], self.matching.sources.get((part, place))
-        if old is None and place in part.field(part.facts.squares):
+        if old is None and place in part.field(*part.facts.squares):
             return self._first_square(part, place)
         if old is None:
             return self.matching.counts.get(part) if place == COUNT else None
@@ -78,7 +78,9 @@ class Values:
         shape = np.shape(slot.array)[0 if added else len(after) :]
         had = np.shape(old.array)[len(before) :]
         is_longer = len(had) == len(shape) and bool(np.less_equal(had, shape).all())
-        if had != shape and not (is_longer and place[1] in self.grown):
+        key = place[1]  # One leaf may have several arrays, as in SM3.
+        may_grow = key is not None and any(key[:n] in self.grown for n in range(len(key) + 1))
+        if had != shape and not (is_longer and may_grow):
             remedy = "If it has gained entries at the end of an axis, name it in grow. " * is_longer
             raise ValueError(
                 f"convert_state: state{leaf_name(old.path)} has shape {np.shape(old.array)}, but "
@@ -115,7 +117,7 @@ class Values:
         fresh = load(jax.tree.map(lambda x: x[0], fresh) if has_workers else fresh).astype(
             old.dtype
         )
-        if place not in part.field(part.facts.squares) or not old.size:
+        if place not in part.field(*part.facts.squares) or not old.size:
             return fresh
         same = [axis for axis in range(-len(shape), 0) if old.shape[axis] == shape[axis]]
         return jnp.full_like(fresh, old.mean(same).max())
@@ -146,7 +148,7 @@ class Values:
     @functools.cached_property
     def _largest_square(self) -> float:
         olds = (old for old in self.matching.old if old not in self.matching.misfits)
-        squares = (x for old in olds for x in values(old, old.facts.squares) if x.size)
+        squares = (x for old in olds for x in values(old, *old.facts.squares) if x.size)
         return max((float(abs(x).mean()) for x in squares), default=0.0)
 
     def _mean_square(self, place: Place) -> float:

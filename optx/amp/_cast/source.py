@@ -16,13 +16,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx._base.checks import REFUSALS
 from optx._base.jaxprs import AnyJaxpr
 from optx.amp._cast.policy import BFLOAT16, FLOAT16, FLOAT32, HALVES, Policy
 from optx.amp._cast.tracing import Call, Traced, is_float, trace
 from optx.amp._cast.written import has_half_constant, has_kernel, is_for_half, same_ops
-
-# A function that does not take some dtype says so with one of these.
-_REFUSALS = TypeError, ValueError, AssertionError, RuntimeError, LookupError, ArithmeticError
 
 # The half-precision dtype of the `auto_cast` that is tracing its function, if any. It is part of
 # the key of JAX's caches, so a trace that depends on it is never reused under another dtype.
@@ -62,7 +60,7 @@ def _source(call: Call, policy: Policy) -> Source:
     knowing = lambda own: policy._replace(for_half=all_half and is_for_half(own.jaxpr))
     try:
         wide = _in_float32(call)
-    except _REFUSALS as error:
+    except REFUSALS as error:
         if has_half and (own := _attempt(call)):
             return Source(own, own.jaxpr, knowing(own))
         narrow = _attempt(call, policy.low) if FLOAT32 in dtypes else None
@@ -96,7 +94,7 @@ def _in_float32(call: Call) -> Traced:
 def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
     """Another trace of a call that has been traced once, or None if it refuses these dtypes."""
     # The first trace has raised the function's own warnings, and this one may overflow constants.
-    with warnings.catch_warnings(action="ignore"), contextlib.suppress(*_REFUSALS):
+    with warnings.catch_warnings(action="ignore"), contextlib.suppress(*REFUSALS):
         return trace(call, dtype)
 
 
