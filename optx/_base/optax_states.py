@@ -76,7 +76,9 @@ _FACTS = {
     "ScaleByRStdDevWithCountState": Facts(mirrors=_CENTERED, count="count", squares=("nu",)),
     "ScaleByRmsState": _moments("nu", count=None, squares=("nu",)),
     "ScaleByRmsWithCountState": _moments("nu", squares=("nu",)),
-    "ScaleByRpropState": _moments("step_sizes", "prev_updates", count=None),
+    "ScaleByRpropState": _moments(
+        "step_sizes", "prev_updates", count=None, squares=("step_sizes",)
+    ),
     "ScaleByRssState": _moments("sum_of_squares", count=None, squares=("sum_of_squares",)),
     "ScaleBySM3State": _moments("mu", "nu", count=None, squares=("mu",)),
     "ScaleBySimplifiedAdEMAMixState": _moments("m", "n", count="t", squares=("n",)),

@@ -23,7 +23,7 @@ class Facts:
 
     averages: tuple[str, ...] = ()  # Trees like the parameters, which may be rounded at random.
     mirrors: tuple[str, ...] = ()  # Other trees like the parameters, which need all their digits.
-    squares: tuple[str, ...] = ()  # The averages of squares, by whose root a step is divided.
+    squares: tuple[str, ...] = ()  # What sets the length of a step, as an average of squares does.
     inner: tuple[str, ...] = ()  # The states of the stages that this one holds.
     groups: str | None = None  # A dict of such states, by label.
     count: str | None = None  # The number of updates so far.

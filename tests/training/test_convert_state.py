@@ -550,8 +550,8 @@ def test_a_stage_that_runs_only_outside_jit_is_known_by_what_it_does():
 
 @pytest.mark.parametrize(
     "tx",
-    [optax.adafactor(1.0, 2), optax.sm3(1.0), optax.contrib.madgrad(1.0)],
-    ids=["adafactor", "sm3", "madgrad"],
+    [optax.adafactor(1.0, 2), optax.sm3(1.0), optax.contrib.madgrad(1.0), optax.rprop(1.0)],
+    ids=["adafactor", "sm3", "madgrad", "rprop"],
 )
 def test_rows_that_join_take_no_longer_steps_whatever_the_second_moment_is_called(tx):
     noise = lambda seed, *shape: jax.random.normal(jax.random.key(seed), shape)

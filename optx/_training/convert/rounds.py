@@ -87,7 +87,8 @@ def _with_masters(carried: Carry, old: Any, new: Any) -> Any:
 
 def _fetched(x: Any) -> Any:
     if is_key(x):  # NumPy cannot hold a key.
-        return jax.random.wrap_key_data(fetched(as_numbers(x)), impl=jax.random.key_impl(x))
+        data = jnp.asarray(fetched(as_numbers(x)))
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
     return fetched(x)
 
 
