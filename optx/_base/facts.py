@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 
 from optx._base.optax_states import optax_facts
 from optx._base.state_classes import OURS, Facts
@@ -45,6 +46,11 @@ def map_having(fn: Callable[..., Any], fact: str, tree: Tree, *rest: Tree) -> Tr
 
 def update_counts(tree: Tree) -> list[Any]:
     return [getattr(node, str(facts_of(node).count)) for node in all_having(tree, "count")]
+
+
+def is_open(node: Any) -> bool:
+    """Whether micro-batches wait in a state whose class declares a `window`."""
+    return any(np.any(x) for x in jax.tree.leaves(getattr(node, str(facts_of(node).window))))
 
 
 def is_stateless(group: Tree) -> bool:

@@ -576,6 +576,23 @@ def test_a_key_goes_into_rounds_and_out_of_them():
     assert_same_bits(state, run(plain, w, [w])[1])
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("window", [optx.accumulate, optax.MultiSteps])
+def test_the_open_window_of_a_worker_that_leaves_is_said_to_be_lost(window):
+    inner, w = optx.chain(window(optx.sgd(0.1), 2)), jnp.ones(2)
+    rounds = lambda n: optx.local_steps(
+        lambda w, x: w @ x[0], inner, optx.sgd(1.0), mesh_of(n), every=1
+    )
+    init, step = rounds(2)
+    w, half_full, _ = step(w, init(w), batches := jnp.ones((1, 2, 2)))
+    w, closed, _ = step(w, half_full, batches)
+    optx.convert_state(half_full, init, w)
+    for tx in (inner, rounds(1)[0]):
+        optx.convert_state(closed, tx, w)
+        with pytest.raises(ValueError, match="worker 1 has no successor"):
+            optx.convert_state(half_full, tx, w)
+
+
 def test_an_open_window_that_holds_a_mean_is_not_read_as_a_sum():
     old, new = (optax.MultiSteps(optax.sgd(1.0), 4, use_grad_mean=x) for x in (True, False))
     for first, second, old_tx in [(old, new, None), (new, old, new)]:

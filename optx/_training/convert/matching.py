@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import without_boxes
-from optx._base.facts import is_stateless
+from optx._base.facts import is_open, is_stateless
 from optx._base.meshes import on_host
 from optx._base.numerics import as_numbers
 from optx._base.trees import Tree, leaf_name
@@ -232,7 +232,7 @@ def _has_schedule(part: Part) -> bool:
 def _is_precious(part: Part, place: Place) -> bool:
     """Whether a run would miss a slot. Of an unknown class, any may be missed."""
     facts = part.facts
-    if facts.window and not jnp.any(getattr(without_boxes(part.node), facts.window)):
+    if facts.window and not is_open(part.node):
         return False
     return not facts.kind or (place[1] is not None and place[0][0] not in facts.spare)
 

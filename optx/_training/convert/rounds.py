@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from optx._base.facts import all_having, is_open
 from optx._base.meshes import fetched, placed
 from optx._base.numerics import as_numbers, is_key
 from optx._base.trees import Tree, find, names, replace
@@ -43,6 +44,12 @@ def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: li
     inner = jax.tree.map(_fetched, was.inner) if was_local else None
     order = _successors(inner, fetched(was.took_part), workers, params) if was_local else [0]
     rows = {i: old.part("tx", _row(inner, i)) for i in order} if was_local else {0: old}
+    for i in np.flatnonzero(fetched(was.took_part)).tolist() if was_local else ():
+        if i not in order and any(map(is_open, all_having(_row(inner, i), "window"))):
+            lost.append(
+                f"worker {i} has no successor, so its micro-batches are lost. Convert after a "
+                "round that ends with an update instead."
+            )
     if not is_local:
         if any(names(slot.fields)[-1:] != ("master",) for slot in _per_param(was.outer, params)):
             lost.append("the outer optimizer's momentum or residual has no place in the new state.")
