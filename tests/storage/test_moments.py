@@ -172,12 +172,20 @@ def test_in_groups_under_accumulate_bad_steps_leave_no_trace(state_dtype, extra_
 
 
 @pytest.mark.parametrize("state_dtype", FORMATS)
-@pytest.mark.parametrize("optimizer", [optx.adam, optx.muon])
-def test_float64_gradients_beyond_float32_do_no_lasting_harm(optimizer, state_dtype, x64):
-    tx, params = optx.chain(optimizer(0.1, state_dtype=state_dtype)), jnp.zeros((64, 64))
+def test_float64_gradients_beyond_float32_do_no_lasting_harm(state_dtype, x64):
+    tx, params = optx.chain(optx.adam(state_dtype=state_dtype)), jnp.zeros((64, 64))
     _, state = jax.eval_shape(step_fn(tx), params, tx.init(params), params)
-    assert all(x.dtype.itemsize < 8 or x.size <= 3 for x in jax.tree.leaves(state))
+    assert all(x.dtype.itemsize < 8 or not x.shape for x in jax.tree.leaves(state))
+    params, state = run(tx, params, [params + 1e60, params + 1])
+    assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
+    assert (params < -1e-3).all()
+
+
+@pytest.mark.parametrize("state_dtype", FORMATS)
+def test_nor_do_they_to_muons_momentum(state_dtype, x64):
+    tx, params = optx.chain(optx.muon(0.1, state_dtype=state_dtype)), jnp.zeros((64, 64))
     params, state = run(tx, params, [1e60 * jnp.eye(64), jnp.eye(64)])
+    assert all(x.dtype.itemsize < 8 for x in jax.tree.leaves(state.inner[0].mu))
     assert all(np.isfinite(x).all() for x in jax.tree.leaves(state))
     assert (params.diagonal() < -0.1).all()
 
