@@ -39,7 +39,7 @@ class Facts:
     is_array: bool = False  # Whether it is one array of a state, stored as several.
     by_blocks: bool = False  # Whether its stage reduces the gradients over `Blocks`.
     only_schedules_count: bool = False  # Whether nothing but a schedule reads the count.
-    is_schedule: bool = False  # Whether a schedule is sure to read it.
+    is_schedule: bool = False  # Whether a schedule is sure to read the count.
     is_transparent: bool = False  # Whether its stage hands on every gradient as it came.
     hides_rate: bool = False  # Whether an inner stage's rate does not hold for all its updates.
     is_strict: bool = False  # Whether its stage refuses extra arguments that it has no use for.

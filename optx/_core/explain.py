@@ -154,7 +154,10 @@ def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves, is_sound: b
 def _on_steps(
     guard: GuardState, leaves: Leaves | None, windows: list[Any], is_sound: bool, calls: str = ""
 ) -> list[str]:
-    """The lines for one skip record, which name any `leaves`. A sound model is all finite."""
+    """The lines for one skip record. Without `leaves`, none of them is named.
+
+    `is_sound` says that the model's arrays are all finite. Only then can a run have recovered.
+    """
     record, scale, _ = guard
     leaves = [] if leaves is None else _fitting(record, leaves)
     record = SkipRecord(*jax.device_get(record))

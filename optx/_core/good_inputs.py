@@ -1,7 +1,8 @@
-"""Keep a stage from the inputs of a step that does not count, even under `vmap`.
+"""Keep the inputs of a skipped step away from a stage's loops and callbacks, even under `vmap`.
 
-There a conditional runs both of its branches for every run. So a run whose step does not count
-borrows the inputs of one whose step does, and the conditional asks only if there is such a run.
+A run is one element of the mapped axis. If runs differ in a conditional's flag, JAX computes both
+branches for all of them. So a run whose step is skipped borrows the inputs of one whose step is
+good, and the flag says only whether there is such a run. The borrower's results are thrown away.
 """
 
 from typing import Any

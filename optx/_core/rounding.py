@@ -4,8 +4,6 @@ Rounded to nearest, a bfloat16 weight of 1 ignores any update below 0.002. The g
 returns the step to one of the two values around the sum, chosen so that its mean is the update.
 """
 
-import itertools
-
 import jax
 
 from optx._base.boxes import leaf_key
@@ -25,12 +23,11 @@ def rounded_at_random(flow: Flow, stage: Stage, state: GuardState, ctx: Context)
     mastered = {leaf_key(p) for node in find(state, MasterState) for p in paths(node.master)}
     half = drop(half, {path for path in paths(half) if leaf_key(path) in mastered})
     # Without a learning rate, the result may be a gradient that a stage outside goes on with.
-    stages, injected = stage.walk_with(state.inner), all_having(state.inner, "learning_rate")
-    rates = itertools.chain(
-        (isinstance(held, WholeStep) or held.rate_after(None, own) for held, own in stages),
-        (rate(node) for node in injected if (rate := facts_of(node).learning_rate)),
+    is_added = (
+        isinstance(held, WholeStep) or held.rate_after(None, own) is not None
+        for held, own in stage.walk_with(state.inner)
     )
-    if not paths(half) or all(rate is None for rate in rates):
+    if not (paths(half) and (any(is_added) or _has_injected_rate(state))):
         return flow
     if ctx.params is None:
         raise ValueError(
@@ -41,3 +38,9 @@ def rounded_at_random(flow: Flow, stage: Stage, state: GuardState, ctx: Context)
     updates, noise = flow.values(), seeds(half, state.record.steps, 3, ctx.shards.number)
     chosen = drop(updates, set(paths(updates)) - set(paths(half)))
     return Flow(overlay(updates, jax.tree.map(step_at_random, half, chosen, noise)), live=flow.live)
+
+
+def _has_injected_rate(state: GuardState) -> bool:
+    """Whether optax applies a rate, even one that `rate_after` cannot give as a single number."""
+    nodes = all_having(state.inner, "learning_rate")
+    return any(read(node) is not None for node in nodes if (read := facts_of(node).learning_rate))

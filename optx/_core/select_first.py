@@ -32,7 +32,7 @@ from optx._base.boxes import loaded
 from optx._base.jaxprs import CALLS, AnyJaxpr, bind, opened, plain_call, words
 from optx._base.numerics import derivative_if, keep, spoiled, varying_axes
 from optx._base.trees import Tree, is_trainable
-from optx._core.runs import with_good_inputs
+from optx._core.good_inputs import with_good_inputs
 
 # These primitives are pure, and cost little more than reading their inputs.
 _CHEAP = CALLS | words("""
@@ -113,10 +113,10 @@ class Program(NamedTuple):
 
     def run(self, args: Tree, ok: jax.Array) -> tuple[Tree, Tree]:
         """Its results, which mean nothing unless `ok`."""
-        inputs = self._inputs(args, ok)
+        consts, inputs = self._inputs(args, ok)
         if is_active := self.primitives & _ACTIVE:
-            ok, inputs = with_good_inputs(ok, inputs)
-        traced = lambda: eval_jaxpr(opened(self.jaxpr), inputs[0], *inputs[1])
+            ok, (consts, inputs) = with_good_inputs(ok, (consts, inputs))
+        traced = lambda: eval_jaxpr(opened(self.jaxpr), consts, *inputs)
         idle = lambda: list(map(zeros_like_aval, self.jaxpr.out_avals))
         return self.structure.unflatten(lax.cond(ok, traced, idle) if is_active else traced())
 

@@ -130,7 +130,7 @@ def _moved(stage: Stage, state: Any) -> Any:
 
 
 def _closed(state: Any, looks_inside: bool = True) -> Any:
-    """The same from a state alone. Another library's stage may keep a window, or hide one."""
+    """Whether a state shows that the last call made an update, and did not only fill a window."""
     facts = facts_of(state)
     if facts.groups:  # A group that is one empty state is frozen, as by `optax.set_to_zero`.
         groups = (own for own in getattr(state, facts.groups).values() if not is_stateless(own))

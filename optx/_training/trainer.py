@@ -131,8 +131,8 @@ class Trainer:
         with known_layouts(tuple(zip(paths(params), layouts or (), strict=False))):
             results = None
             # JAX's check of which values differ between workers refuses a loop that starts from
-            # constants, as every RNN does. Such a loss is right without the check, and any other
-            # TypeError is raised again by the second trace.
+            # constants, as every RNN does. Such a loss is right without the check. A TypeError
+            # that the check did not cause is raised again by the second trace.
             with contextlib.suppress(TypeError):
                 results = self.checks_types and team.mapped(local, ins, outs)(*args)
             results = results or team.mapped(local, ins, outs, typed=False)(*args)

@@ -25,6 +25,8 @@ class Incoming(NamedTuple):
 
 
 class Averaging(Stage):
+    """A stage whose averages are stored in the format that `state_dtype` names."""
+
     def __init__(self, call: str, state_dtype: Any) -> None:
         self.name = call
         self.format = moments.format_named(call, "state_dtype", state_dtype, FORMATS.values()).name

@@ -51,8 +51,9 @@ def convert_state(
             worker then starts from the mean of the old residuals, and under `local_steps` from the
             inner state of one old worker.
         params: The parameters as they are now, and as `tx.init` would get them.
-        old_tx: The transform or the `init` that made `state`. It is needed only where the state
-            does not show which rule made it, and an error then asks for it.
+        old_tx: The transform or the `init` that made `state`. Pass it whenever you have it, since
+            several rules may share a class of state. Without it, the most common rule is assumed,
+            and an error asks for it if the state does not fit that rule.
         discard: Go on even if moments, waiting micro-batches, residuals or a schedule's count are
             lost. What cannot be carried then starts afresh.
         grow: The leaves that may have gained entries at the end of an axis, as a vocabulary does:

@@ -220,7 +220,7 @@ def _is_integer(x: Any) -> bool:
 
 def _frozen(sites: list[Site]) -> set[Key]:
     """The leaves that a transform does not train."""
-    return set().union(*(site.frozen() for site in sites))
+    return set().union(*(site.frozen for site in sites))
 
 
 def _has_schedule(part: Part) -> bool:

@@ -25,7 +25,7 @@ from optx._storage.slots import by_key
 from optx._training.convert.parts import COUNT, Part, Site
 from optx._training.convert.rehearsal import Rehearsal, as_bytes, picked, planted
 
-Tried = tuple[Rehearsal, Part] | None
+Tried = tuple[Rehearsal, Part] | None  # What `Part.rehearsed` returns.
 
 _USUAL = "usual"  # The meaning that the class has in optx, or by default, or that is its only one.
 RULES = {
@@ -94,7 +94,8 @@ def _of_momentum(part: Part, tried: Tried) -> set[Hashable]:
     leaf = next(iter(by_key(site.params)), None)
     signs = [_sign_after(other) for other in site.earlier if leaf in by_key(other.params)]
     found = _USUAL if math.prod(filter(None, signs), start=own) > 0 else "updates"
-    # Behind stages whose sign is unknown, it is like a momentum behind as many of them.
+    # If some earlier signs are unknown, it matches a momentum with as many unknown signs before it,
+    # or one whose place in its state means the same.
     return {found} if all(signs) else {(found, signs.count(0))} | _by_place(part)
 
 
@@ -135,6 +136,11 @@ def _of_moments(part: Part, tried: Tried) -> set[Hashable]:
             # Only ADOPT's mu depends on the old nu, and only a maximum forgets a small one.
             is_max = same(nu, small) and not same(nu, large)
             return {"divided" if not same(mu, large) else "max" if is_max else _USUAL}
+    return _by_sizes(part)
+
+
+def _by_sizes(part: Part) -> set[Hashable]:
+    """The rules that could have made moments of these sizes."""
     sums = []
     for (_, key), mu in part.field("mu").items():  # One leaf at a time is in memory.
         m, v = (load(jax.tree.map(on_host, s.stored)) for s in (mu, part.slots[("nu",), key]))

@@ -36,13 +36,15 @@ class Site:
     def rehearsal(self) -> Rehearsal | None:
         return Rehearsal.of(self.stage, self.params)
 
+    @functools.cached_property
     def frozen(self) -> set[Key]:
         """The leaves that it gives no update, as `freeze` and `optax.set_to_zero` do."""
         if not (run := self.rehearsal):
             return set(map(leaf_key, self.stage.frozen(self.params)))
         updates, _ = run.until_changed(run.updates, run.first)
         still = {key for key, x in zip(by_key(self.params), updates, strict=True) if not jnp.any(x)}
-        # Where there is state, a leaf may only be waiting for its schedule to start.
+        # A leaf may only be waiting for its schedule to start. So none is frozen if every group has
+        # state, or if a stage with state moves nothing. Nor is one that the stage has a moment for.
         whole = [run.first] if len(still) == len(updates) else []
         holders = [own for _, own in groups_in(run.first)] or whole
         if holders and all(map(jax.tree.leaves, holders)):

@@ -10,7 +10,7 @@ import numpy as np
 
 from optx._base.boxes import without_boxes
 from optx._base.checks import REFUSALS
-from optx._base.facts import facts_of, having, map_having, update_counts
+from optx._base.facts import facts_of, having, is_open, map_having, update_counts
 from optx._base.numerics import as_numbers
 from optx._base.trees import Tree
 from optx._core.foreign import Foreign
@@ -22,7 +22,10 @@ Positions = Sequence[int]  # Some leaves of `(state, updates)`.
 
 
 class Rehearsal:
-    """Every call gets the same gradients. They are positive and unequal, and none is near 1."""
+    """A stage on a tiny tree, where every call gets the same gradients.
+
+    They are positive and unequal. None is near 1, where a gradient would equal its square and sign.
+    """
 
     def __init__(self, stage: Foreign, params: Tree) -> None:
         def ramp(x: Any) -> jax.Array:
@@ -88,7 +91,7 @@ def as_bytes(tree: Tree) -> list[bytes]:
 def overfills_window(stage: Any, params: Tree, state: Any) -> bool:
     """Whether an open window of optax's may be past the call on which `stage` would close it."""
     windows = having(without_boxes(state), "window")
-    if not any(not facts_of(node).emptied and jnp.any(_filled(node)) for node in windows):
+    if not any(not facts_of(node).emptied and is_open(node) for node in windows):
         return False
     if not (run := Rehearsal.of(stage, params)):
         return True

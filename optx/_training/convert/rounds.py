@@ -42,9 +42,10 @@ def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: li
         return carried(old, new)
     workers = len(now.missed) if is_local else 1
     inner = jax.tree.map(_fetched, was.inner) if was_local else None
-    order = _successors(inner, fetched(was.took_part), workers, params) if was_local else [0]
+    took_part = fetched(was.took_part) if was_local else np.zeros(0, bool)
+    order = _successors(inner, took_part, workers, params) if was_local else [0]
     rows = {i: old.part("tx", _row(inner, i)) for i in order} if was_local else {0: old}
-    for i in np.flatnonzero(fetched(was.took_part)).tolist() if was_local else ():
+    for i in np.flatnonzero(took_part).tolist():
         if i not in order and any(map(is_open, all_having(_row(inner, i), "window"))):
             lost.append(
                 f"worker {i} has no successor, so its micro-batches are lost. Convert after a "
@@ -64,7 +65,7 @@ def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: li
         return now._replace(outer=_with_masters(carried, was, now.outer))
     return now._replace(
         outer=carried(old.part("outer", was.outer), new.part("outer", now.outer)),
-        took_part=placed(fetched(was.took_part)[order], now.took_part),
+        took_part=placed(took_part[order], now.took_part),
         missed=placed(fetched(was.missed)[order], now.missed),
     )
 

@@ -1,7 +1,6 @@
 """The momentum rule of Deep Gradient Compression, for one leaf on one worker."""
 
 import dataclasses
-from typing import Any
 
 import jax
 
@@ -63,7 +62,9 @@ def dgc_step(
 
 
 @jax.jit(static_argnums=4)
-def _step(rule: "Rule", u: Any, v: Any, grad: Any, k: int) -> tuple[Any, Any, SparseGrad]:
+def _step(
+    rule: "Rule", u: jax.Array, v: jax.Array, grad: jax.Array, k: int
+) -> tuple[jax.Array, jax.Array, SparseGrad]:
     dtype = scalar_dtype([u, v, grad])
     u, v = rule.built_up((cast(u, dtype), cast(v, dtype)), grad, None)
     indices = largest([[v.ravel()]], (k,))[0][0]

@@ -159,10 +159,16 @@ class DGC(Stage):
         return Flow(overlay(idle, means)), type(state)(count, u, v)
 
     def _exchanged(
-        self, workers: Workers, large: set[Path], scalars: Any, grads: Tree, *old: Tree
+        self,
+        workers: Workers,
+        large: set[Path],
+        scalars: Any,
+        grads: Tree,
+        old_u: Tree,
+        old_v: Tree,
     ) -> tuple[Tree, Tree, Tree]:
         """The workers' mean and the new u and v, for what one device holds of the leaves."""
-        (factor, rule, ok, flags), (old_u, old_v) = scalars, old
+        factor, rule, ok, flags = scalars
         due = dict(zip(self.compressors, flags, strict=True))
         means, u, v = {}, _by_path(old_u), _by_path(old_v)
         for split, group in _by_splitting(_by_path(grads), workers).items():
