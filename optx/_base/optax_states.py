@@ -29,16 +29,14 @@ _EXP_AVG = "exp_avg", "exp_avg_sq"
 _FACTS = {
     # These are of the same kind as one of ours.
     "EmptyState": Facts(),
-    "ScaleByAdamState": _moments(
-        "mu", "nu", kind="AdamState", squares=("nu",), ambiguous="moments"
-    ),
+    "ScaleByAdamState": _moments("mu", "nu", kind="AdamState", squares=("nu",)),
     "ScaleByAmsgradState": _moments(
         *("mu", "nu", "nu_max"),
         kind="AdamState",
         squares=("nu",),
         renamed={"nu_max": "corrected nu_max"},  # Ours is taken before the bias correction.
     ),
-    "TraceState": _moments("trace", count=None, ambiguous="momentum"),
+    "TraceState": _moments("trace", count=None),
     "ScaleByScheduleState": dataclasses.replace(_SCHEDULE, gain=lambda state: None),
     **dict.fromkeys(["WeightDecaySchedule", "WrappedScheduleState"], _SCHEDULE),
     # Optimizers.
@@ -48,7 +46,7 @@ _FACTS = {
     "DAdaptAdamWState": _moments(*_EXP_AVG, "grad_sum", squares=("exp_avg_sq",)),
     "DoGState": Facts(mirrors=("init_params",)),
     "DoWGState": Facts(mirrors=("init_params",)),
-    "EmaState": _moments("ema", ambiguous="momentum"),
+    "EmaState": _moments("ema"),
     "FactoredState": _moments("v_row", "v_col", "v", squares=("v_row", "v_col", "v")),
     "GaLoreState": Facts(mirrors=("projector",), inner=("base_optimizer_state",), count="count"),
     "MadgradState": _moments("grad_sum_sq", "s", mirrors=("x0",), squares=("grad_sum_sq",)),
@@ -77,7 +75,7 @@ _FACTS = {
     "ScaleByRmsState": _moments("nu", count=None, squares=("nu",)),
     "ScaleByRmsWithCountState": _moments("nu", squares=("nu",)),
     "ScaleByRpropState": _moments(
-        "step_sizes", "prev_updates", count=None, squares=("step_sizes",)
+        "step_sizes", "prev_updates", count=None, step_sizes="step_sizes"
     ),
     "ScaleByRssState": _moments("sum_of_squares", count=None, squares=("sum_of_squares",)),
     "ScaleBySM3State": _moments("mu", "nu", count=None, squares=("mu",)),
@@ -96,7 +94,6 @@ _FACTS = {
         count="gradient_step",
         inner=("inner_opt_state",),
         window="mini_step",
-        ambiguous="window",
         only_schedules_count=True,
         has_closed=lambda state: state.mini_step == 0,
     ),

@@ -18,12 +18,13 @@ class Facts:
 
     # Classes of one kind mean the same by fields of the same name. It is "" for an unknown class.
     kind: str = ""
-    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)  # Those that mean less.
-    ambiguous: str | None = None  # If several rules use the class, its entry in `meanings.py`.
+    # A new name for each field that means something else than in the other classes of its kind.
+    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     averages: tuple[str, ...] = ()  # Trees like the parameters, which may be rounded at random.
     mirrors: tuple[str, ...] = ()  # Other trees like the parameters, which need all their digits.
-    squares: tuple[str, ...] = ()  # What sets the length of a step, as an average of squares does.
+    squares: tuple[str, ...] = ()  # What divides a step, as an average of squared gradients does.
+    step_sizes: str | None = None  # What multiplies a step, entry by entry.
     inner: tuple[str, ...] = ()  # The states of the stages that this one holds.
     groups: str | None = None  # A dict of such states, by label.
     count: str | None = None  # The number of updates so far.

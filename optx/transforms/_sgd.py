@@ -16,7 +16,6 @@ from optx.transforms._optimizer import optimizer
 
 @state_class(
     averages=("trace",),
-    ambiguous="momentum",
     count="count",
     only_schedules_count=True,
     set_by={"trace": "momentum"},

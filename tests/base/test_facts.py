@@ -18,7 +18,7 @@ from optx._storage.slots import slots
 from tests.helpers import assert_same_bits, mostly_full, random_tree, run
 
 pytestmark = pytest.mark.lenient
-NAMED = "averages mirrors squares inner groups count window spare settings".split()  # noqa: SIM905
+NAMED = "averages mirrors squares step_sizes inner groups count window spare settings".split()  # noqa: SIM905
 
 
 def optax_classes():
@@ -96,9 +96,9 @@ STEPPED = [name for name in CATALOG if not any(word in name for word in UNSTEPPE
 @pytest.mark.sweep
 @pytest.mark.parametrize("name", mostly_full(STEPPED, ["sam", "adamax", "inject_hyperparams"]))
 def test_a_state_of_optaxs_converts_to_itself_with_no_bit_changed(name):
-    tx, grads = CATALOG[name], [jax.tree.map(lambda x: x / 100, random_tree(i)) for i in range(5)]
+    tx, grads = CATALOG[name], [random_tree(i) for i in range(4)]  # They leave no window open.
     params, state = run(tx, random_tree(), grads)
-    assert_same_bits(optx.convert_state(state, tx, params), state)
+    assert_same_bits(optx.convert_state(state, tx, params, same_rule=True), state)
 
 
 @pytest.mark.parametrize(

@@ -1,8 +1,8 @@
 """A run goes on under another transform."""
 
 import collections
+import functools
 
-import chex
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -33,6 +33,7 @@ RATE = optax.linear_schedule(0.1, 0.01, 8)
 BEFORE, AFTER = ([random_tree(seed) for seed in seeds] for seeds in ((1, 2, 3), (4, 5, 6)))
 groups = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "w", "b": "b"})
 their_groups = lambda w, b: optax.partition({"x": w, "y": b}, {"w": "x", "b": "y"})
+as_same_rule = functools.partial(optx.convert_state, same_rule=True)
 
 SAME_RULE = {
     "adamw": (optax.adamw(RATE, weight_decay=0.1), optx.chain(optx.adamw(RATE, weight_decay=0.1))),
@@ -68,14 +69,15 @@ SAME_RULE = {
         optx.chain(optx.record_norms("g"), optax.adafactor(RATE, 2)),
     ),
 }
+KNOWN_BY_CLASS = "no momentum", "split", "merged", "mid-window"
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", SAME_RULE)
 def test_a_run_goes_on_as_it_would_have(name):
     old, new = SAME_RULE[name]
     params, state = run(old, random_tree(), BEFORE)
-    moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params))
+    converted = optx.convert_state(state, new, params, same_rule=name not in KNOWN_BY_CLASS)
+    moved, _ = run(new, params, AFTER, converted)
     assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-5)
     assert abs(moved["w"] - run(new, params, AFTER)[0]["w"]).max() > 1e-3
 
@@ -85,8 +87,8 @@ def test_a_run_goes_on_as_it_would_have(name):
 def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(name):
     tx, tree = optx.chain(catalog.TRANSFORMS[name]), catalog.mixed_tree
     params, state = run(tx, tree(), [tree(1), poisoned(tree(2)), tree(3), tree(4)])
-    # The state of these holds a plain tree, which does not say what made it.
-    converted = optx.convert_state(state, tx, params, old_tx=tx if "chain" in name else None)
+    has_foreign_stage = "chain" in name or name == "compact_int8"
+    converted = optx.convert_state(state, tx, params, same_rule=has_foreign_stage)
     assert_same_bits(converted, state)
     jax.tree.map(lambda x: x.delete(), converted)
     assert not any(x.is_deleted() for x in jax.tree.leaves(state))
@@ -110,7 +112,7 @@ def test_a_saved_state_converts_whole(name):
 def test_parameters_that_are_not_a_dict(params):
     old, new = optax.adam(RATE), optx.chain(amp.dynamic_loss_scale(1), optx.adam(RATE))
     params, state = run(old, params, [params] * 2)
-    moved, _ = run(new, params, [params], optx.convert_state(state, new, params))
+    moved, _ = run(new, params, [params], as_same_rule(state, new, params))
     assert_close(moved, run(old, params, [params], state)[0], 1e-4)
 
 
@@ -130,7 +132,7 @@ PAIRS = [(a, b) for a in SETTINGS for b in SETTINGS if a != b]
 def test_moments_and_masters_cross_formats(pair):
     (old, new), tree = (adamw(*own) for own in pair), lambda seed: catalog.tree("master", seed)
     params, state = run(old, tree(0), map(tree, (1, 2, 3)))
-    converted = optx.convert_state(state, new, params)
+    converted = as_same_rule(state, new, params)
     start = amp.master_params(state, params)
     assert_close(amp.master_params(converted, params), start, 2.0**-15, 1e-7)
     ends = [
@@ -173,10 +175,10 @@ def test_the_loss_scale_can_be_added_kept_bounded_and_dropped():
 def test_an_unfrozen_group_starts_fresh_and_the_other_goes_on(optimizer):
     old, new = (optx.chain(groups(optimizer, b)) for b in (optx.freeze(), optimizer))
     params, state = run(old, random_tree(), BEFORE)
-    end, after = run(new, params, AFTER, optx.convert_state(state, new, params))
+    end, after = run(new, params, AFTER, as_same_rule(state, new, params))
     assert_close(end["w"], run(old, params, AFTER, state)[0]["w"])
     assert_close(end["b"], run(optimizer, params, AFTER)[0]["b"])
-    frozen_again = optx.convert_state(after, old, end)
+    frozen_again = as_same_rule(after, old, end)
     assert_same_bits(frozen_again.inner[0].groups["w"], after.inner[0].groups["w"])
 
 
@@ -196,13 +198,11 @@ def test_adams_moments_serve_nadam_without_a_jump():
     assert_close(new.update(1.0, optx.convert_state(state, new, params))[0], -0.1, 0.02)
 
 
-def test_leaves_may_come_and_go():
-    old, new = optx.chain(optx.adam()), optx.chain(optx.adam())
-    params, state = run(old, random_tree(), BEFORE)
-    fewer = optx.convert_state(state, new, {"w": params["w"]})
+def test_a_leaf_may_go():
+    tx = optx.chain(optx.adam())
+    params, state = run(tx, random_tree(), BEFORE)
+    fewer = optx.convert_state(state, tx, {"w": params["w"]})
     assert_same_bits(fewer.inner[0].mu, {"w": state.inner[0].mu["w"]})
-    more = optx.convert_state(fewer, new, params)
-    assert optx.report(run(new, params, AFTER, more)[1]).steps == 6
 
 
 @pytest.mark.sweep
@@ -220,16 +220,20 @@ def test_leaves_may_come_and_go():
         (optx.adam(), optx.sgd(1), r"mu\['b'\] has no place"),
         (optax.adam(1.0), optax.flatten(optax.adam(1.0)), r"mu\['b'\] has no place"),
         (optax.flatten(optax.adam(1.0)), optax.sgd(1.0), "mu has no place"),
-        (optax.MultiSteps(optax.sgd(1), 4), optax.MultiSteps(optax.sgd(1), 2), "close its windows"),
+        (
+            optax.MultiSteps(optax.sgd(1), 4),
+            optax.MultiSteps(optax.sgd(1), 2),
+            "micro-batches are lost",
+        ),
         (optax.sgd(1.0, 0.9), optax.sgd(RATE, 0.9), "does not know the number of updates"),
-        (optx.sgd(RATE), optx.adam(RATE), "from update 3 with no second moment"),
+        (optx.sgd(RATE), optx.adam(RATE), "would fall back from update 3"),
     ],
 )
 def test_a_loss_is_refused_unless_it_is_asked_for(old, new, message):
     params, state = run(old, random_tree(), BEFORE)
     with pytest.raises(ValueError, match=f"(?s){message}.*discard=True"):
-        optx.convert_state(state, new, params)
-    converted = optx.convert_state(state, new, params, discard=True)
+        as_same_rule(state, new, params)
+    converted = as_same_rule(state, new, params, discard=True)
     assert jax.tree.structure(converted) == jax.tree.structure(new.init(params))
 
 
@@ -265,6 +269,8 @@ def test_bad_arguments_are_named():
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
             optx.convert_state(*arguments)
+    with pytest.raises(TypeError, match="same_rule must be a bool"):
+        optx.convert_state(state, tx, params, same_rule=tx)
 
 
 @pytest.mark.parametrize(
@@ -306,7 +312,7 @@ def test_the_result_is_sharded_like_the_new_parameters():
     )
     params, state = run(optax.adam(0.1), on(2, tree(0)), [on(2, tree(1))])
     params = on(4, params)
-    converted = optx.convert_state(state, tx, params)
+    converted = as_same_rule(state, tx, params)
     shardings = lambda state: jax.tree.map(lambda x: x.sharding, state)
     assert shardings(converted) == shardings(tx.init(params))
     assert run(tx, params, [params], converted)[1].count == 2
@@ -322,7 +328,7 @@ def test_linen_with_annotations_and_equinox():
     ends = []
     for host in (lambda t: t, boxed, module):
         params, state = run(optax.adam(1e-3), host(tree(0)), [host(tree(1))])
-        end, _ = run(new, params, [host(tree(2))], optx.convert_state(state, new, params))
+        end, _ = run(new, params, [host(tree(2))], as_same_rule(state, new, params))
         ends.append(max(jax.tree.leaves(end), key=np.size))
     assert_close(ends[1:], ends[:1] * 2, 0, 3e-4)
 
@@ -335,7 +341,7 @@ def test_an_nnx_optimizer_takes_the_result():
     step(model, old)
     twin, tx = nnx.clone(model), optx.chain(optx.adam(0.01, state_dtype="int8"))
     new = nnx.Optimizer(twin, tx, wrt=nnx.Param)
-    new.opt_state = optx.convert_state(old, new, nnx.state(model, nnx.Param))
+    new.opt_state = as_same_rule(old, new, nnx.state(model, nnx.Param))
     for pair in ((model, old), (twin, new)):
         step(*pair)
     assert_close(twin.kernel[...], model.kernel[...], 0, 1e-3)
@@ -345,7 +351,7 @@ def test_an_nnx_optimizer_takes_the_result():
 def test_a_count_within_a_window_is_neither_lent_nor_borrowed():
     plateau, params = optax.contrib.reduce_on_plateau(accumulation_size=5), random_tree()
     _, state = run(optax.adam(1.0), params, BEFORE)
-    assert optx.convert_state(state, optx.chain(optx.adam(), plateau), params).inner[1].count == 0
+    assert as_same_rule(state, optx.chain(optx.adam(), plateau), params).inner[1].count == 0
     _, state = plateau.update(params, plateau.init(params), value=1.0)
     with pytest.raises(ValueError, match="does not know the number of updates"):
         optx.convert_state(state, optx.sgd(RATE), params)
@@ -373,60 +379,147 @@ def test_multi_steps_lends_its_update_count_and_its_open_window_is_said_to_be_lo
 )
 def test_a_new_schedule_takes_the_runs_count(old, new):
     params, state = run(optx.chain(old), random_tree(), [*BEFORE, poisoned(AFTER[0])])
-    converted = optx.convert_state(state, optx.chain(new), params)
+    converted = as_same_rule(state, optx.chain(new), params)
     assert {int(n) for _, n in optax.tree.get_all_with_path(converted, "count")} == {3}
 
 
-def test_so_does_one_for_the_window_if_the_old_window_is_known():
+def test_the_calls_that_filled_windows_are_not_taken_for_updates():
     old, new = (optx.chain(optx.accumulate(optax.sgd(1), n)) for n in (2, lambda count: count))
     params, state = run(old, random_tree(), BEFORE + AFTER[:2])
     with pytest.raises(ValueError, match="does not know the number of updates"):
         optx.convert_state(state, new, params)
-    assert optx.convert_state(state, new, params, old_tx=old).inner[0].inner.count == 2
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("lengths", [(4, 4), (4, 5), (5, 4)])
-@pytest.mark.parametrize("kind", ["MultiSteps", "apply_every"])
-def test_an_open_window_of_optaxs_that_fits_is_kept(kind, lengths):
-    build = lambda n: (
-        optax.MultiSteps(optax.scale(n), n) if kind[0] == "M" else optax.apply_every(n)
-    )
-    old, new = map(build, lengths)
-    _, state = run(old, 0.0, [1.0] * 3)
-    state = optx.convert_state(state, new, 0.0)
-    assert_close(run(new, 0.0, [1.0] * (lengths[1] - 3), state)[0], lengths[1])
-
-
-def longest_step(tx, params, state, grads):
-    """The longest step of the leaf "b", over 60 steps on the given gradients."""
-    step = lambda state, own: tx.update(own, state, params)[::-1]
-    return abs(jax.lax.scan(step, state, grads)[1]["b"]).max()
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("size", [1e-4, 1.0])
-@pytest.mark.parametrize("adam", [optx.adam, optax.adam, optax.adamw])
-def test_a_leaf_that_joins_late_takes_steps_of_the_usual_length(adam, size):
-    tx, params = optx.chain(adam(1.0)), {"b": jnp.zeros(3), "w": jnp.zeros(2)}
-    grads = lambda n, tree: jax.tree.map(lambda x: jnp.full((n, *x.shape), size), tree)
-    few = {"w": params["w"]}
-    step = lambda state, own: tx.update(own, state, few)[::-1]
-    state, _ = jax.lax.scan(step, tx.init(few), grads(5000, few))
-    state = optx.convert_state(state, tx, params)
-    assert 0.9 < longest_step(tx, params, state, grads(60, params)) < 1.25
 
 
 @pytest.mark.parametrize(
-    ("old", "least"), [(optx.chain(optx.sgd(1.0)), 0.9), (optx.sgd(1.0, momentum=0.9), 0.05)]
+    "build",
+    [
+        lambda n: optax.MultiSteps(optax.scale(n), n),
+        lambda n: optax.MultiSteps(optax.scale(1), n, use_grad_mean=False),
+        optax.apply_every,
+    ],
 )
-def test_a_new_adam_goes_on_with_the_schedule(old, least):
-    params, new = {"b": jnp.zeros(3)}, optx.adam(optx.warmup_cosine(1.0, 800, 10**6))
-    grads = lambda n: {"b": jnp.full((n, 3), 1e-3)}
-    state, _ = jax.lax.scan(lambda s, g: old.update(g, s)[::-1], old.init(params), grads(900))
-    state = optx.convert_state(state, new, params, discard=True)
-    assert_close(optx.metrics(new, state)["learning_rate"], 1, 1e-4)
-    assert least < longest_step(new, params, state, grads(60)) < 1.25
+def test_a_window_of_optaxs_goes_on_only_if_it_is_closed(build):
+    """Each of these makes an update from the sum of its window."""
+    old, new = build(4), build(3)
+    (_, half_full), (_, closed) = (run(old, 0.0, [50.0] * calls) for calls in (2, 4))
+    for same_rule in (False, True):
+        with pytest.raises(ValueError, match="Convert right after an update") as caught:
+            optx.convert_state(half_full, new, 0.0, same_rule=same_rule)
+        assert "same_rule" not in str(caught.value)
+    for state, discard in [(closed, False), (half_full, True)]:
+        converted = optx.convert_state(state, new, 0.0, discard=discard)
+        assert_close([run(new, 0.0, [1.0] * n, converted)[0] for n in (2, 3)], [0, 3])
+
+
+def test_it_steps_no_transform():
+    calls = []
+
+    def update(grads, state, params=None):
+        calls.append("traced")
+        jax.debug.callback(lambda: calls.append("run"))
+        return grads, jax.tree.map(jnp.add, state, grads)
+
+    stage = optx.GradientTransformation(lambda p: jax.tree.map(jnp.zeros_like, p), update)
+    tx = optx.chain(optax.chain(stage, optax.MultiSteps(optax.adam(0.1), 3)))
+    params, state = jax.block_until_ready(run(tx, random_tree(), BEFORE))
+    jax.effects_barrier()
+    calls.clear()
+    with pytest.raises(ValueError, match="plain tree"):
+        optx.convert_state(state, tx, params)
+    jax.effects_barrier()
+    assert not calls
+    assert_same_bits(as_same_rule(state, tx, params), state)
+    assert not calls
+
+
+def scanned(tx, params, state, sizes, steps):
+    """The last state and all updates, when each leaf's gradient is always its entry of `sizes`."""
+    grads = {key: jnp.full_like(x, sizes[key]) for key, x in params.items()}
+    return jax.lax.scan(lambda s, _: tx.update(grads, s, params)[::-1], state, length=steps)
+
+
+def plain_adam():
+    """A user's Adam, whose state is a plain tuple."""
+    adam = optax.scale_by_adam()
+
+    def update(grads, state, params=None):
+        updates, state = adam.update(grads, optax.ScaleByAdamState(*state))
+        return updates, tuple(state)
+
+    return optx.GradientTransformation(lambda params: tuple(adam.init(params)), update)
+
+
+LATE_FALL = optx.piecewise_constant([1000], [8.0, 0.5])
+APART = optx.chain(optx.scale_by_adam(), optx.scale_by_learning_rate(LATE_FALL))
+
+
+class TestALeafThatJoinsAdam:
+    """On a constant gradient of any size, each step of a fresh Adam is as long as its rate."""
+
+    def trained(self, tx, leaves="bw"):
+        params = {"b": jnp.zeros(3), "w": jnp.zeros(2)}
+        some = {key: params[key] for key in leaves}
+        return params, scanned(tx, some, tx.init(some), {"b": 1, "w": 1}, 5000)[0]
+
+    def check_steps(self, tx, params, state, rate):
+        for size in (0.01, 100):
+            updates = scanned(tx, params, state, {"b": size, "w": 1}, 60)[1]
+            assert_close(updates, {"b": -rate, "w": -rate}, 1e-3)
+
+    @pytest.mark.parametrize("discard", [False, True])
+    @pytest.mark.parametrize(
+        "adam", [optx.adam(), optx.nadam(), optax.adamw(1.0), optax.adafactor(1.0), plain_adam()]
+    )
+    def test_it_is_refused(self, adam, discard):
+        for old, leaves in [(adam, "w"), (groups(adam, optx.freeze()), "bw")]:
+            params, state = self.trained(old, leaves)
+            with pytest.raises(ValueError, match=r"leaf b would join .* its own group") as caught:
+                as_same_rule(state, adam, params, discard=discard)
+            assert "discard" not in str(caught.value)
+
+    @pytest.mark.parametrize(
+        ("adam", "for_new_leaves"),
+        [
+            (optx.adam(0.5),) * 2,
+            (optx.adam(LATE_FALL), APART),
+            (APART,) * 2,
+            (optax.adam(LATE_FALL),) * 2,
+        ],
+    )
+    def test_in_its_own_group_it_steps_as_under_a_fresh_adam(self, adam, for_new_leaves):
+        params, state = self.trained(optx.chain(adam), "w")
+        tx = optx.chain(groups(adam, for_new_leaves))
+        self.check_steps(tx, params, as_same_rule(state, tx, params), 0.5)
+
+    def test_so_it_does_in_a_group_that_ran_without_leaves(self):
+        labels = lambda params: {key: key for key in params}
+        tx = optx.partition({"w": optx.adam(0.5), "b": optx.adam(0.5)}, labels)
+        params, state = self.trained(tx, "w")
+        self.check_steps(tx, params, optx.convert_state(state, tx, params), 0.5)
+
+    @pytest.mark.parametrize("momentum", [0.0, 0.9])
+    def test_a_new_adam_does_not_take_over_the_count_of_a_schedule(self, momentum):
+        params, state = self.trained(optx.chain(optx.sgd(LATE_FALL, momentum=momentum)))
+        tx = optx.chain(optx.adam(LATE_FALL))
+        with pytest.raises(ValueError, match=r"from update 5000\. Use chain\(scale_by_adam"):
+            optx.convert_state(state, tx, params)
+        assert_same_bits(
+            optx.convert_state(state, tx, params, discard=True).inner, tx.init(params).inner
+        )
+        converted = optx.convert_state(state, APART, params, discard=bool(momentum))
+        self.check_steps(APART, params, converted, 0.5)
+
+    @pytest.mark.parametrize("tx", [optx.sgd(1.0, momentum=0.9), optax.rmsprop(1.0)])
+    def test_a_stage_without_a_bias_correction_takes_it(self, tx):
+        params, state = self.trained(tx, "w")
+        starts = as_same_rule(state, tx, params), tx.init(params)
+        joined, fresh = (scanned(tx, params, s, {"b": 100, "w": 1}, 5)[1]["b"] for s in starts)
+        assert_close(joined, fresh)
+
+    def test_so_does_an_adam_that_has_not_stepped(self):
+        tx, params = optx.adam(), random_tree()
+        converted = optx.convert_state(tx.init({"w": params["w"]}), tx, params)
+        assert_same_bits(converted, tx.init(params))
 
 
 def test_a_new_adam_without_a_schedule_starts_its_own_count():
@@ -434,23 +527,18 @@ def test_a_new_adam_without_a_schedule_starts_its_own_count():
     assert optx.convert_state(state, optx.adam(), params).count == 0
 
 
-def test_a_leaf_that_optax_freezes_goes_without_asking():
+def test_only_freeze_says_that_a_leaf_needs_its_moments_no_more():
     params, state = run(optax.adam(1.0), random_tree(), BEFORE)
-    new = their_groups(optax.adam(1.0), optax.set_to_zero())
-    assert_same_bits(
-        optax.tree.get(optx.convert_state(state, new, params), "mu")["w"], state[0].mu["w"]
-    )
-    with pytest.raises(ValueError, match=r"mu\['b'\] has no place"):
-        optx.convert_state(state, their_groups(optax.adam(1.0), optax.sgd(1.0)), params)
+    with pytest.raises(ValueError, match=r"mu\['b'\] has no place.*optx\.freeze"):
+        as_same_rule(state, their_groups(optax.adam(1.0), optax.set_to_zero()), params)
+    converted = as_same_rule(state, groups(optax.adam(1.0), optx.freeze()), params)
+    assert_same_bits(converted.groups["w"][0].mu["w"], state[0].mu["w"])
 
 
-def test_settings_are_the_new_ones_unless_they_were_set_by_hand():
-    injected = lambda rate: optax.inject_hyperparams(optax.sgd)(rate, momentum=0.5)
+def test_settings_are_those_of_the_new_transform():
+    injected = lambda rate: optax.inject_hyperparams(optax.sgd)(rate)
     params, state = run(injected(1.0), random_tree(), BEFORE)
-    rate = lambda tx, **kw: optx.convert_state(state, tx, params, **kw).hyperparams["learning_rate"]
-    assert_close([rate(injected(0.01)), rate(injected(0.01), old_tx=injected(1.0))], [0.01, 0.01])
-    state.hyperparams["learning_rate"] = jnp.float32(0.5)
-    assert rate(injected(1.0), old_tx=injected(1.0)) == 0.5
+    assert optx.convert_state(state, injected(0.25), params).hyperparams["learning_rate"] == 0.25
 
 
 def decayed(tx):
@@ -471,16 +559,6 @@ def keyed(pack):
     return optx.GradientTransformation(lambda params: pack(jax.random.key(3)), update)
 
 
-def pruned():
-    """A user's stage that runs on the real shapes alone."""
-
-    def update(grads, state, params=None):
-        chex.assert_shape(grads["w"], (2, 3))
-        return grads | {"w": grads["w"] * np.eye(2, 3, dtype="f")}, state
-
-    return optx.GradientTransformation(lambda params: (), update)
-
-
 def counted():
     return optx.GradientTransformation(lambda params: 0, lambda g, n, params=None: (g, n + 1))
 
@@ -489,9 +567,8 @@ def built_twice(build):
     return build(), optx.chain(build())
 
 
-LATE = optx.piecewise_constant([3], [0.0, 0.1])
 MOMENTUM = optx.sgd(0.1, momentum=0.9)
-KNOWN_BY_OLD_TX = {
+AMONG_OTHER_STAGES = {
     "decay": (decayed(optax.adam(0.1)), optx.chain(optx.add_decayed_weights(0.1), optx.adam(0.1))),
     "to decay": (
         optx.chain(optx.add_decayed_weights(0.1), optx.adam(0.1)),
@@ -513,39 +590,40 @@ KNOWN_BY_OLD_TX = {
         optax.MultiSteps(optax.adam(0.1), 3),
         optx.accumulate(optx.adam(0.1), 3),
     ),
-    "pruned": built_twice(lambda: optx.chain(pruned(), optx.sgd(RATE, momentum=0.9))),
-    "pruned, in parts": built_twice(lambda: optx.chain(pruned(), optax.trace(0.9), optx.scale(-1))),
     "one group ascends": tuple(
         optx.chain(groups(optx.scale(-1), optx.scale(1)), last)
         for last in (MOMENTUM, groups(MOMENTUM, MOMENTUM))
     ),
     "a counter joins": (optax.adam(RATE), optx.chain(counted(), optx.adam(RATE))),
+    "a sum": (catalog.running_sum(), optx.accumulate(optx.chain(catalog.running_sum()), 1)),
     "key in a tuple": built_twice(lambda: keyed(lambda key: (key,))),
     "key in a dict": built_twice(lambda: keyed(lambda key: {"key": key})),
 }
 
 
-@pytest.mark.parametrize("name", KNOWN_BY_OLD_TX)
-def test_the_same_rule_is_known_whatever_stands_around_it(name):
-    old, new = KNOWN_BY_OLD_TX[name]
+@pytest.mark.parametrize("name", AMONG_OTHER_STAGES)
+def test_the_same_rule_goes_on_whatever_stands_around_it(name):
+    old, new = AMONG_OTHER_STAGES[name]
     params, state = run(old, random_tree(), BEFORE)
-    moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params, old_tx=old))
+    moved, _ = run(new, params, AFTER, as_same_rule(state, new, params))
     assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-4)
 
 
-def test_ascent_needs_no_old_tx():
+def test_ascent_is_not_taken_for_a_learning_rate():
     tx = optx.chain(optx.scale(-1), MOMENTUM)
     params, state = run(tx, random_tree(), BEFORE)
     assert_same_bits(optx.convert_state(state, tx, params), state)
 
 
-def test_a_stage_that_runs_only_outside_jit_is_known_by_what_it_does():
-    def build():
-        update = lambda g, s, p=None: (g, s + g if float(g) > 0 else s)
-        return optx.GradientTransformation(jnp.zeros_like, update)
-
-    old, w = build(), jnp.zeros(())
-    assert optx.convert_state(old.update(w + 2, old.init(w))[1], build(), w, old_tx=old) == 2
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_new_row_takes_no_longer_steps_where_one_column_has_large_gradients(axis):
+    grads = lambda rows: jnp.moveaxis(jnp.ones((rows, 256)).at[:, 0].set(100), 0, axis)
+    tx = optx.adam(1.0)
+    steps = lambda state, g, n: jax.lax.scan(lambda s, _: tx.update(g, s)[::-1], state, length=n)
+    state, _ = steps(tx.init(grads(2)), grads(2), 5000)
+    updates = steps(optx.convert_state(state, tx, grads(3), grow=True), grads(3), 60)[1]
+    assert abs(updates).max() < 1.001
+    assert_close(updates[-1], -1, 0.01)
 
 
 @pytest.mark.parametrize(
@@ -561,7 +639,7 @@ def test_rows_that_join_take_no_longer_steps_whatever_the_second_moment_is_calle
         return (carry[0], state), update
 
     (w, state), _ = jax.lax.scan(train, (w := jnp.ones((8, 4)), tx.init(w)), noise(0, 1000, 8, 4))
-    state = optx.convert_state(state, tx, w := jnp.ones((12, 4)), grow=True)
+    state = as_same_rule(state, tx, w := jnp.ones((12, 4)), grow=True)
     steps = abs(jax.lax.scan(train, (w, state), noise(1, 5, 12, 4))[1])
     assert steps[:, 8:].mean() < 1.25 * steps[:, :8].mean()
 
@@ -586,19 +664,12 @@ def test_the_open_window_of_a_worker_that_leaves_is_said_to_be_lost(window):
     init, step = rounds(2)
     w, half_full, _ = step(w, init(w), batches := jnp.ones((1, 2, 2)))
     w, closed, _ = step(w, half_full, batches)
-    optx.convert_state(half_full, init, w)
+    if window is optx.accumulate:
+        optx.convert_state(half_full, init, w)
     for tx in (inner, rounds(1)[0]):
         optx.convert_state(closed, tx, w)
         with pytest.raises(ValueError, match="worker 1 has no successor"):
             optx.convert_state(half_full, tx, w)
-
-
-def test_an_open_window_that_holds_a_mean_is_not_read_as_a_sum():
-    old, new = (optax.MultiSteps(optax.sgd(1.0), 4, use_grad_mean=x) for x in (True, False))
-    for first, second, old_tx in [(old, new, None), (new, old, new)]:
-        with pytest.raises(ValueError, match="a mean or a sum"):
-            optx.convert_state(run(first, 0.0, [1.0] * 3)[1], second, 0.0, old_tx=old_tx)
-        assert optx.convert_state(run(first, 0.0, [1.0] * 4)[1], second, 0.0).gradient_step == 1
 
 
 def test_a_schedule_is_not_set_back_to_the_count_of_a_younger_adam():
@@ -618,33 +689,7 @@ def test_a_schedule_does_not_start_again_in_a_stage_of_a_users():
         optx.convert_state(state, optx.GradientTransformation(lambda p: 0, update), params)
 
 
-@pytest.mark.parametrize("scale", [optx.scale, optax.scale])
-def test_a_group_that_trained_without_state_is_not_taken_to_have_been_frozen(scale):
-    old, new = optx.chain(groups(optx.adam(), scale(-0.1))), groups(optx.adam(), optx.sgd(RATE))
-    params, state = run(old, random_tree(), BEFORE)
-    assert optx.convert_state(state, new, params, old_tx=old).groups["b"].count == 3
-
-
-@pytest.mark.parametrize(
-    "new",
-    [
-        optx.chain(optax.centralize(), groups(optax.sgd(0.1), optax.adam(0.1))),
-        their_groups(optax.sgd(LATE), optax.adam(0.1)),
-        optax.partition(
-            {"w": optax.lion(LATE), "b": optax.adam(0.1), "unused": optax.set_to_zero()},
-            {"w": "w", "b": "b"},
-        ),
-    ],
-)
-def test_a_leaf_that_stands_still_at_first_is_not_taken_to_be_frozen(new):
-    params, state = run(optx.adam(), random_tree(), BEFORE)
-    with pytest.raises(ValueError, match=r"mu\['w'\] has no place"):
-        optx.convert_state(state, new, params)
-
-
 class TestOneClassWithSeveralMeanings:
-    SMALL = tuple(jax.tree.map(lambda x: 1e-4 * x, BEFORE))
-
     @pytest.mark.parametrize(
         "pair",
         [
@@ -662,48 +707,43 @@ class TestOneClassWithSeveralMeanings:
     )
     def test_it_is_refused_in_both_directions(self, pair):
         for old, new in (pair, pair[::-1]):
-            params, state = run(old, random_tree(), self.SMALL)
-            for old_tx in (None, old):
-                with pytest.raises(ValueError, match="may not mean the same"):
-                    optx.convert_state(state, new, params, old_tx=old_tx)
+            params, state = run(old, random_tree(), BEFORE)
+            with pytest.raises(ValueError, match=r"may not mean the same.*same_rule=True"):
+                optx.convert_state(state, new, params)
             fresh = optx.convert_state(state, new, params, discard=True)
             assert not any(x.any() for x in jax.tree.leaves(fresh) if x.ndim)
 
+    @pytest.mark.parametrize("old", [optax.adamax(1.0), optax.contrib.adopt(1.0), optax.adam(1.0)])
+    @pytest.mark.parametrize("size", [1e-4, 1, 1e4])
+    def test_the_sizes_of_the_moments_decide_nothing(self, old, size):
+        params = {"w": jnp.zeros(3)}
+        state, _ = scanned(old, params, old.init(params), {"w": size}, 2000)
+        with pytest.raises(ValueError, match="Adam, Adamax and ADOPT"):
+            optx.convert_state(state, optx.adam(), params)
+        fresh = optx.convert_state(state, optx.adam(), params, discard=True)
+        assert_same_bits(fresh, optx.adam().init(params))
+
     @pytest.mark.parametrize(
-        ("old", "new", "size"),
+        ("old", "new"),
         [
-            (optax.adam(1.0), optx.adam(1.0), 1e4),
-            (
-                optax.chain(optax.clip(9), optax.trace(0.9), optax.scale(-1)),
-                optx.sgd(1, momentum=0.9),
-                1,
-            ),
-            (catalog.running_sum(), optx.accumulate(optx.chain(catalog.running_sum()), 1), 1),
+            (optax.adamax(1.0), optx.adam(state_dtype="int8")),
+            (optax.adagrad(1.0), optx.chain(optax.adagrad(0.1))),
+            (catalog.running_sum(), optx.chain(catalog.running_sum())),
         ],
     )
-    def test_where_the_state_does_not_tell_old_tx_does(self, old, new, size):
-        params, state = run(old, random_tree(), jax.tree.map(lambda x: size * x, BEFORE))
-        with pytest.raises(ValueError, match="pass old_tx"):
-            optx.convert_state(state, new, params)
-        moved, _ = run(new, params, AFTER, optx.convert_state(state, new, params, old_tx=old))
-        assert_close(moved, run(old, params, AFTER, state)[0], 1e-4, 1e-4)
+    def test_only_a_state_that_has_moved_needs_the_callers_word(self, old, new):
+        params = jnp.ones((64, 64))
+        assert_same_bits(optx.convert_state(old.init(params), new, params), new.init(params))
+        with pytest.raises(ValueError, match="same_rule=True"):
+            optx.convert_state(run(old, params, [params])[1], new, params)
 
-    def test_unrelated_stages_of_a_users_are_not_matched(self):
-        def keeping(rule, box=lambda tree: tree):
-            update = lambda g, s, p=None: (g, box(jax.tree.map(rule, g)))
-            return optx.GradientTransformation(
-                lambda p: box(jax.tree.map(jnp.zeros_like, p)), update
-            )
+    def test_a_momentum_of_ours_that_stays_after_the_rate_goes_on(self):
+        tx = optx.chain(optx.adam(), optx.trace(0.9))
+        params, state = run(tx, random_tree(), BEFORE)
+        assert_same_bits(optx.convert_state(state, tx, params), state)
 
+    def test_a_namesake_of_our_class_is_not_matched(self):
         their_class = collections.namedtuple("AdamState", "count mu nu")
-        namesake = keeping(abs, lambda tree: their_class(0, tree, tree))
-        for old, new in [(keeping(abs), keeping(jnp.square)), (namesake, optx.adam())]:
-            params, state = run(optx.chain(old), random_tree(), BEFORE)
-            for old_tx in (None, optx.chain(old)):
-                with pytest.raises(ValueError, match="has no place"):
-                    optx.convert_state(state, optx.chain(new), params, old_tx=old_tx)
-
-    def test_a_state_that_is_not_old_txs_is_refused(self):
-        params, state = run(optx.chain(optx.adam()), random_tree(), BEFORE)
-        with pytest.raises(TypeError, match="not the state of old_tx"):
-            optx.convert_state(state, optx.adam(), params, old_tx=optx.chain(optx.sgd(1)))
+        params = random_tree()
+        with pytest.raises(ValueError, match="has no place"):
+            as_same_rule(their_class(jnp.int32(3), params, params), optx.adam(), params)

@@ -88,10 +88,10 @@ def test_a_converted_state_stays_where_it_was(state_dtype, kind, memory):
     state = jax.device_put(plain, optx.state_shardings(old, params, spread_over="data"))
     state = in_host_memory(state) if memory == "pinned_host" else state
     new = optx.chain(optx.adam(RATE, state_dtype=state_dtype))
-    converted = optx.convert_state(state, new, params)
+    converted = optx.convert_state(state, new, params, same_rule=True)
     for x in jax.tree.leaves(converted.inner[0][1:]):
         assert (x.sharding.shard_shape(x.shape)[0], x.sharding.memory_kind) == (32, memory)
-    assert_same_bits(converted, optx.convert_state(plain, new, params))
+    assert_same_bits(converted, optx.convert_state(plain, new, params, same_rule=True))
 
 
 def test_the_kind_of_memory_is_kept_and_can_be_read():

@@ -117,7 +117,7 @@ def test_its_state_converts_to_and_from_optaxs(to_ours):
     old, new = (optax.contrib.muon(0.1), optx.muon(0.1))[:: 1 if to_ours else -1]
     params, state = trained(old)
     expected = step_fn(old)(params, state, tree(4))[0]
-    state = optx.convert_state(state, new, params)
+    state = optx.convert_state(state, new, params, same_rule=True)
     assert_close(step_fn(new)(params, state, tree(4))[0], expected, 0, 5e-5)
 
 
@@ -125,8 +125,8 @@ def test_its_state_converts_to_and_from_optaxs(to_ours):
 def test_other_coefficients_do_not_convert(coefficients):
     params, state = trained(optax.contrib.muon(0.1, coefficients))
     with pytest.raises(ValueError, match=r"ns_coeffs of .* another rule"):
-        optx.convert_state(state, optx.muon(0.1), params)
-    forced = optx.convert_state(state, optx.muon(0.1), params, discard=True)
+        optx.convert_state(state, optx.muon(0.1), params, same_rule=True)
+    forced = optx.convert_state(state, optx.muon(0.1), params, same_rule=True, discard=True)
     assert_same_bits(forced.ns_coeffs, optx.muon(0.1).init(params).ns_coeffs)
 
 

@@ -7,16 +7,14 @@ from jax.core import Tracer
 
 from optx._base.boxes import boxed_like, leaf_key, without_boxes
 from optx._base.checks import Check
-from optx._base.facts import having, map_having
+from optx._base.facts import map_having
 from optx._base.labels import masked_out
 from optx._base.meshes import placed
 from optx._base.trees import Tree, is_record, paths, trainable
 from optx._core.entry import as_stage
 from optx._storage.slots import by_key, slots, with_nodes
 from optx._training.convert.matching import Matching
-from optx._training.convert.parts import with_params
-from optx._training.convert.rehearsal import overfills_window
-from optx._training.convert.rounds import Run, carried_in_rounds
+from optx._training.convert.rounds import Target, carried_in_rounds
 from optx._training.convert.values import Values
 from optx._training.trainer import staged, state_in, trainer_of
 
@@ -28,7 +26,7 @@ def convert_state(
     tx: Any,
     params: Tree,
     *,
-    old_tx: Any = None,
+    same_rule: bool = False,
     discard: bool = False,
     grow: Any = None,
 ) -> Any:
@@ -38,10 +36,12 @@ def convert_state(
     the new format. Counts, the loss scale, the gates' statistics and the skip record are carried
     too. Whatever is new starts as `tx.init` makes it. A value that could come from several places
     is an error. So is the loss of a moment or of waiting gradients, unless `discard` allows it.
+    A leaf cannot join an Adam that is running, since all its leaves share one bias correction.
+    Give that leaf its own group of a `partition`.
 
     Call it outside `jit`. `state` is left as it is, and shares no buffer with the result. An array
-    that lay on the parameters' devices keeps its sharding and its kind of memory. To learn what
-    another library's stage keeps in its state, it may step that stage on a tiny tree.
+    that lay on the parameters' devices keeps its sharding and its kind of memory. It calls
+    `tx.init`, and never steps a transform.
 
     Args:
         state: Any state of ours or of optax's, in the classes that its own `init` returned, or a
@@ -51,15 +51,16 @@ def convert_state(
             worker then starts from the mean of the old residuals, and under `local_steps` from the
             inner state of one old worker.
         params: The parameters as they are now, and as `tx.init` would get them.
-        old_tx: The transform or the `init` that made `state`. Pass it whenever you have it, since
-            several rules may share a class of state. Without it, the most common rule is assumed,
-            and an error asks for it if the state does not fit that rule.
+        same_rule: Pass True to confirm that each old moment means the same in the new transform.
+            This is needed if the old or the new stage is another library's or your own, since
+            their states do not show the rule. In optax, for example, Adam, Adamax and ADOPT
+            share a class, and a momentum may come before or after the learning rate.
         discard: Go on even if moments, waiting micro-batches, residuals or a schedule's count are
-            lost. What cannot be carried then starts afresh.
+            lost. What cannot be carried then starts afresh, and a new Adam counts from 0.
         grow: The leaves that may have gained entries at the end of an axis, as a vocabulary does:
             True for all, a tree of bools, or a function from `params` to one. Old entries keep
-            their state, and new ones take no longer steps than those. If the change raises the
-            gradients, `skip_spikes` skips a few steps before it gives in.
+            their state. The second moment of a new entry starts from the largest old one along
+            that axis, so it damps the same gradients at least as much as any old row would.
 
     Returns:
         What `tx.init` would return. For a `TrainState` or an `nnx.Optimizer`, that is its
@@ -73,45 +74,39 @@ def convert_state(
         >>> int(state.count), state.mu.codes.dtype.name
         (1, 'int8')
     """
-    discard, faults = Check(_CALL).flag("discard", discard), []
-    old = Run(state_in(state), getattr(state, "tx", None) if old_tx is None else old_tx)
-    if any(
-        isinstance(x, Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves((old.state, params))
-    ):
+    check, state = Check(_CALL), state_in(state)
+    same_rule, discard = check.flag("same_rule", same_rule), check.flag("discard", discard)
+    if any(isinstance(x, Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves((state, params))):
         raise TypeError("convert_state: it needs real arrays, so call it outside jit.")
     if trainer_of(tx):
-        new = Run(tx(params), tx)
+        new = Target(tx(params), tx)
     elif hasattr(tx, "tx"):
-        new = Run(tx.opt_state, tx.tx)
+        new = Target(tx.opt_state, tx.tx)
     else:
         as_stage(_CALL, "tx", tx)
-        new = Run(tx.init(params), tx)
+        new = Target(tx.init(params), tx)
     fixed = set(paths(params)) if grow is None else masked_out(_CALL, grow, params, "grow")
     grown, params = set(map(leaf_key, set(paths(params)) - fixed)), trainable(params)
 
-    def carried(old: Run, new: Run) -> Any:
-        stages = lambda name, run: run.tx and staged(_CALL, name, run.tx, run.state)
-        matching = Matching(old.state, new.state, params, stages("old_tx", old), stages("tx", new))
-        _check_readable(old.state, matching)
-        values = Values(matching, old.state, new.state, grown, keeps_workers=not trainer_of(tx))
+    faults, refusals = list[str](), list[str]()
+
+    def carried(old: Any, new: Target) -> Any:
+        stages = new.tx and staged(_CALL, "tx", new.tx, new.state)
+        matching = Matching(old, new.state, params, stages, same_rule)
+        _check_readable(old, matching)
+        faults.extend(matching.faults)
+        refusals.extend(matching.refusals)
+        values = Values(matching, old, new.state, grown, keeps_workers=not trainer_of(tx))
         nodes = {s.path: values.node(p, at) for p in matching.new for at, s in p.slots.items()}
         result = with_nodes(new.state, [nodes[slot.path] for slot in slots(new.state, params)])
-        faults.extend(matching.faults)
-        if new.tx and having(result, "window"):
-            for stage, own, its_params in with_params(*staged(_CALL, "tx", new.tx, result), params):
-                if not stage.children and overfills_window(stage, its_params, own):
-                    faults.append(
-                        f"{stage.name} may close its windows earlier than the open one is long, "
-                        "and would lose those micro-batches. Convert right after an update instead."
-                    )
         return map_having(_settled, "settled", result, new.state)
 
-    result = carried_in_rounds(carried, old, new, params, faults)
-    if faults and not discard:
-        listed = "".join(f"\n  {message}" for message in dict.fromkeys(faults))
+    result = carried_in_rounds(carried, state, new, params, faults)
+    if messages := refusals if discard else faults + refusals:
+        listed = "".join(f"\n  {message}" for message in dict.fromkeys(messages))
+        way_out = "" if refusals else "\nTo start those parts afresh instead, pass discard=True."
         raise ValueError(
-            f"convert_state: the new state would not go on whole from the old one.{listed}\n"
-            "To go on all the same, pass discard=True."
+            f"convert_state: the new state would not go on whole from the old one.{listed}{way_out}"
         )
     return result
 

@@ -18,33 +18,35 @@ from optx._storage.slots import Slot, slots
 from optx._training.trainer import trainer_of
 
 
-class Run(NamedTuple):
+class Target(NamedTuple):
+    """The fresh state that is to be filled."""
+
     state: Any
     tx: Any = None  # The transform or the trainer's `init` that it belongs to, if that is known.
 
-    def part(self, name: str, state: Any) -> "Run":
+    def part(self, name: str, state: Any) -> "Target":
         """A state of the transform that `local_steps` holds under this name."""
-        return Run(state, getattr(trainer_of(self.tx), name, None))
+        return Target(state, getattr(trainer_of(self.tx), name, None))
 
 
-Carry = Callable[[Run, Run], Any]
+Carry = Callable[[Any, Target], Any]
 
 
-def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: list[str]) -> Any:
-    """`carried(old, new)`, where either may belong to `local_steps`. Losses go into `lost`.
+def carried_in_rounds(carried: Carry, was: Any, new: Target, params: Tree, lost: list[str]) -> Any:
+    """`carried(was, new)`, where either may belong to `local_steps`. Losses go into `lost`.
 
     A new worker takes over one old worker's inner state whole, since a mean of states need not be a
     valid state. The state of a plain transform stands for one worker's.
     """
-    was, now = old.state, new.state
+    now = new.state
     was_local, is_local = isinstance(was, LocalState), isinstance(now, LocalState)
     if not (was_local or is_local):
-        return carried(old, new)
+        return carried(was, new)
     workers = len(now.missed) if is_local else 1
     inner = jax.tree.map(_fetched, was.inner) if was_local else None
     took_part = fetched(was.took_part) if was_local else np.zeros(0, bool)
     order = _successors(inner, took_part, workers, params) if was_local else [0]
-    rows = {i: old.part("tx", _row(inner, i)) for i in order} if was_local else {0: old}
+    rows = {i: _row(inner, i) for i in order} if was_local else {0: was}
     for i in np.flatnonzero(took_part).tolist():
         if i not in order and any(map(is_open, all_having(_row(inner, i), "window"))):
             lost.append(
@@ -64,7 +66,7 @@ def carried_in_rounds(carried: Carry, old: Run, new: Run, params: Tree, lost: li
     if not was_local:
         return now._replace(outer=_with_masters(carried, was, now.outer))
     return now._replace(
-        outer=carried(old.part("outer", was.outer), new.part("outer", now.outer)),
+        outer=carried(was.outer, new.part("outer", now.outer)),
         took_part=placed(took_part[order], now.took_part),
         missed=placed(fetched(was.missed)[order], now.missed),
     )
@@ -89,7 +91,7 @@ def _with_masters(carried: Carry, old: Any, new: Any) -> Any:
     olds, news = ([own._replace(inner=None) for own in find(s, MasterState)] for s in (old, new))
     if not (olds and news):
         return new
-    pairs = zip(find(new, MasterState), carried(Run(olds), Run(news)), strict=True)
+    pairs = zip(find(new, MasterState), carried(olds, Target(news)), strict=True)
     return replace(new, MasterState, [own._replace(master=done.master) for own, done in pairs])
 
 

@@ -1,24 +1,20 @@
 """Compute the arrays of a converted state: in its format, for its workers, and at its size."""
 
-import functools
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.boxes import boxed_like, without_boxes
+from optx._base.boxes import boxed_like
 from optx._base.meshes import fitted, on_device, on_host, placed
 from optx._base.numerics import widen
 from optx._base.trees import Tree, leaf_name
-from optx._core.record import SkipRecord
 from optx._exchange.workers import per_worker
 from optx._storage import masters
 from optx._storage.moments import Stored, load, nearest
 from optx._storage.slots import Key, Slot, by_key, slots
 from optx._training.convert.matching import Matching
-from optx._training.convert.meanings import values
 from optx._training.convert.parts import COUNT, Part, Place
 
 
@@ -30,9 +26,13 @@ class Values:
     ) -> None:
         self.grown = grown
         self.matching, self.params = matching, by_key(params := matching.params)
-        self.own_in_old, self.own_in_new = _own_paths(old, params), _own_paths(new, params)
+        self.homes = {_devices(x) for x in self.params.values() if isinstance(x, jax.Array)}
+        self.per_worker_in_old, self.per_worker_in_new = (
+            _per_worker_paths(old, params),
+            _per_worker_paths(new, params),
+        )
         old_slots = (slot for part in matching.old for slot in part.slots.values())
-        sizes = {self._workers(slot) for slot in old_slots if slot.path in self.own_in_old}
+        sizes = {self._workers(slot) for slot in old_slots if slot.path in self.per_worker_in_old}
         # `tx.init` gives one worker's state, so the old number of workers is kept for it.
         self.added_axis = max(sizes, default=()) if keeps_workers else ()
 
@@ -44,7 +44,7 @@ class Values:
 
     def node(self, part: Part, place: Place) -> Any:
         slot = part.slots[place]
-        added = self.added_axis if slot.path in self.own_in_new else ()
+        added = self.added_axis if slot.path in self.per_worker_in_new else ()
         value = self._value(part, place, added)
         if value is None and not added:
             return slot.node
@@ -61,20 +61,16 @@ class Values:
         """The sharding of an old array, if it was placed on the devices of the parameters."""
         if not getattr(old.array, "committed", False):
             return None
-        where = lambda x: getattr(x.sharding, "mesh", None) or x.sharding.device_set
-        theirs = (where(x) for x in self.params.values() if isinstance(x, jax.Array))
-        return old.array.sharding if where(old.array) in theirs else None
+        return old.array.sharding if _devices(old.array) in self.homes else None
 
     def _value(self, part: Part, place: Place, added: tuple[int, ...]) -> Stored | None:
         """The new value of a slot, or None if it starts fresh."""
         slot, old = part.slots[place], self.matching.sources.get((part, place))
-        if old is None and place in part.field(*part.facts.squares):
-            return self._first_square(part, place)
         if old is None:
             return self.matching.counts.get(part) if place == COUNT else None
         stored = jax.tree.map(on_host, old.stored)
-        before = self._workers(old) if old.path in self.own_in_old else ()
-        after = added or (self._workers(slot) if slot.path in self.own_in_new else ())
+        before = self._workers(old) if old.path in self.per_worker_in_old else ()
+        after = added or (self._workers(slot) if slot.path in self.per_worker_in_new else ())
         shape = np.shape(slot.array)[0 if added else len(after) :]
         had = np.shape(old.array)[len(before) :]
         is_longer = len(had) == len(shape) and bool(np.less_equal(had, shape).all())
@@ -85,7 +81,8 @@ class Values:
             raise ValueError(
                 f"convert_state: state{leaf_name(old.path)} has shape {np.shape(old.array)}, but "
                 f"the new state needs {shape} there. {remedy}If a parameter has changed its shape "
-                "in any other way, give it another name, and it starts fresh."
+                "in any other way, give it another name and its own group of a partition, and it "
+                "starts fresh."
             )
         is_setting = not shape and place[1] is None  # A user may have set it to any kind of number.
         if (before, had) == (after, shape) and (
@@ -110,58 +107,27 @@ class Values:
     def _new_entries(self, part: Part, place: Place, old: jax.Array, shape: Any) -> jax.Array:
         """What the entries that a leaf has gained start from, which as a rule is what `init` says.
 
-        A second moment starts from the mean of the old row that has the largest.
+        The bias correction of a running Adam is over, so from zero their steps would be several
+        times too long. A second moment therefore starts from the largest old entry along the axis
+        that grew. On the same gradients, a new row then divides by no less than any old row.
+        A step size, as in rprop, starts from the smallest for the same reason.
         """
+        is_step_size = place[0][:1] == (part.facts.step_sizes,)
+        if (part.is_square(place) or is_step_size) and old.size:
+            gained = np.subtract(shape, old.shape[-len(shape) :])
+            widths = [(0, 0)] * (old.ndim - len(shape)) + [(0, int(n)) for n in gained]
+            return jnp.pad(old, widths, "minimum" if is_step_size else "maximum")
         fresh = jax.tree.map(on_host, part.slots[place].stored)
         has_workers = np.ndim(part.slots[place].array) > len(shape)
-        fresh = load(jax.tree.map(lambda x: x[0], fresh) if has_workers else fresh).astype(
-            old.dtype
-        )
-        if place not in part.field(*part.facts.squares) or not old.size:
-            return fresh
-        same = [axis for axis in range(-len(shape), 0) if old.shape[axis] == shape[axis]]
-        return jnp.full_like(fresh, old.mean(same).max())
-
-    def _first_square(self, part: Part, place: Place) -> Stored | None:
-        """The second moment of a leaf that joins in mid-run, or None at the start of one.
-
-        The bias correction is then past, so from zero its first steps would be several times too
-        long. It starts from the largest mean among the old leaves, or from the gradient's norm.
-        """
-        slot, counted = part.slots[place], self.matching.sources.get((part, COUNT))
-        count = on_host(counted.array) if counted else self.matching.counts.get(part, 0)
-        if not np.any(count):
-            return None
-        square = self._largest_square
-        if not square:
-            decay = getattr(part.stage, "settings", {}).get("b2", 0)
-            square = self._mean_square(place) * (1 - float(decay) ** int(np.max(count)))
-        if not 0 < square < math.inf:
-            self.matching.faults.append(
-                f"{part.name} would go on from update {count} with no second moment, so its first "
-                "steps could be several times too long. Use chain(scale_by_adam(), "
-                "scale_by_learning_rate(schedule)), which has a count for each."
-            )
-            return None
-        return nearest(jnp.full(np.shape(slot.array), square), jax.tree.map(_like, slot.stored))
-
-    @functools.cached_property
-    def _largest_square(self) -> float:
-        olds = (old for old in self.matching.old if old not in self.matching.misfits)
-        squares = (x for old in olds for x in values(old, *old.facts.squares) if x.size)
-        return max((float(abs(x).mean()) for x in squares), default=0.0)
-
-    def _mean_square(self, place: Place) -> float:
-        """An estimate for the gradients of a leaf, from the skip record or from a momentum."""
-        for record in (old.node for old in self.matching.old if type(old.node) is SkipRecord):
-            if np.isfinite(norm := without_boxes(record).grad_norm):
-                return float(norm) ** 2 / sum(map(np.size, self.params.values()))
-        olds = ((old, ((f,), place[1])) for old in self.matching.old for f in old.facts.averages)
-        found = (old.slots[at].stored for old, at in olds if at in old.slots)
-        return max((float((abs(load(x)) ** 2).mean()) for x in found), default=0.0)
+        fresh = jax.tree.map(lambda x: x[0], fresh) if has_workers else fresh
+        return load(fresh).astype(old.dtype)
 
 
-def _own_paths(state: Any, params: Tree) -> set[Any]:
+def _devices(x: jax.Array) -> Any:
+    return getattr(x.sharding, "mesh", None) or frozenset(x.sharding.device_set)
+
+
+def _per_worker_paths(state: Any, params: Tree) -> set[Any]:
     """The paths of the slots that each worker has its own value of."""
     marks = iter(jax.tree.leaves(per_worker(state)))
     found = slots(state, params)
