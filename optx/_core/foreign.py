@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import inspect
-from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -11,14 +10,13 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from optx._base.facts import all_having, facts_of, having, holds_ours
+from optx._base.facts import all_having, holds_ours
 from optx._base.numerics import cast, keep, widen
 from optx._base.trees import (
     Path,
     Tree,
     check_alike,
     find,
-    is_record,
     is_trainable,
     leaf_name,
     paths,
@@ -61,9 +59,6 @@ class Foreign(Stage):
         placement.check_hidden_state(self.name, state, None)
         # Copy every leaf, since a state that holds the parameters themselves cannot be donated.
         return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
-
-    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
-        return _rate_after(rate, state)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return jnp.zeros_like(size)  # It had no trial, so it is trusted.
@@ -137,24 +132,6 @@ class Foreign(Stage):
                 "State must keep its dtype, so start it as a float."
             )
         return cast(new, dtype)
-
-
-def _rate_after(rate: jax.Array | None, state: Any) -> jax.Array | None:
-    """The rate that the classes in `state` declare. A stage that declares none may have any."""
-    facts = facts_of(state)
-    if facts.hides_rate:
-        return None
-    if facts.learning_rate and (own := facts.learning_rate(state)) is not None:
-        rate = cast(own, jnp.float32) * (1 if rate is None else rate)
-        return functools.reduce(_rate_after, having(state, "gain"), rate)
-    if facts.gain:
-        gain = facts.gain(state)
-        return None if rate is None or gain is None else rate * cast(gain, jnp.float32)
-    if is_record(state) and len(facts.inner) == 1:
-        return _rate_after(rate, getattr(state, facts.inner[0]))
-    # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in an OrderedDict.
-    row = tuple(state.values()) if isinstance(state, OrderedDict) else state
-    return functools.reduce(_rate_after, row, rate) if type(row) is tuple and row else None
 
 
 @jax.jit

@@ -7,7 +7,7 @@ returns the step to one of the two values around the sum, chosen so that its mea
 import jax
 
 from optx._base.boxes import leaf_key
-from optx._base.facts import all_having, facts_of
+from optx._base.facts import all_having
 from optx._base.numerics import narrow_leaves
 from optx._base.trees import drop, find, leaf_name, overlay, paths
 from optx._core.chain import WholeStep
@@ -41,6 +41,5 @@ def rounded_at_random(flow: Flow, stage: Stage, state: GuardState, ctx: Context)
 
 
 def _has_injected_rate(state: GuardState) -> bool:
-    """Whether optax applies a rate, even one that `rate_after` cannot give as a single number."""
-    nodes = all_having(state.inner, "learning_rate")
-    return any(read(node) is not None for node in nodes if (read := facts_of(node).learning_rate))
+    """Whether optax applies a rate under `inject_hyperparams`."""
+    return any("learning_rate" in node.hyperparams for node in all_having(state.inner, "schedules"))
