@@ -11,7 +11,7 @@ def _moments(*averages: str, count: str | None = "count", **facts: Any) -> Facts
 
 
 _SCHEDULE = Facts("ScheduleState", count="count", only_schedules_count=True, is_schedule=True)
-_IN_PART = Facts(inner=("inner_state",), hides_rate=True)
+_CONDITIONAL = Facts(inner=("inner_state",), holds_back=True)
 _INJECTED = Facts(
     "InjectedState",
     inner=("inner_state", "hyperparams_states"),
@@ -20,7 +20,6 @@ _INJECTED = Facts(
     schedules="hyperparams_states",
     only_schedules_count=True,
     is_transparent=True,
-    learning_rate=lambda state: state.hyperparams.get("learning_rate"),
 )
 _LINE_SEARCH = Facts(mirrors=("grad",), spare=("grad",), is_strict=True)
 _CENTERED = "mu", "nu"  # The step takes the root of nu - mu**2, which rounding could make negative.
@@ -37,8 +36,9 @@ _FACTS = {
         renamed={"nu_max": "corrected nu_max"},  # Ours is taken before the bias correction.
     ),
     "TraceState": _moments("trace", count=None),
-    "ScaleByScheduleState": dataclasses.replace(_SCHEDULE, gain=lambda state: None),
-    **dict.fromkeys(["WeightDecaySchedule", "WrappedScheduleState"], _SCHEDULE),
+    **dict.fromkeys(
+        ["ScaleByScheduleState", "WeightDecaySchedule", "WrappedScheduleState"], _SCHEDULE
+    ),
     # Optimizers.
     "COCOBState": Facts(
         mirrors=("init_particles", "cumulative_gradients", "scale", "subgradients", "reward")
@@ -50,9 +50,7 @@ _FACTS = {
     "FactoredState": _moments("v_row", "v_col", "v", squares=("v_row", "v_col", "v")),
     "GaLoreState": Facts(mirrors=("projector",), inner=("base_optimizer_state",), count="count"),
     "MadgradState": _moments("grad_sum_sq", "s", mirrors=("x0",), squares=("grad_sum_sq",)),
-    "MechanicState": Facts(
-        mirrors=("x0",), inner=("base_optimizer_state",), count="count", hides_rate=True
-    ),
+    "MechanicState": Facts(mirrors=("x0",), inner=("base_optimizer_state",), count="count"),
     "MomoAdamState": _moments(*_EXP_AVG, squares=("exp_avg_sq",)),
     "MomoState": _moments("exp_avg"),
     "MuonState": _moments("mu", settings=("ns_coeffs",), defines_rule="ns_coeffs"),
@@ -84,10 +82,9 @@ _FACTS = {
     "SophiaState": _moments("mu", "nu", inner=("hessian_fn_state",), squares=("nu",)),
     # Wrappers.
     **dict.fromkeys(["InjectHyperparamsState", "InjectStatefulHyperparamsState"], _INJECTED),
-    **dict.fromkeys(["ConditionallyMaskState", "ConditionallyTransformState"], _IN_PART),
-    "ApplyIfFiniteState": Facts(inner=("inner_state",), has_closed=lambda state: state.last_finite),
-    "MaskedState": _IN_PART,
-    "SplitRealAndImaginaryState": Facts(inner=("inner_state",)),
+    **dict.fromkeys(["ConditionallyMaskState", "ConditionallyTransformState"], _CONDITIONAL),
+    "ApplyIfFiniteState": _CONDITIONAL,
+    **dict.fromkeys(["MaskedState", "SplitRealAndImaginaryState"], Facts(inner=("inner_state",))),
     "LookaheadState": Facts(inner=("fast_state",), is_transparent=True),
     "MultiStepsState": _moments(
         "acc_grads",
@@ -95,19 +92,17 @@ _FACTS = {
         inner=("inner_opt_state",),
         window="mini_step",
         only_schedules_count=True,
-        has_closed=lambda state: state.mini_step == 0,
+        holds_back=True,
     ),
     "PartitionState": Facts(groups="inner_states"),
-    "SAMState": Facts(mirrors=("cache",), inner=("opt_state", "adv_state")),
+    "SAMState": Facts(mirrors=("cache",), inner=("opt_state", "adv_state"), holds_back=True),
     # Other stages.
     "AddNoiseState": Facts(count="count"),
-    "ApplyEvery": _moments(
-        "grad_acc", count=None, window="count", has_closed=lambda state: state.count == 0
-    ),
+    "ApplyEvery": _moments("grad_acc", count=None, window="count", holds_back=True),
     **dict.fromkeys(["DifferentiallyPrivateAggregateState", "HutchinsonState"], Facts()),
     **dict.fromkeys(["BacktrackingLinesearchInfo", "ZoomLinesearchInfo"], Facts()),
     **dict.fromkeys(["MonitorState", "SnapshotState"], Facts()),
-    "ReduceLROnPlateauState": Facts(gain=lambda state: state.scale),
+    "ReduceLROnPlateauState": Facts(factor="scale"),
     "ScaleByBacktrackingLinesearchState": _LINE_SEARCH,
     "ScaleByZoomLinesearchState": _LINE_SEARCH,
     "ZeroNansState": Facts(mirrors=("found_nan",), spare=("found_nan",)),

@@ -33,6 +33,7 @@ class Facts:
     settings: tuple[str, ...] = ()  # Copies of the transform's arguments.
     defines_rule: str | None = None  # The setting that makes it another rule if it differs.
     schedules: str | None = None  # A dict with a key for each setting that follows a schedule.
+    factor: str | None = None  # The number by which its stage multiplied the last update.
     # For a field whose layout depends on an argument of the transform, the name of that argument.
     set_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
@@ -42,7 +43,8 @@ class Facts:
     only_schedules_count: bool = False  # Whether nothing but a schedule reads the count.
     is_schedule: bool = False  # Whether a schedule is sure to read the count.
     is_transparent: bool = False  # Whether its stage hands on every gradient as it came.
-    hides_rate: bool = False  # Whether an inner stage's rate does not hold for all its updates.
+    # Whether its stage, which is another library's, makes no update on some calls.
+    holds_back: bool = False
     is_strict: bool = False  # Whether its stage refuses extra arguments that it has no use for.
 
     # Each of the rest is the class's method of the same name, if it has one.
@@ -51,10 +53,7 @@ class Facts:
     concern: Hook = None  # `(record)` gives a sentence on a harm that no skip shows, or None.
     progress: Hook = None  # A sentence on the updates that the micro-batches have made.
     emptied: Hook = None  # `(after, flag)` drops the micro-batches that a failed step used up.
-    has_closed: Hook = None  # Whether the last call made an update, as by closing a window.
     settled: Hook = None  # `(fresh)` makes the fields agree after a conversion.
-    learning_rate: Hook = None  # The rate of the last update, or None.
-    gain: Hook = None  # The factor by which the last update was multiplied, or None if unknown.
 
 
 OURS: dict[type, Facts] = {}

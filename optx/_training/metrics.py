@@ -1,5 +1,6 @@
 """Read what a logger wants from a transform and its state."""
 
+import collections
 import functools
 import operator
 from collections.abc import Iterator
@@ -10,37 +11,56 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import without_boxes
-from optx._base.facts import facts_of, having, is_stateless, update_counts
+from optx._base.facts import all_having, facts_of, having, update_counts
+from optx._base.labels import is_function
+from optx._base.numerics import cast
+from optx._base.state_classes import OURS
 from optx._base.trees import find, names
+from optx._core.foreign import Foreign
 from optx._core.local_state import LocalState, local_state
 from optx._core.protocol import Stage
 from optx._core.record import GuardState
 from optx._core.report import report
 from optx._training.local_steps import Rounds
 from optx._training.trainer import staged, state_in, trainer_of
+from optx.transforms._accumulate import AccumulateState
 from optx.transforms._partition import Freeze, Partition
 from optx.transforms._record_norms import NormsState
 
 # For each partition around a stage, from the outermost in: its `labels`, and the stage's own label.
 Group = tuple[tuple[Any, str], ...]
+# Whether a stage made an update on the last call. It is a plain bool if all calls are alike in
+# that, and None if the state does not show it.
+Updated = bool | jax.Array | None
 
 
 def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     """A flat dict of scalars for a logger. Works under `jit`.
 
+    Each figure is exact. If the state does not show one, its key is left out. The keys depend only
+    on the transform, and so are the same on every step.
+
     | Key | Value |
     |---|---|
     | The fields of `report` | As there, if `tx` holds a chain |
-    | `updated` | Whether the last call moved the parameters |
-    | `learning_rate` | That of the last update, or of the first if there has been none |
+    | `updated` | Whether the last call made an update, and did not skip or only accumulate |
+    | `learning_rate` | The rate of our optimizer in the last update, or else in the first to come |
     | `learning_rate/<group>` | The same, for a group of a `partition` |
+    | `hyperparams/<name>` | A scalar setting under `optax.inject_hyperparams`, as it is stored |
+    | `hyperparams/<group>/<name>` | The same, for a group of our `partition` or of optax's |
     | The name of a `record_norms` | Its norm. With `per_leaf`, also `<name>/<path of a leaf>`. |
 
-    The value includes the rates and factors of later stages. Those in a group of a `partition`
-    count for the key of that group alone. An optimizer of optax's shows its rate only if it is
-    built with `optax.inject_hyperparams`, and is not masked. Where a stage of another library
-    follows the rate, there is no such key, since that stage may change it. `reduce_on_plateau` is
-    known.
+    An update counts even if it is zero, as under a rate of 0. `updated` is left out if a stage may
+    hold updates back without showing it: optax's `MultiSteps`, `apply_every`, `apply_if_finite`,
+    `sam` and `conditionally_` wrappers, or a stage of your own. It is also left out if a transform
+    without a chain keeps no count, or if only some groups accumulate and one may have no leaves.
+
+    `learning_rate` includes the rates and factors of our later stages, and the factor of optax's
+    `reduce_on_plateau`. Those in a group count for the key of that group alone. If any other
+    library's stage follows the rate, the key is left out, since that stage may change the rate.
+
+    If several settings would have one key, each gets its number in the order of the stages, as in
+    `hyperparams/learning_rate/0`.
 
     Under `local_steps`, rates and norms are those of `inner`, as means over the workers. There are
     also `missed_rounds`, summed over the workers, and each key of `outer` as `outer/<key>`.
@@ -48,6 +68,9 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     Args:
         tx: The transform, or the `init` that `data_parallel` or `local_steps` returned.
         state: Its state, or a Flax `TrainState` or `nnx.Optimizer` that holds it.
+
+    Returns:
+        A dict from those keys to scalar arrays, which share no buffer with the state.
 
     Examples:
         >>> tx = optx.chain(optx.accumulate(optx.sgd(0.5), every=2))
@@ -74,10 +97,11 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
             f"metrics: this is a batch of states, of shape {np.shape(counts[0])}. Call metrics "
             "under the same vmap as update, or pick one with jax.tree.map(lambda x: x[i], state)."
         )
-    # A transform that keeps no count is taken to have been stepped.
-    started = jnp.array([count > 0 for count in counts] or True).any()
-    found["updated"] = started & found.get("finite", True) & _moved(stage, inner)
-    found |= _rates(stage, inner)
+    if counts and (updated := _updated(stage, inner)) is not None:
+        waiting = [node.pending for node in all_having(state, "emptied")]
+        has_started = jnp.array([count > 0 for count in counts + waiting]).any()
+        found["updated"] = has_started & found.get("finite", True) & updated
+    found |= _rates(stage, inner) | _hyperparams(inner)
     for key, norm in _norms(state):
         if key in found:
             raise ValueError(
@@ -90,54 +114,146 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
 @jax.jit(static_argnums=0)
 def _of_rounds(rounds: Rounds, state: LocalState) -> dict[str, jax.Array]:
     each = jax.vmap(functools.partial(metrics, rounds.tx))(state.inner)
+    each.pop("updated", None)  # Only `outer` moves the shared parameters.
     found = {key: x.mean() for key, x in each.items()} | report(state)._asdict()
     outer = metrics(rounds.outer, state.outer)
-    found["updated"] = outer.pop("updated") & state.took_part.any() & (found["steps"] > 0)
+    outer.pop("updated", None)
+    outer_state = without_boxes(state.outer)
+    if (updated := _updated(*staged("metrics", "outer", rounds.outer, outer_state))) is not None:
+        has_taken_part = state.took_part.any() & (found["steps"] > 0)
+        found["updated"] = has_taken_part & outer.get("finite", True) & updated
     found["missed_rounds"] = state.missed.sum(dtype=jnp.int32)
     return found | {f"outer/{key}": x for key, x in outer.items()}
 
 
-def _rates(stage: Stage, state: Any) -> Iterator[tuple[str, jax.Array]]:
-    """The key and the rate of each group in which a stage may change the rate."""
+def _rates(root: Stage, root_state: Any) -> dict[str, jax.Array]:
+    """The rate of each group in which it is known, by its key."""
     one = jnp.ones((), jnp.float32)
-    stages = [x for x in _in_groups(stage, state, ()) if x[1].rate_after(one, x[2]) is not one]
-    for group, _, _ in stages:
-        rate = None
-        for around, held, own in stages:
-            parted = [(a[0], b[0]) for a, b in zip(around, group, strict=False) if a != b]
-            if not parted and len(around) <= len(group):
-                rate = held.rate_after(rate, own)
-            elif parted and parted[0][0] != parted[0][1]:
-                rate = None  # Another partition may give a factor to some leaves of this group.
-        if rate is not None:
-            yield "/".join(["learning_rate", *(label for _, label in group)]), rate
+    changers = [
+        (group, stage, state)
+        for group, stage, state in _in_groups(root, root_state, ())
+        if isinstance(stage, Foreign) or stage.rate_after(one, state) is not one
+    ]
+    by_key = collections.defaultdict(list)
+    for group, _, _ in changers:
+        by_key["/".join(["learning_rate", *(label for _, label in group)])].append(group)
+    # Two partitions may use one label for different leaves, and then the key has no single value.
+    is_single = lambda groups: all(group == groups[0] for group in groups)
+    found = {key: _rate_of(x[0], changers) for key, x in by_key.items() if is_single(x)}
+    return {key: rate for key, rate in found.items() if rate is not None}
+
+
+def _rate_of(group: Group, changers: list[tuple[Group, Stage, Any]]) -> jax.Array | None:
+    """The rate of a group after the stages that may change it. None if it has no known rate."""
+    rate = None
+    for place, stage, state in changers:
+        forks = [(a[0], b[0]) for a, b in zip(place, group, strict=False) if a != b]
+        is_beside = forks and forks[0][0] == forks[0][1]  # Another group of the same labels.
+        if is_beside or (not forks and len(place) > len(group)):
+            continue
+        if not isinstance(stage, Foreign):
+            rate = stage.rate_after(rate, state)
+        elif rate is not None:
+            if not (field := facts_of(state).factor):
+                return None
+            rate = rate * cast(getattr(state, field), jnp.float32)
+        if forks and rate is not None:
+            return None  # A partition with other labels may change it for some of these leaves.
+    return rate
 
 
 def _in_groups(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, Stage, Any]]:
     yield group, stage, state
-    for label, child, own in stage.inner_states(state):
+    for label, child, child_state in stage.inner_states(state):
         step = ((stage.labels, str(label)),) if isinstance(stage, Partition) else ()
-        yield from _in_groups(child, own, group + step)
+        yield from _in_groups(child, child_state, group + step)
 
 
-def _moved(stage: Stage, state: Any) -> Any:
+def _hyperparams(state: Any) -> dict[str, jax.Array]:
+    values, found = collections.defaultdict(list), {}
+    for key, value in _injected(state, "hyperparams"):
+        values[key].append(value)
+    for key, same in values.items():
+        found |= {f"{key}/{i}" if len(same) > 1 else key: x for i, x in enumerate(same)}
+    return found
+
+
+def _injected(state: Any, prefix: str) -> Iterator[tuple[str, jax.Array]]:
+    """Each scalar setting under an `inject_hyperparams`, with a key that names its group."""
+    for node in having(state, "kind"):
+        facts = facts_of(node)
+        if facts.groups:
+            for label, group_state in getattr(node, facts.groups).items():
+                yield from _injected(group_state, f"{prefix}/{label}")
+            continue
+        for name, value in node.hyperparams.items() if facts.schedules else ():
+            if not np.ndim(value):
+                yield f"{prefix}/{name}", jnp.asarray(value)
+        yield from _injected([getattr(node, field, None) for field in facts.inner], prefix)
+
+
+def _updated(stage: Stage, state: Any) -> Updated:
     """Whether the last call, if it was not skipped, got through this stage as an update."""
-    flags = [_moved(child, own) for _, child, own in stage.inner_states(state)]
+    if isinstance(stage, Foreign):
+        return _updated_by_classes(state)
     if isinstance(stage, Partition):
-        return functools.reduce(operator.or_, flags)
-    own = not isinstance(stage, Freeze) and _closed(state, looks_inside=not flags)
-    return functools.reduce(operator.and_, flags, own)
+        return _updated_in_any_group(stage, state)
+    inside = (_updated(child, child_state) for _, child, child_state in stage.inner_states(state))
+    return _all([not isinstance(stage, Freeze), _has_closed(state), *inside])
 
 
-def _closed(state: Any, looks_inside: bool = True) -> Any:
-    """Whether a state shows that the last call made an update, and did not only fill a window."""
+def _updated_in_any_group(stage: Partition, state: Any) -> Updated:
+    groups = {label: held for label, *held in stage.inner_states(state)}
+    if not is_function(stage.labels):
+        used = set(jax.tree.leaves(stage.labels))
+        groups = {str(label): groups[str(label)] for label in stage.groups if label in used}
+    flags = {label: _updated(*held) for label, held in groups.items()}
+    if all(isinstance(flag, bool) for flag in flags.values()):
+        return any(flags.values())
+    # The groups update on different calls, so it matters which of them really train leaves.
+    for label, (child, child_state) in groups.items():
+        is_ours = not any(isinstance(held, Foreign) for held in child.walk())
+        trains = _has_moments(child_state) or (is_ours and not is_function(stage.labels))
+        if flags[label] is None or not (trains or flags[label] is False):
+            return None
+    return functools.reduce(operator.or_, flags.values())
+
+
+def _updated_by_classes(state: Any) -> Updated:
+    """`_updated` for another library's stage, of which only the classes in the state are known."""
     facts = facts_of(state)
-    if facts.groups:  # A group that is one empty state is frozen, as by `optax.set_to_zero`.
-        groups = (own for own in getattr(state, facts.groups).values() if not is_stateless(own))
-        return functools.reduce(operator.or_, [*map(_closed, groups)] or [True])
-    inside = having(tuple(state) if facts.kind else state, "kind") if looks_inside else []
-    own = facts.has_closed(state) if facts.has_closed else True
-    return functools.reduce(operator.and_, map(_closed, inside), own)
+    # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in an OrderedDict.
+    is_named = issubclass(type(state), collections.OrderedDict)
+    row = tuple(state.values()) if is_named else state
+    if type(row) is tuple and row:
+        *earlier, last = map(_updated_by_classes, row)
+        # A later stage may make an update out of the zeros that an earlier one returns.
+        return last if all(flag is True for flag in earlier) else None
+    if not facts.kind or facts.holds_back:
+        return None
+    if facts.schedules:
+        return _updated_by_classes(state.inner_state)
+    if type(state) in OURS and facts.inner:
+        is_good = report(state).finite if isinstance(state, GuardState) else True
+        return _all([is_good, _has_closed(state), _updated_by_classes(state.inner)])
+    # Any other wrapper is known only if the stages in it update on every call.
+    groups = getattr(state, facts.groups).values() if facts.groups else ()
+    held = [*groups, *(getattr(state, field) for field in facts.inner)]
+    return all(_updated_by_classes(inner) is True for inner in held) or None
+
+
+def _has_closed(state: Any) -> Updated:
+    """Whether the last call closed the window of an `accumulate`. True for any other state."""
+    return state.has_closed().all() if isinstance(state, AccumulateState) else True
+
+
+def _has_moments(state: Any) -> bool:
+    nodes = all_having(state, "averages")
+    return any(jax.tree.leaves(getattr(x, name)) for x in nodes for name in facts_of(x).averages)
+
+
+def _all(flags: list[Any]) -> Updated:
+    return None if any(flag is None for flag in flags) else functools.reduce(operator.and_, flags)
 
 
 def _norms(state: Any) -> Iterator[tuple[str, jax.Array]]:

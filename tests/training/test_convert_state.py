@@ -491,6 +491,17 @@ class TestALeafThatJoinsAdam:
         tx = optx.chain(groups(adam, for_new_leaves))
         self.check_steps(tx, params, as_same_rule(state, tx, params), 0.5)
 
+    @pytest.mark.parametrize(
+        "gate", [groups(optx.scale(1), optx.freeze()), their_groups(optax.scale(1), optax.scale(0))]
+    )
+    def test_one_that_was_frozen_in_front_of_adam_joins_too(self, gate):
+        params, state = self.trained(old := optx.chain(gate, optx.adam(0.5)))
+        assert_same_bits(optx.convert_state(state, old, params), state)
+        with pytest.raises(ValueError, match="leaf b would join"):
+            optx.convert_state(state, optx.adam(0.5), params)
+        tx = groups(optx.adam(0.5), optx.adam(0.5))
+        self.check_steps(tx, params, optx.convert_state(state, tx, params), 0.5)
+
     def test_so_it_does_in_a_group_that_ran_without_leaves(self):
         labels = lambda params: {key: key for key in params}
         tx = optx.partition({"w": optx.adam(0.5), "b": optx.adam(0.5)}, labels)

@@ -47,15 +47,16 @@ def test_a_table_that_grows_goes_on_and_its_new_rows_take_no_longer_steps(name, 
     padding = [(0, 8 * (axis == i)) for i in (0, 1)]
     longer = params | {"table": jnp.pad(params["table"], padding, constant_values=0.5)}
     with pytest.raises(ValueError, match="name it in grow"):
-        optx.convert_state(state, tx, longer, grow={"table": False, "b": True})
-    grown = optx.convert_state(state, tx, longer, grow=lambda _: {"table": True, "b": False})
+        optx.convert_state(state, tx, longer, same_rule=True, grow={"table": False, "b": True})
+    only_table = lambda _: {"table": True, "b": False}
+    grown = optx.convert_state(state, tx, longer, same_rule=True, grow=only_table)
     moves, expected = steps(tx, longer, grown, 40)[1], steps(tx, params, state, 40)[1]
     assert_close(moves[:, :100, :64].mean(0), expected.mean(0), 0.1 if "int8" in name else 1e-4)
     assert 0.8 * RATE < -moves[-1, -1, -1] <= abs(moves).max() < 1.25 * RATE
     if name == "average":
         assert optx.averaged_params(grown, longer)["table"][-1, -1] == 0.5
     with pytest.raises(ValueError, match=r"there\. If a parameter has changed its shape"):
-        optx.convert_state(grown, tx, params, grow=True)
+        optx.convert_state(grown, tx, params, same_rule=True, grow=True)
 
 
 def test_each_workers_residual_grows():

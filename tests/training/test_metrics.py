@@ -47,7 +47,8 @@ def test_every_transform_gives_scalars_that_outlive_its_state(name):
     jax.tree.map(lambda x: x.delete(), state)
     assert all(np.asarray(x).shape == () for x in found.values())
     assert_same_bits([found[key] for key in report._fields], list(report))
-    assert not found["updated"]
+    assert not found.get("updated")
+    assert "updated" in found or "chain" in name or name == "compact_int8"
 
 
 @pytest.mark.sweep
@@ -60,7 +61,6 @@ def test_every_transform_gives_scalars_that_outlive_its_state(name):
         optx.chain(optx.sgd(2.0), optx.scale_by_learning_rate(lambda count: RATE(count) / 2)),
         optx.compact(optx.nadam(RATE), mu="bfloat16"),
         amp.decorate(random_tree(), optx.sgd(RATE), level="O2")[1],
-        optax.inject_hyperparams(optax.lion)(RATE),
     ],
 )
 def test_the_learning_rate_is_that_of_the_last_update(optimizer):
@@ -70,7 +70,9 @@ def test_the_learning_rate_is_that_of_the_last_update(optimizer):
 def test_each_group_has_its_rate_and_a_hidden_rate_is_left_out():
     inner = groups(optx.sgd(0.5), groups(optx.freeze(), optx.adam(0.25)))
     rates = lambda tx: {
-        key: x for key, x in optx.metrics(tx, tx.init(random_tree())).items() if "rate" in key
+        key: x
+        for key, x in optx.metrics(tx, tx.init(random_tree())).items()
+        if key.startswith("learning")
     }
     assert rates(inner) == {"learning_rate/w": 0.5, "learning_rate/b/b": 0.25}
     assert rates(optx.chain(inner, optx.scale_by_learning_rate(4)))["learning_rate/w"] == 2
@@ -84,6 +86,7 @@ only = lambda key, tx: optax.masked(tx, {"w": key == "w", "b": key == "b"})
 scheduled = lambda learning_rate: optax.chain(
     optax.sgd(learning_rate), optax.scale_by_schedule(RATE)
 )
+tripled = lambda learning_rate: optax.chain(optax.sgd(learning_rate), optax.scale(3))
 crossed = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "b", "b": "w"})
 
 
@@ -98,28 +101,90 @@ crossed = lambda w, b: optx.partition({"w": w, "b": b}, {"w": "b", "b": "w"})
         ([only("w", injected(0.1)), only("b", injected(0.01))], ""),
         ([optx.sgd(0.1), only("w", optax.contrib.reduce_on_plateau())], ""),
         ([optax.inject_hyperparams(scheduled)(0.1)], ""),
+        ([optax.inject_hyperparams(tripled)(0.5)], ""),
+        ([optx.sgd(0.1), optax.scale(3), optx.scale_by_learning_rate(2)], ""),
+        ([groups(optx.sgd(0.1), optx.sgd(0.2)), crossed(optx.sgd(0.5), optx.sgd(2))], ""),
     ],
 )
 def test_a_rate_is_the_one_by_which_its_leaves_moved_or_is_left_out(stages, keys):
     tx, grads = optx.chain(*stages), {"b": jnp.ones(()), "w": jnp.ones(())}
     updates, state = tx.update(grads, tx.init(grads), grads, value=1.0)
-    rates = {key: x for key, x in optx.metrics(tx, state).items() if "rate" in key}
+    rates = {key: x for key, x in optx.metrics(tx, state).items() if key.startswith("learning")}
     if keys:
         rates.pop("learning_rate", None)  # That is the rate before the groups' factors.
     assert_close(rates, {f"learning_rate/{key}": -updates[key] for key in keys})
 
 
 @pytest.mark.lenient
-def test_a_schedule_for_the_decay_leaves_an_injected_rate_known():
-    build = lambda learning_rate: optax.adamw(learning_rate, weight_decay=RATE)
-    assert history(optax.inject_hyperparams(build)(0.5), "learning_rate", calls=1) == [0.5, 0.5]
+def test_an_injected_schedule_is_reported_at_the_last_update():
+    tx = optx.chain(optax.inject_hyperparams(optax.lion)(RATE))
+    assert history(tx, "hyperparams/learning_rate", [2]) == [0.5, 0.5, 0.25, 0.25, 0.125]
 
 
 @pytest.mark.lenient
-def test_a_step_that_optax_refuses_is_no_update():
-    tx = optax.apply_if_finite(optax.adam(0.1), 5)
-    after = lambda *grads: bool(optx.metrics(tx, run(tx, 0.0, grads)[1])["updated"])
-    assert (after(1.0, np.nan), after(np.nan, 1.0)) == (False, True)
+@pytest.mark.parametrize(
+    ("tx", "expected"),
+    [
+        (optax.inject_hyperparams(tripled)(0.5), {"learning_rate": 0.5}),
+        (
+            optax.MultiSteps(optax.inject_hyperparams(optax.sgd)(0.5, momentum=0.25), 2),
+            {"learning_rate": 0.5, "momentum": 0.25},
+        ),
+        (groups(injected(0.5), injected(2.0)), {"w/learning_rate": 0.5, "b/learning_rate": 2}),
+        (
+            optax.partition({0: injected(0.5), 1: optax.sgd(2)}, {"w": 0, "b": 1}),
+            {"0/learning_rate": 0.5},
+        ),
+        (
+            optx.chain(only("w", injected(0.5)), only("b", injected(2.0))),
+            {"learning_rate/0": 0.5, "learning_rate/1": 2},
+        ),
+        (optax.inject_hyperparams(optax.scale)(jnp.ones(3)), {}),
+    ],
+)
+def test_injected_settings_are_reported_as_they_are_stored(tx, expected):
+    found = optx.metrics(tx, run(tx, random_tree(), [random_tree()])[1])
+    settings = {key: x for key, x in found.items() if key.startswith("hyperparams")}
+    assert settings == {f"hyperparams/{key}": x for key, x in expected.items()}
+
+
+def on_every_other_call():
+    """A user's stage that holds updates back."""
+    update = lambda g, n, params=None: (jax.tree.map(lambda x: x * (n % 2), g), n + 1)
+    return optx.GradientTransformation(lambda params: jnp.int32(0), update)
+
+
+SGD, WINDOW = optax.sgd(1.0), optx.accumulate(optx.sgd(1.0), 2)
+their_groups = lambda w, b: optax.partition({"w": w, "b": b}, {"w": "w", "b": "b"})
+skips_silently = lambda *args: (optax.skip_not_finite(*args)[0], ())
+HARD_TO_READ = {
+    "skip_not_finite": optax.MultiSteps(SGD, 2, should_skip_update_fn=optax.skip_not_finite),
+    "a skip with no state": optax.MultiSteps(SGD, 2, should_skip_update_fn=skips_silently),
+    "gives up": optax.apply_if_finite(optax.adam(1.0), 1),
+    "apply_every": optax.chain(optax.zero_nans(), optax.apply_every(2), optax.adam(1.0)),
+    "conditionally_mask": optax.conditionally_mask(optax.adam(1.0), lambda n: n % 2 == 0),
+    "conditionally_transform": optax.conditionally_transform(optax.adam(1.0), lambda n: n > 2),
+    "masked": only("w", optax.MultiSteps(SGD, 2)),
+    "masked accumulate": only("w", WINDOW),
+    "a stateless group": their_groups(optax.MultiSteps(SGD, 2), optax.scale(-1)),
+    "a user's": optx.chain(optax.adam(1.0), on_every_other_call()),
+    "a stage after a chain": optax.chain(optx.chain(optx.scale(1)), optax.adam(1.0)),
+    "set_to_zero": optx.chain(groups(WINDOW, optax.set_to_zero())),
+    "an unused group": optx.chain(optx.partition({0: WINDOW, 1: optx.sgd(1.0)}, 0)),
+    "one by a function": optx.chain(optx.partition({0: WINDOW, 1: optx.adam()}, lambda _: 0)),
+    "no count": optax.scale(-1),
+}
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("name", HARD_TO_READ)
+def test_updated_is_true_to_the_updates_or_is_left_out(name):
+    tx, params = HARD_TO_READ[name], random_tree()
+    state, update, moved = tx.init(params), jax.jit(tx.update), False
+    for i in range(7):
+        assert optx.metrics(tx, state).get("updated", moved) == moved
+        updates, state = update(poisoned(params) if i in (2, 3) else params, state, params)
+        moved = norm(updates) != 0
 
 
 @pytest.mark.sweep
@@ -133,13 +198,12 @@ def test_a_step_that_optax_refuses_is_no_update():
         groups(optx.accumulate(optx.sgd(1.0), 2), optx.freeze()),
         groups(optx.accumulate(optx.sgd(1.0), 2), optx.accumulate(optx.sgd(1.0), 3)),
         optax.chain(optx.accumulate(optx.sgd(1.0), 2)),
-        optax.MultiSteps(optax.sgd(1.0), 3),
-        *(
-            optax.partition(
-                {"w": optax.MultiSteps(optax.sgd(1.0), 2), "b": b}, {"w": "w", "b": "b"}
-            )
-            for b in (optax.adam(1.0), optax.set_to_zero())
-        ),
+        optax.adamw(RATE),
+        their_groups(optax.adam(1.0), optax.set_to_zero()),
+        groups(WINDOW, optax.adam(1.0)),
+        groups(WINDOW, optx.scale(-1)),
+        optx.partition({0: WINDOW, 1: optx.sgd(1.0)}, 0),
+        optax.inject_hyperparams(lambda rate: optx.accumulate(optx.sgd(rate), 2))(1.0),
     ],
 )
 @pytest.mark.parametrize("guarded", [True, False])
@@ -272,15 +336,32 @@ def test_the_init_of_a_trainer_may_be_jitted():
     ("later", "rate"),
     [
         (optax.contrib.reduce_on_plateau(factor=0.01, patience=1), 0.001),
+        (optax.contrib.reduce_on_plateau(factor=0.01, patience=1, accumulation_size=2), 0.1),
         (optx.scale(0.01), 0.001),
         (optax.scale(0.01), None),
     ],
 )
-@pytest.mark.parametrize("first", [optx.sgd(0.1), optax.inject_hyperparams(optax.sgd)(0.1)])
-def test_the_rate_includes_later_factors_or_is_left_out(first, later, rate):
-    tx = optx.chain(first, later)
+def test_the_rate_includes_later_factors_or_is_left_out(later, rate):
+    tx = optx.chain(optx.sgd(0.1), later)
     state = tx.init(0.0)
     for _ in range(2):
         updates, state = tx.update(1.0, state, 0.0, value=1.0)
-    assert updates == pytest.approx(-0.001)
+    assert updates == pytest.approx(-(rate or 0.001))
     assert optx.metrics(tx, state).get("learning_rate") == pytest.approx(rate)
+
+
+@pytest.mark.lenient
+def test_a_chain_under_inject_hyperparams_shows_its_skips():
+    tx = optax.inject_hyperparams(lambda rate: optx.chain(optx.adam(rate)))(0.1)
+    assert history(tx, "updated", [1]) == [False, True, False, True, True]
+
+
+@pytest.mark.full
+@pytest.mark.lenient
+def test_a_round_is_an_update_unless_outer_may_hold_it_back():
+    def after_a_round(outer):
+        init, step = optx.local_steps(lambda w, x: w * x[0], SGD, outer, mesh_of(2), every=1)
+        return optx.metrics(init, step(jnp.ones(()), init(jnp.ones(())), jnp.ones((1, 2)))[1])
+
+    assert after_a_round(SGD)["updated"]
+    assert "updated" not in after_a_round(optax.MultiSteps(SGD, 2))

@@ -16,7 +16,7 @@ from optx._base.numerics import as_numbers, is_key
 from optx._base.trees import Tree, leaf_name
 from optx._core.protocol import Stage
 from optx._core.record import SkipRecord
-from optx._storage.slots import Slot, by_key
+from optx._storage.slots import Key, Slot, by_key
 from optx._training.convert.parts import COUNT, Part, Place, assign_stages, groups_in, parts
 
 _SAME_RATES = "with the same decay rates"
@@ -107,8 +107,10 @@ class Matching:
         olds, news = (collections.defaultdict(list) for _ in range(2))
         for index, side in ((olds, self.old), (news, self.new)):
             for part in side:
+                unfrozen = self._unfrozen(part) if side is self.old else set()
                 for place in part.per_parameter:
-                    index[part.kind, place].append(part)
+                    if place[1] not in unfrozen:
+                        index[part.kind, place].append(part)
         partners = collections.defaultdict(dict)
         for (kind, place), targets in news.items():
             sources = olds.get((kind, place), [])
@@ -126,6 +128,20 @@ class Matching:
                     if not _is_open_foreign_window(source):
                         self.sources[target, place] = source.slots[place]
         return partners
+
+    def _unfrozen(self, old: Part) -> set[Key | None]:
+        """The leaves that start to train, although an old stage already has moments for them.
+
+        A partition before that stage may have frozen them. Their second moment is then exactly 0,
+        and they must start as new leaves do if the group that kept no state is gone.
+        """
+        stateless = lambda groups: {group for group, state in groups.items() if is_stateless(state)}
+        gone = stateless(self.old_groups) - stateless(self.new_groups) if old.facts.squares else ()
+        if not any(group[: len(old.group)] == old.group for group in gone):
+            return set()
+        squares = list(filter(old.is_square, old.per_parameter))
+        trained = {at[1] for at in squares if np.any(on_host(old.slots[at].array))}
+        return {key for _, key in squares} - trained - self.frozen
 
     def _counterpart(self, part: Part) -> list[Part]:
         """The old parts like `part` that keep nothing for each parameter, such as a schedule's."""

@@ -64,10 +64,10 @@ class Part:
 
     def runs_before(self, other: "Part") -> bool:
         """Whether a chain runs this part's stage before that of `other`."""
-        forks = ((a, b) for a, b in zip(self.path, other.path, strict=False) if a != b)
-        here, there = next(forks, (None, None))
-        is_in_chain = isinstance(here, SequenceKey) and isinstance(there, SequenceKey)
-        return is_in_chain and here.idx < there.idx
+        for here, there in zip(self.path, other.path, strict=False):
+            if here != there:
+                return type(here) is type(there) is SequenceKey and here.idx < there.idx
+        return False
 
 
 def parts(state: Any, params: Tree) -> list[Part]:
