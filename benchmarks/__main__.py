@@ -13,6 +13,7 @@ NAMES = [
     "traffic",
     "compact",
     "any_optimizer",
+    "compile_time",
     "spread",
     "spikes",
     "loss_scale",

@@ -13,18 +13,32 @@ RULES = {"rebound=False": {"rebound": False}, "Default": {}}
 
 
 def simulator(**settings):
-    """A function from runs of steps to the scale after each step, and whether it was skipped.
+    """A function from runs of steps to the scale of each step, and whether it was skipped.
 
-    A step overflows if the scale is above its limit. A limit of 0 stands for a bad batch.
+    A step overflows if the scale is above its limit. A limit of 0 stands for a bad batch. The norm
+    of the true gradients is `norms`.
     """
     tx = optx.chain(amp.dynamic_loss_scale(**settings))
 
-    def body(state, limit):
-        _, state = tx.update(jnp.where(optx.report(state).loss_scale > limit, jnp.nan, 1.0), state)
-        return state, (optx.report(state).loss_scale, ~optx.report(state).finite)
+    def body(state, inputs):
+        (limit, norm), scale = inputs, optx.report(state).loss_scale
+        _, state = tx.update(jnp.where(scale > limit, jnp.nan, scale * norm), state)
+        return state, (scale, ~optx.report(state).finite)
 
-    run = jax.jit(jax.vmap(lambda limits: jax.lax.scan(body, tx.init(0.0), limits)[1]))
-    return lambda limits: jax.device_get(run(np.float32(limits)))
+    run = jax.jit(jax.vmap(lambda *inputs: jax.lax.scan(body, tx.init(0.0), inputs)[1]))
+    return lambda limits, norms=1: jax.device_get(
+        run(*np.float32(np.broadcast_arrays(limits, norms)))
+    )
+
+
+def with_heavy_batches(rng, shape, size, one_in, is_regular):
+    """The limits and norms of runs in which some good batches have far larger gradients.
+
+    All of a gradient is taken to lie in one element, which is the case that overflows soonest.
+    """
+    turn = np.arange(shape[1])[None] % one_in if is_regular else rng.integers(one_in, size=shape)
+    norms = np.where(turn == one_in - 1, size, 1) * log_normal(rng, shape, 1, 0.1)
+    return 65504 / norms, norms
 
 
 def with_bad_batches(rng, limits, one_in):
@@ -63,17 +77,43 @@ OVERFLOWS = {
 
 
 def simulated(runs=40, steps=20_000):
-    simulators, rows = [simulator(**settings) for settings in RULES.values()], []
-    for name, draw in (BAD_BATCHES | OVERFLOWS).items():
-        limits, row = draw(np.random.default_rng(0), (runs, steps)), [name]
-        for scales, skipped in (simulate(limits) for simulate in simulators):
-            medians, shares = np.log2(np.median(scales, 1)), skipped.mean(1)
-            row.append(f"{np.median(medians):.0f} ({medians.min():.0f})")
-            row.append(f"{shares.mean():.2%} ({shares.max():.2%})")
-        rows.append(row)
-    columns = "log2 of the median scale (lowest run)", "skipped (worst run)"
-    header = "Steps", *(f"{rule}: {column}" for rule in RULES for column in columns)
-    print_table(f"{runs} runs of {steps} steps", header, rows)
+    simulators, shape = [simulator(**settings) for settings in RULES.values()], (runs, steps)
+
+    def table(title, cases, figure):
+        rows = (
+            (name, *(figure(*run(*case), case[1]) for run in simulators)) for name, case in cases
+        )
+        print_table(f"{title}, in {runs} runs of {steps} steps", ("Steps", *RULES), rows)
+
+    def median_norm(scales, skipped, norms):
+        medians = np.median(scales * norms, 1)
+        return f"{np.median(medians):.3g} ({medians.min():.3g})"
+
+    def heavy_taken(scales, skipped, norms):
+        shares = (~skipped & (norms > 10)).sum(1) / (norms > 10).sum(1)
+        return f"{shares.mean():.0%} ({shares.min():.0%})"
+
+    share_skipped = lambda _, skipped, __: f"{skipped.mean():.2%} ({skipped.mean(1).max():.2%})"
+    rng = lambda: np.random.default_rng(0)
+    bad = (
+        (f"{name}, norm {norm:g}", (draw(rng(), shape), norm))
+        for name, draw in BAD_BATCHES.items()
+        for norm in (1, 0.01, 1e-4)
+    )
+    heavy = (
+        (f"One in {n}, {size} times as large, {how}", with_heavy_batches(rng(), shape, size, n, on))
+        for n in (50, 70, 200)
+        for size in (40, 400)
+        for how, on in {"regular": True, "random": False}.items()
+    )
+    real = (
+        (f"{name}, norm {norm:g}", (draw(rng(), shape), norm))
+        for name, draw in OVERFLOWS.items()
+        for norm in (1, 1e-6)
+    )
+    table("The median norm of the scaled gradients (lowest run)", bad, median_norm)
+    table("The heavy batches that are taken (worst run)", heavy, heavy_taken)
+    table("The steps that are skipped (worst run)", real, share_skipped)
 
 
 def training(steps=4000):

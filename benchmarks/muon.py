@@ -139,5 +139,34 @@ def rounding():
     harness.print_table("The H100's program against float64", header, rows)
 
 
+def low_rank(steps=1000):
+    """Fit a 128 x 128 matrix to 4 inputs, so that all its gradients together have rank 4.
+
+    The noise of a compact momentum fills the other directions, which the iteration then lengthens.
+    """
+
+    def trained(state_dtype, seed):
+        x, y, w = np.random.default_rng(seed).standard_normal((3, 128, 128), np.float32)
+        loss_fn = lambda w: jnp.mean((x[:4] @ w - y[:4]) ** 2)
+        tx = optx.chain(optx.muon(optx.warmup_cosine(0.02, 0, steps), state_dtype=state_dtype))
+
+        def step(carry, _):
+            updates, state = tx.update(jax.grad(loss_fn)(carry[0]), carry[1], carry[0])
+            w = optx.apply_updates(carry[0], updates)
+            return (w, state), (jnp.linalg.norm(updates), loss_fn(w))
+
+        lengths, losses = jax.lax.scan(step, (w / 128**0.5, tx.init(w)), length=steps)[1]
+        return lengths[:50].mean(), losses[49], losses[-1]
+
+    formats = "float32", "bfloat16", "int8"
+    found = {name: np.mean([trained(name, seed) for seed in range(3)], 0) for name in formats}
+    rows = [
+        (name, f"{length / found['float32'][0]:.2f}", f"{early:.3f}", f"{last:.1e}")
+        for name, (length, early, last) in found.items()
+    ]
+    header = "Momentum", "The first 50 steps' length, over float32's", "Loss then", "Last loss"
+    harness.print_table(f"Gradients of rank 4, {steps} steps, three seeds", header, rows)
+
+
 if __name__ == "__main__":
-    harness.main(__doc__, [cpu, mesh, rounding])
+    harness.main(__doc__, [cpu, mesh, rounding, low_rank])

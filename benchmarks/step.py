@@ -123,18 +123,16 @@ def scaling():
 
 
 def workarounds():
-    """The workarounds for XLA that only save time on a CPU, each against its plain operation."""
-    adam, names, rows = contenders()["optx Adam"], ("old_where_unchanged", "unless_one"), []
+    """The workaround for XLA that only saves time on a CPU, against its plain operation."""
+    adam, rows = contenders()["optx Adam"], []
     for tree, shapes in TREES.items():
-        runs = {"with both": adam.runner(shapes)}
-        for name in names:
-            with without(name):
-                runs[name] = adam.runner(shapes)
+        runs = {"with": adam.runner(shapes)}
+        with without("unless_one"):
+            runs["without"] = adam.runner(shapes)
         seconds = interleave(runs, 30)
-        ratios = [f"{ratio(seconds[name], seconds['with both']):.2f}" for name in names]
-        rows.append((tree, f"{1e3 * statistics.median(seconds['with both']):.1f}", *ratios))
-    header = "Tree", "ms with both", *(f"Without `{name}`" for name in names)
-    print_table("optx Adam's time without a workaround, over its time with both", header, rows)
+        slower = f"{ratio(seconds['without'], seconds['with']):.2f}"
+        rows.append((tree, f"{1e3 * statistics.median(seconds['with']):.1f}", slower))
+    print_table("optx Adam and `unless_one`", ("Tree", "ms with it", "Without, over with"), rows)
 
 
 def h100():

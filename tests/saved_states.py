@@ -53,7 +53,9 @@ FORMATS = {
         jnp.float32,
         1028,
     ),
+    # Version 3 saved the first, whose average has the latest weights in it already.
     "average": (optx.chain(optx.sgd(RATE), optx.average_weights(0.9)), jnp.float32, 4),
+    "average_with_share": (optx.chain(optx.sgd(RATE), optx.average_weights(0.9)), jnp.float32, 4),
     "gates": (optx.chain(SCALE, *GATES, optx.sgd(RATE)), jnp.float32, 4),
     # It is saved in the middle of a rebound.
     "rebound": (optx.chain(amp.dynamic_loss_scale(64), optx.sgd(RATE)), jnp.float32, 4),

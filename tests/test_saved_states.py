@@ -45,11 +45,14 @@ def test_a_saved_state(name):
         assert_same_bits(jax.tree.leaves(restored), jax.tree.leaves(saved))
         assert_same_bits(step(*saved, 5)[0], step(*restored, 5)[0])  # A pickle needs no migration.
     else:
-        restored = serialization.from_bytes(fresh, data)
+        restore = lambda target: serialization.from_bytes(target, data)
+        is_older = name == "average"
+        restored = migration("restore_average")(restore, fresh) if is_older else restore(fresh)
         assert_same_bits(restored, saved)
-    assert len(jax.tree.leaves(restored)) == len(
+    added = len(jax.tree.leaves(restored)) - len(
         jax.tree.leaves(serialization.msgpack_restore(data))
     )
+    assert added == (name == "average")
     layout = lambda tree: jax.tree.map(lambda x: (x.shape, x.dtype), tree)
     assert (layout(restored) == layout(fresh)) == (name != "dgc_with_frozen")
 
@@ -168,9 +171,27 @@ def test_a_saved_rebound_goes_on():
     loaded = amp.load_state_dict(fresh[1], json.loads((FOLDER / "rebound.json").read_text()))
     assert_same_bits(loaded.loss_scale, state.loss_scale)
     assert optx.report(state).loss_scale == 8
-    for seed in range(5):
+    for seed in range(2):
         params, state = step(params, state, seed)
     assert optx.report(state).loss_scale == 32
+
+
+@pytest.mark.lenient
+def test_an_average_of_version_3_reads_and_goes_on_as_it_did(tmp_path):
+    (fresh, step), ((params, state), _) = trainer("average"), opened("average")
+    stored = serialization.msgpack_restore((FOLDER / "average.msgpack").read_bytes())
+    average = stored["1"]["inner"]["1"]["average"]
+    assert_same_bits(optx.averaged_params(state, params), average)
+
+    with ocp.StandardCheckpointer() as files:
+        as_saved = {"count": state.inner[1].count, "average": average}
+        files.save(tmp_path / "state", state._replace(inner=(state.inner[0], as_saved)))
+        files.wait_until_finished()
+        restore = functools.partial(files.restore, tmp_path / "state")
+        restored = migration("restore_average")(restore, fresh[1])
+    params, state = step(params, restored, 5)
+    expected = jax.tree.map(lambda old, new: (5 * old + 9 * new) / 14, average, params)
+    assert_close(optx.averaged_params(state, params), expected)
 
 
 def test_a_new_pickle_names_no_private_module():

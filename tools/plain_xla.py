@@ -49,8 +49,8 @@ PLAIN = {
     "seldom": lambda flag, branch, operand: lax.cond(flag, branch, _same, operand),
     "in_one_kernel": _same,
     "unknown": lambda values, count: values,
+    "computed_once": lambda scalars, readers: scalars,
     "unfolded": _same,
-    "old_where_unchanged": jnp.where,
     "unless_one": lambda compute, gain: compute(gain),
 }
 

@@ -96,9 +96,9 @@ def saturated(x: jax.Array, dtype: Any) -> jax.Array:
     return jnp.where((jnp.abs(x) > top) & jnp.isfinite(x), jnp.copysign(top, x), x)
 
 
-def spoiled(new: jax.Array, old: jax.Array) -> jax.Array:
-    """Where a value has become inf or NaN. One that stays so, as a best loss may, has not."""
-    return ~jnp.isfinite(new) & (new != old) & ~jnp.isnan(old)
+def unspoiled(new: jax.Array, old: jax.Array) -> jax.Array:
+    """Where a value has not become inf or NaN. One that stays so, as a best loss may, has not."""
+    return jnp.isfinite(new) | (new == old) | jnp.isnan(old)
 
 
 @jax.custom_jvp

@@ -24,6 +24,7 @@ T = TypeVar("T")
 # Over a longer axis, it first writes the result of that arithmetic to memory.
 LONGEST_FUSED_AXIS = 32
 
+_MANY_LEAVES = 32  # With fewer, one more kernel would cost more than it saves.
 _PINNED = jnp.float16, jnp.bfloat16, jnp.float32
 _PACKED = jnp.float32, jnp.int32, jnp.int8, jnp.bool
 
@@ -253,6 +254,18 @@ def unknown(values: T, count: jax.Array) -> T:
     return lax.platform_dependent(cpu=on_cpu, default=lambda: lax.optimization_barrier(values))
 
 
+def computed_once(small: T, leaves: int) -> T:
+    """`small`, which XLA then treats as given, if so many `leaves` read it or feed it.
+
+    A GPU's compiler weighs fusing a value into all its readers again after every fusion in one of
+    them, which is quadratic in the leaves. And it would move the reshape of a gathered vector back
+    and forth for as long as it may, with a pass over the whole program each time.
+    """
+    if leaves < _MANY_LEAVES:
+        return small
+    return map_together(lax.optimization_barrier, lambda x: isinstance(x, Tracer), small)
+
+
 def unfolded(x: jax.Array) -> jax.Array:
     """`x`, which XLA then does not take for a constant, even if it is all zeros.
 
@@ -261,18 +274,7 @@ def unfolded(x: jax.Array) -> jax.Array:
     return x * lax.optimization_barrier(np.ones((), x.dtype))
 
 
-# The last ones only save time on a CPU. `python3 run.py bench step workarounds` measures them.
-
-
-def old_where_unchanged(unchanged: jax.Array, old: jax.Array, total: jax.Array) -> jax.Array:
-    """`where(unchanged, old, total)`, where `total` is `old + 0` at the unchanged elements.
-
-    Adding zero can only clear bits, so an OR puts them back. The select is slower under jax 0.10.
-    """
-    if jnp.finfo(old.dtype).bits < 8:  # No integer has so few bits.
-        return jnp.where(unchanged, old, total)
-    restored = _bits(total) | jnp.where(unchanged, _bits(old), 0)
-    return lax.bitcast_convert_type(restored, old.dtype)
+# The last one only saves time on a CPU. `python3 run.py bench step workarounds` measures it.
 
 
 def unless_one(compute: Callable[[jax.Array | None], T], gain: jax.Array) -> T:

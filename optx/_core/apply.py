@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._base import xla
 from optx._base.meshes import split_like
 from optx._base.numerics import saturated, wide_dtype
 from optx._base.trees import Tree, check_pairs, is_none, is_trainable
@@ -39,11 +38,9 @@ def _sum(param: jax.Array, update: jax.Array) -> jax.Array:
 @jax.custom_jvp
 def _add(param: jax.Array, update: jax.Array) -> jax.Array:
     total = _sum(param, update)
-    if jnp.iscomplexobj(param):
-        return jnp.where(update == 0, param, total.astype(param.dtype))
-    if total.dtype != param.dtype:
-        total = saturated(total, param.dtype).astype(param.dtype)
-    return xla.old_where_unchanged(update == 0, param, total)
+    if total.dtype != param.dtype and not jnp.iscomplexobj(param):
+        total = saturated(total, param.dtype)
+    return jnp.where(update == 0, param, total.astype(param.dtype))
 
 
 @_add.defjvp

@@ -22,8 +22,8 @@ from optx._base.trees import (
 )
 from optx._core.protocol import Flow, Stage
 
-# `optax.chain` gives each of its stages all extra arguments, and these are meant for optax's own.
-_OPTAX_EXTRAS = frozenset({"value", "grad", "value_fn", "grad_fn", "obj_fn"})
+# The extra arguments that describe the loss on a batch: ours, and those of optax's protocol.
+LOSS_EXTRAS = frozenset({"loss", "value", "grad", "value_fn", "grad_fn", "obj_fn"})
 
 
 def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> None:
@@ -34,7 +34,7 @@ def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> 
     named = {name for held in stage.walk() for name in held.named_extras()}
     missing = sorted(named - extra.keys())
     is_alone = is_outermost and not any(held.takes_any for held in stage.walk())
-    for name in sorted(extra.keys() - named - _OPTAX_EXTRAS - {"loss"}):
+    for name in sorted(extra.keys() - named - LOSS_EXTRAS):
         meant = difflib.get_close_matches(name.lower(), missing, 1, 0.75)
         if meant or (is_alone and "batch_weight" in missing):
             (meant,) = meant or ["batch_weight"]

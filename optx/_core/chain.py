@@ -4,7 +4,7 @@ from typing import Any
 
 from optx._base.trees import Path, Tree
 from optx._core import placement
-from optx._core.protocol import Context, Flow, Passes, Placement, Stage
+from optx._core.protocol import Applies, Context, Flow, Passes, Placement, Stage
 from optx._exchange.workers import Workers
 
 
@@ -24,6 +24,7 @@ class Chain(Stage):
     def init(self, params: Tree, frozen: frozenset[Path]) -> tuple[Any, ...]:
         states = tuple(child.init(params, frozen) for child in self.children)
         placement.check_stateless_before_exchange(self, states)
+        placement.check_no_window_beside_an_average(self, states)
         return states
 
     def inner_states(self, state: tuple[Any, ...]) -> list[tuple[None, Stage, Any]]:
@@ -47,7 +48,7 @@ class WholeStep(Stage):
     it holds no chain. It adds nothing to the state.
     """
 
-    placement = Placement(Passes.ALL)
+    placement = Placement(Passes.ALL, Applies.FACTOR)
 
     def __init__(self, inner: Stage) -> None:
         self.name, self.state_type = inner.name, inner.state_type

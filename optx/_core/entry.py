@@ -26,8 +26,10 @@ from optx._core.forecast import check_first_step
 from optx._core.foreign import Foreign
 from optx._core.gate import LossScaleGate
 from optx._core.guard import Guard
+from optx._core.loss_gate import losses_in
 from optx._core.protocol import Context, Flow, GradientTransformation, Stage, Transform
 from optx._core.record import GuardState, with_record
+from optx._core.rounding import rounded_at_random
 from optx._core.state_check import state_error
 from optx._exchange.shards import Shards
 from optx._storage.slots import by_key, slots
@@ -73,6 +75,7 @@ class _Entry:
         self.stage = stage
         self.has_chain = any(isinstance(held, Chain) for held in stage.walk())
         self.body = Guard(stage) if is_guarded(stage) else stage
+        self.gives_update = placement.gives_update(stage, is_guarded(stage))
 
     def init(self, params: Tree) -> Any:
         check_first_step(self.stage)
@@ -113,19 +116,23 @@ class _Entry:
         grads, params = _split_like_state(state, given, (grads, params))
         shards = Shards.along(placement.shard_axes_in(self.stage))
         frozen = self.stage.frozen(given) | constants
-        claimed = frozenset(name for held in self.stage.walk() for name in held.reads)
+        claimed = frozenset({"loss", *(name for held in self.stage.walk() for name in held.reads)})
         ctx = Context(params, given, extra, frozen, claimed=claimed, shards=shards)
         placement.check_hidden_call(self.stage, ctx)
+        if self.gives_update and not placement.is_hidden():
+            placement.check_decay_is_subtracted(self.stage)
         needs_shards = self.body is not self.stage or any(
             held.placement.takes_norms for held in self.stage.walk()
         )
         if needs_shards and not Shards.are_known():
-            placement.check_devices_are_named(self.stage, drop(grads, ctx.frozen))
+            placement.check_devices_are_named(self.stage, drop(grads, frozen), losses_in(extra))
         with shards.in_force() if needs_shards else contextlib.nullcontext():
-            flow, state = self.body.run(Flow(xla.pinned(grads)).zeroed(ctx.frozen), state, ctx)
+            flow, new = self.body.run(Flow(xla.pinned(grads)).zeroed(ctx.frozen), state, ctx)
+        if self.gives_update:
+            flow = rounded_at_random(flow, self.stage, state, ctx)
         frozen = drop(given, set(paths(given)) - ctx.frozen)
         results = overlay(flow.materialize(), jax.tree.map(no_update_in_float8, frozen))
-        return overlay(updates, drop(results, constants)), state
+        return overlay(updates, drop(results, constants)), new
 
     def _trained(self, grads: Tree, state: Any, params: Tree) -> tuple[Tree, Tree, frozenset[Path]]:
         """The gradients and the parameters that the state is for, and the constants among them.

@@ -1,6 +1,7 @@
 """Put the skip record into words, for a person."""
 
 import operator
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -11,7 +12,16 @@ from jax.core import Tracer
 from optx._base.boxes import parameters_in, without_boxes
 from optx._base.facts import facts_of, having, update_counts
 from optx._base.meshes import fetched
-from optx._base.trees import Path, Tree, find, is_trainable, leaf_name, printable, trainable
+from optx._base.trees import (
+    Path,
+    Tree,
+    children,
+    find,
+    is_trainable,
+    leaf_name,
+    printable,
+    trainable,
+)
 from optx._core.gate import Account, is_stuck
 from optx._core.local_state import LocalState, local_state
 from optx._core.record import SETTINGS, Fault, GuardState, SkipRecord
@@ -46,6 +56,7 @@ _ACCOUNTS = {
         ("the gradients held an inf, or were too large to square",), _CHECK_THE_MODEL
     ),
     Fault.NAN: Account(("the gradients held a NaN",), _CHECK_THE_MODEL),
+    Fault.LOSS: Account(("the loss was not finite",), _CHECK_THE_MODEL),
     Fault.UPDATE: Account(
         ("a stage made a non-finite update from finite gradients",), _CHECK_THE_STAGES
     ),
@@ -105,12 +116,19 @@ def explain(state: Any, params: Tree) -> str:
     beside = jax.tree.leaves_with_path(state, lambda node: bool(facts_of(node).kind))
     trained = {id(x) for _, x in leaves}
     others = [(path, x) for path, x in given + beside if is_trainable(x) and id(x) not in trained]
+    outside = list(_averages_outside(state))
     broken = [
         *_not_finite(leaves, "These parameters are not finite. Restore a checkpoint:"),
         *_not_finite(
             others,
             "The model's own state is not finite, and no skip protects that. Restore a checkpoint, "
             "and from then on pass it through optx.rollback in each step:",
+        ),
+        *_not_finite(
+            outside,
+            "The state of a stage outside the chain is not finite, and no skip protects that. One "
+            "bad micro-batch does this to the sum in optax.MultiSteps, for good. Restore a "
+            "checkpoint, and make optx.chain the outermost transform, with optx.accumulate in it:",
         ),
     ]
     if local:
@@ -123,6 +141,18 @@ def explain(state: Any, params: Tree) -> str:
 def _not_finite(leaves: Leaves, heading: str) -> list[str]:
     names = [leaf_name(path) for path, x in leaves if not jnp.isfinite(x).all()]
     return [heading, *_listed(names)] if names else []
+
+
+def _averages_outside(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """The running sums and moments of the stages that lie around the chain, or beside it."""
+    if isinstance(node, GuardState | LocalState):
+        return
+    for key, child in (children(node) or {}).items():
+        if getattr(key, "name", None) in facts_of(node).averages:
+            leaves = jax.tree.leaves_with_path(trainable(child))
+            yield from (((*path, key, *rest), x) for rest, x in leaves)
+        else:
+            yield from _averages_outside(child, (*path, key))
 
 
 def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves, is_sound: bool) -> list[str]:
@@ -156,7 +186,8 @@ def _on_steps(
 ) -> list[str]:
     """The lines for one skip record. Without `leaves`, none of them is named.
 
-    `is_sound` says that the model's arrays are all finite. Only then can a run have recovered.
+    `is_sound` says that the model's arrays are all finite. If they are not, that is the cause
+    of the skips, and any other advice would mislead.
     """
     record, scale, _ = guard
     leaves = [] if leaves is None else _fitting(record, leaves)
@@ -180,7 +211,7 @@ def _on_steps(
         lines.append(f"The last skip was call {call}, {when}: {'; '.join(account.causes)}.")
         faults = zip(leaves, record.leaf_faults, strict=False)
         lines += _listed([f"{leaf_name(p)}: {_LEAF_CAUSES[Fault(f)]}" for (p, _), f in faults if f])
-        if (advice := _advice(record, account)) or (is_sound and not concerns):
+        if is_sound and ((advice := _advice(record, account)) or not concerns):
             lines.append(advice or _RECOVERED)
     return lines + concerns
 
@@ -209,9 +240,11 @@ def _concerns(guard: GuardState) -> list[str]:
 
 def _account(guard: GuardState, record: SkipRecord, leaves: Leaves) -> Account:
     account = _ACCOUNTS.get(int(record.fault), Account((), "check the gates."))
+    if record.fault == Fault.LOSS and (worst := record.leaf_faults.max()):
+        account = account._replace(causes=account.causes + _ACCOUNTS[int(worst)].causes)
     dtypes = {jnp.result_type(x).name for _, x in leaves}
     in_float16 = "float16" in dtypes or (guard.loss_scale and "bfloat16" not in dtypes)
-    if record.fault in (Fault.OVERFLOW, Fault.NAN) and in_float16:
+    if record.fault in (Fault.OVERFLOW, Fault.NAN, Fault.LOSS) and in_float16:
         account = account._replace(remedy=_CHECK_THE_MODEL + _FLOAT16)
     for state in having(guard, "explain_skip"):
         account = without_boxes(state).explain_skip(record, account)

@@ -23,7 +23,7 @@ from optx._base.trees import (
 )
 from optx._core import placement
 from optx._core.arguments import per_example_error
-from optx._core.protocol import Context, Flow, Stage, Step
+from optx._core.protocol import Applies, Context, Flow, Placement, Stage, Step
 from optx._core.record import GuardState
 from optx._core.select_first import Program, Verdict
 from optx._core.state_check import remembering
@@ -33,7 +33,7 @@ from optx._core.trial import has_window
 class Foreign(Stage):
     """Such a stage does not know the verdict. It always runs, with selects added to its program."""
 
-    state_type = object
+    state_type, placement = object, Placement(applies=Applies.RATE)
 
     def __init__(self, name: str, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         self.name, self.their_init, self.their_update = name, init, update
@@ -70,7 +70,7 @@ class Foreign(Stage):
         update = functools.partial(self._checked_update, ctx)
         arguments = lambda flow, state, ctx: (flow.values(), state, jax.tree.map(widen, ctx.params))
         args = arguments(flow, state, ctx)
-        if holds_ours(state) or "average_weights" in ctx.later:
+        if holds_ours(state):
             placement.check_hidden_state(self.name, state, ctx)
         program = None if ctx.ok is None else Program.of(ctx.ok, update, *args)
         if not (program or ctx.ok is None or isinstance(ctx.ok, Tracer) or ctx.ok):
@@ -137,4 +137,4 @@ class Foreign(Stage):
 @jax.jit
 def _finite_part(update: jax.Array) -> jax.Array:
     """`update`, without any element that the trial found finite and this run does not."""
-    return jnp.where(jnp.isfinite(update), update, 0)
+    return jnp.where(jnp.isfinite(update), update, -0.0)

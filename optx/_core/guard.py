@@ -16,10 +16,10 @@ from optx._core.chain import Chain
 from optx._core.forecast import forecast
 from optx._core.foreign import Foreign
 from optx._core.gate import Evidence, Gate, LossScaleGate
+from optx._core.loss_gate import LossGate, losses_in
 from optx._core.norms import leaf_squares, norm_from
 from optx._core.protocol import Context, EmptyState, Flow, Stage
 from optx._core.record import VERDICT, Fault, GuardState, empty_record, fault_of, recorded
-from optx._core.rounding import rounded_at_random
 from optx._core.trial import Trial, has_window, without_closed_windows
 from optx._core.weight_gate import WeightGate
 from optx._exchange.workers import Workers
@@ -46,7 +46,9 @@ class Guard:
         return GuardState(empty_record(params), self.scale and self.scale.first_state(), inner)
 
     def run(self, flow: Flow, state: GuardState, ctx: Context) -> tuple[Flow, GuardState]:
-        gates = [*self.gates, *WeightGate.for_step(ctx.extra, has_window(state.inner))]
+        # If several gates object, the last one's fault is recorded.
+        gates = [*self.gates, *([LossGate()] if losses_in(ctx.extra) else [])]
+        gates += WeightGate.for_step(ctx.extra, has_window(state.inner))
         states: dict[Gate, Any] = dict.fromkeys(gates, EmptyState())
         states |= zip(self.stateful, find(state.inner, self.state_types), strict=True)
         if self.scale:
@@ -66,7 +68,7 @@ class Guard:
         for code in judged.values():
             fault = jnp.where(code == shared.fault, fault, code)
         ctx = ctx._replace(grad_norms=(shared.norm, norm_from(squares, flow.factor)))
-        flow, inner, fault, leaf_faults = self._run_stages(
+        flow, inner, ok, fault, leaf_faults = self._run_stages(
             flow._replace(norm=own_norm), state.inner, ctx, shared.norm, fault, leaf_faults
         )
 
@@ -76,8 +78,7 @@ class Guard:
         states = dict(zip(gates, advanced, strict=True))
         inner = replace(inner, self.state_types, [states[gate] for gate in self.stateful])
         new = GuardState(record, self.scale and states[self.scale], inner)
-        flow = rounded_at_random(flow, self.stage, state, ctx)
-        return flow._replace(live=all_of(fault == 0, flow.live)), new
+        return flow._replace(live=all_of(ok, flow.live)), new
 
     def _run_stages(
         self,
@@ -87,8 +88,8 @@ class Guard:
         norm: jax.Array,
         fault: jax.Array,
         leaf_faults: jax.Array,
-    ) -> tuple[Flow, Any, jax.Array, jax.Array]:
-        """The updates, the stages' new state, and the faults with those that the stages add."""
+    ) -> tuple[Flow, Any, jax.Array, jax.Array, jax.Array]:
+        """The updates, the stages' new state, the verdict, and the faults with the stages' own."""
         # A chain inside another library's stage has a guard of its own, whose verdict must count.
         hides_guard = lambda stage, state: isinstance(stage, Foreign) and find(state, GuardState)
         tried = [
@@ -107,13 +108,14 @@ class Guard:
         # A setting that is out of range is the cause of whatever else went wrong.
         late = keep(setting == 0, (found, bad_leaves), (setting, leaf_faults))
         fault, leaf_faults = keep(fault == 0, late, (fault, leaf_faults))
+        ok = xla.computed_once(fault == 0, len(trial.leaves))
         if not tried:
-            return *self.stage.run(grads, old, ctx._replace(ok=fault == 0)), fault, leaf_faults
+            return *self.stage.run(grads, old, ctx._replace(ok=ok)), ok, fault, leaf_faults
 
         grads, old, params = xla.unmerged((grads, old, ctx.params))
-        ctx = ctx._replace(params=params, ok=fault == 0, replays=iter(trial.replays))
+        ctx = ctx._replace(params=params, ok=ok, replays=iter(trial.replays))
         flow, kept = self.stage.run(grads, old, ctx)
-        return flow, without_closed_windows(kept, new, blamed), fault, leaf_faults
+        return flow, without_closed_windows(kept, new, blamed), ok, fault, leaf_faults
 
 
 def _untrusted(stage: Stage, trusted: bool) -> Iterator[Stage]:

@@ -59,7 +59,8 @@ def leaf_squares(
     order = [i for batch in batches.values() for i in batch]
     source = np.full(len(leaves), len(order))
     source[order] = range(len(order))
-    return shards.total(jnp.concatenate([*parts, jnp.zeros(1, dtype)])[source], leaves)
+    sums = jnp.concatenate([*parts, jnp.zeros(1, dtype)])[source]
+    return shards.total(xla.computed_once(sums, len(leaves)), leaves)
 
 
 @jax.jit

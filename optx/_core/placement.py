@@ -16,7 +16,7 @@ from optx._base.facts import all_having, facts_of, having
 from optx._base.numerics import narrow_leaves, varying_axes
 from optx._base.trees import Tree, drop, find, is_none, leaf_name, paths, replace
 from optx._core.gate import Gate, LossScaleGate
-from optx._core.protocol import Context, Passes, Stage
+from optx._core.protocol import Applies, Context, Passes, Stage
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
 
@@ -26,6 +26,7 @@ def check(stage: Stage) -> None:
     if stage.placement.passes is Passes.ALL:
         _check_gates_lead(stage)
         _check_nothing_follows_a_last_stage(stage)
+        _check_average_is_inside(stage)
         _check_single_exchange(stage)
         check_stateless_before_exchange(stage)
     elif stage.children:
@@ -57,10 +58,64 @@ def _check_nothing_follows_a_last_stage(wrapper: Stage) -> None:
                 )
 
 
+def _average_in(stage: Stage) -> Stage | None:
+    return next((held for held in stage.walk() if held.placement.follows_weights), None)
+
+
+def _check_average_is_inside(wrapper: Stage) -> None:
+    """Refuse an average that would see rounded weights, or each micro-batch as an update."""
+    for before, after in itertools.combinations(wrapper.children, 2):
+        last = next((held for held in after.walk() if held.placement.last), None)
+        if last and (average := _average_in(before)):
+            raise ValueError(
+                f"{wrapper.name}: {average.name} must see the full weights once for each update, "
+                f"which it cannot do outside {last.name}. Move it inside: "
+                f"{last.name}(chain(optimizer, {average.name}()), ...)."
+            )
+
+
+def check_no_window_beside_an_average(wrapper: Stage, states: Sequence[Any]) -> None:
+    """The same for another library's stage, which shows only in its state that it has a window."""
+    for (child, _), (other, state) in itertools.permutations(
+        zip(wrapper.children, states, strict=True), 2
+    ):
+        if (average := _average_in(child)) and having(state, "window"):
+            raise ValueError(
+                f"{other.name} collects micro-batches, so the {average.name} beside it would move "
+                f"between updates too. Use optx.accumulate(chain(optimizer, {average.name}()), "
+                "every)."
+            )
+
+
 def _check_unique(wrapper: Stage) -> None:
     what = wrapper.placement.unique
     if what and sum(held.placement.unique == what for held in wrapper.walk()) > 1:
         raise ValueError(f"{wrapper.name}: inner has {what} already. Keep only one.")
+
+
+# The result of a transform is either the update, or a gradient for a stage outside to go on with.
+
+
+def gives_update(stage: Stage, is_guarded: bool) -> bool:
+    """Whether the result of this outermost stage is what the user adds to the parameters."""
+    needed = Applies.FACTOR if is_guarded else Applies.OPTIMIZER
+    return any(held.placement.applies >= needed for held in stage.walk())
+
+
+def check_decay_is_subtracted(stage: Stage) -> None:
+    """Refuse a decay that reaches the update as it was added, and so makes the weights grow."""
+    if stage.placement.decays:
+        raise ValueError(
+            f"{stage.name}: no learning rate follows it in this transform, so the decay would be "
+            "added to the weights, and they would grow. Put it before the optimizer. For "
+            f"decoupled decay, use adamw, or chain(scale_by_adam(), {stage.name}(...), "
+            "scale_by_learning_rate(...))."
+        )
+    for child in reversed(stage.children):
+        check_decay_is_subtracted(child)
+        has_rate = any(held.placement.applies >= Applies.RATE for held in child.walk())
+        if has_rate and stage.placement.passes is not Passes.SOME_LEAVES:
+            return
 
 
 # Gates stand at the head of the outermost chain, and the loss scale is the first of them.
@@ -222,7 +277,7 @@ def shard_axes_in(stage: Stage) -> tuple[str, ...]:
     return tuple(axis for held in stage.walk() for axis in held.placement.shard_axes or ())
 
 
-def check_devices_are_named(stage: Stage, grads: Tree) -> None:
+def check_devices_are_named(stage: Stage, grads: Tree, losses: Tree) -> None:
     """Refuse gradients that may differ along an axis of a `shard_map` that nothing here names.
 
     The devices could be shards, workers or separate runs, and each needs another norm and verdict.
@@ -234,8 +289,12 @@ def check_devices_are_named(stage: Stage, grads: Tree) -> None:
         if () in said or axis in named or mesh.shape[axis] == 1:
             continue
         if Workers.along(stage.name, axis).typed:
-            differ = any(axis in varying_axes(g) for g in jax.tree.leaves(grads))
-            fault = differ and f"the gradients differ along the axis {axis!r} of a shard_map"
+            given = {"gradients": grads, "losses": losses}
+            differ = (
+                k for k in given for x in jax.tree.leaves(given[k]) if axis in varying_axes(x)
+            )
+            which = next(differ, None)
+            fault = which and f"the {which} differ along the axis {axis!r} of a shard_map"
         else:
             fault = not any(said) and (
                 "under pmap or check_vma=False, JAX does not say whether the gradients differ "
@@ -245,8 +304,8 @@ def check_devices_are_named(stage: Stage, grads: Tree) -> None:
             raise ValueError(
                 f"{stage.name}: {fault}. If the devices hold shards of one model, give the "
                 f"outermost optx.chain shard_axes={axis!r}. If they are workers, average the "
-                "gradients with jax.lax.pmean first. If that is done, or if they are independent "
-                "runs, give it shard_axes=()."
+                "gradients and any loss with jax.lax.pmean first. If that is done, or if they are "
+                "independent runs, give it shard_axes=()."
             )
 
 
@@ -277,11 +336,6 @@ def check_hidden_state(wrapper: str, state: Any, ctx: Context | None) -> None:
         raise ValueError(
             f"{wrapper} hides accumulate, which {ctx.later[0]} cannot follow, as it would take the "
             "zeros between updates for gradients. Put accumulate around both."
-        )
-    if "average_weights" in ctx.later and having(state, "window"):
-        raise ValueError(
-            f"{wrapper} collects micro-batches, so the average_weights after it would move between "
-            "updates too. Use optx.accumulate(chain(optimizer, average_weights()), every)."
         )
     ours = set(paths(ctx.params))
     for node in find(state, MasterState):

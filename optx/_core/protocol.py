@@ -13,11 +13,12 @@ from typing import Any, NamedTuple, Protocol
 import jax
 import jax.numpy as jnp
 
+from optx._base import xla
 from optx._base.checks import Rate
 from optx._base.numerics import all_of, keep, rescaled, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop
-from optx._core.trial import Trial
+from optx._core.trial import Trial, bounded
 from optx._exchange.shards import Shards
 from optx._exchange.workers import Workers
 
@@ -99,15 +100,21 @@ class Flow(NamedTuple):
 
     def values(self) -> Tree:
         """The tree with its factor applied, in float32 or wider."""
-        return jax.tree.map(lambda x: rescaled(x, self.factor, None), self.tree)
+        return self._replace(live=None).materialize()
 
     def materialize(self) -> Tree:
         """The finished updates, which are `values()` if the flow is live and -0.0 otherwise."""
-        return jax.tree.map(lambda x: rescaled(x, self.factor, self.live), self.tree)
+        factor = xla.computed_once(self.factor, len(jax.tree.leaves(self.tree)))
+        return jax.tree.map(lambda x: rescaled(x, factor, self.live), self.tree)
 
-    def multiplied(self, number: jax.Array) -> "Flow":
-        """The flow times a number of any sign and size, which is applied now and not kept apart."""
-        return Flow(Flow(self.values(), number).values())
+    def multiplied(self, number: jax.Array, ok: jax.Array | None) -> "Flow":
+        """The flow times a number of any sign and size, which is applied now and not kept apart.
+
+        Under a guard, which gives `ok`, the product cannot overflow. The guard's forecast alone
+        would miss a momentum that was gathered under a far lower rate.
+        """
+        product = Flow(self.values(), number).values()
+        return Flow(product if ok is None else jax.tree.map(bounded, product))
 
     def shrunk(self, factor: jax.Array) -> "Flow":
         """The flow times a factor in [0, 1], such as a clip's, which joins the pending factor."""
@@ -182,10 +189,22 @@ class Passes(enum.Enum):
     SOME_LEAVES = enum.auto()
 
 
+class Applies(enum.IntEnum):
+    """What a stage does to turn gradients into an update. Each value includes those before it."""
+
+    NOTHING = 0
+    FACTOR = 1  # It multiplies by a number that is known to be positive.
+    RATE = 2  # It may turn the sign, as a learning rate does. So may any stage of another library.
+    OPTIMIZER = 3  # It is a whole optimizer of ours, so its result is the update even unguarded.
+
+
 class Placement(NamedTuple):
     """The facts about a stage that decide where it may stand. `placement` has the rules."""
 
     passes: Passes | None = None  # None for a stage that is no wrapper.
+    applies: Applies = Applies.NOTHING
+    decays: bool = False  # Whether it adds a multiple of the weights, for a later rate to subtract.
+    follows_weights: bool = False  # Whether it must see the full weights, once for each update.
     last: str | None = None  # Why no stage may follow it, and what to do instead.
     unique: str | None = None  # What it provides, if its inner stages must not provide that too.
     observes: bool = False  # Whether it only takes notes, on which all workers agree.
@@ -239,10 +258,6 @@ class Stage:
     def inner_states(self, state: Any) -> Iterable[tuple[str | None, "Stage", Any]]:
         """Each stage that this one holds, with the label of its group, if any, and its state."""
         return [(None, child, state.inner) for child in self.children[-1:]]
-
-    def inner_params(self, params: Tree) -> list[Tree]:
-        """The parameters of each stage that this one holds."""
-        return [params] * len(self.children)
 
     def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
         """The learning rate of the last update after this stage itself, given that before it.

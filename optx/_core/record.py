@@ -27,6 +27,7 @@ class Fault(enum.IntEnum):
     EMPTY = 6  # The batch had no examples.
     VETO = 7  # The gradients were finite, and a gate rejected the step.
     TOO_LARGE = 8  # Rates or factors would have made the updates overflow.
+    LOSS = 9  # The `loss` that `update` was given was not finite.
     SETTING = 32  # A setting was out of range. Its position in `SETTINGS` is added to the code.
 
     @property

@@ -9,7 +9,7 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import is_nnx_box
-from optx._base.numerics import spoiled
+from optx._base.numerics import unspoiled
 from optx._base.trees import Path, Tree, check_alike, is_trainable, leaf_name
 from optx._core.report import guard_state
 
@@ -71,7 +71,7 @@ def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
         )
     with jax.numpy_dtype_promotion("standard"):
         if is_trainable(new):
-            taken &= ~spoiled(new, old).any()
+            taken &= unspoiled(new, old).all()
         return jnp.where(taken, new, old)
 
 

@@ -22,15 +22,16 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.core import Tracer, eval_jaxpr
+from jax.core import Tracer
 from jax.errors import JAXIndexError, JAXTypeError
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, take_current_trace
 from jax.interpreters.ad import zeros_like_aval
 
+from optx._base import xla
 from optx._base.boxes import loaded
 from optx._base.jaxprs import CALLS, AnyJaxpr, bind, opened, plain_call, words
-from optx._base.numerics import derivative_if, keep, spoiled, varying_axes
+from optx._base.numerics import derivative_if, keep, varying_axes
 from optx._base.trees import Tree, is_trainable
 from optx._core.good_inputs import with_good_inputs
 
@@ -71,7 +72,7 @@ class Verdict(NamedTuple):
         if old is None or new is old:
             return new
         is_checked = self.after_trial and is_trainable(old)
-        return keep(self.ok & ~spoiled(new, old) if is_checked else self.ok, new, old)
+        return keep(self.ok & jnp.isfinite(new) if is_checked else self.ok, new, old)
 
 
 class Program(NamedTuple):
@@ -116,7 +117,7 @@ class Program(NamedTuple):
         consts, inputs = self._inputs(args, ok)
         if is_active := self.primitives & _ACTIVE:
             ok, (consts, inputs) = with_good_inputs(ok, (consts, inputs))
-        traced = lambda: eval_jaxpr(opened(self.jaxpr), consts, *inputs)
+        traced = lambda: self._evaluated(consts, inputs, [], Verdict(ok))
         idle = lambda: list(map(zeros_like_aval, self.jaxpr.out_avals))
         return self.structure.unflatten(lax.cond(ok, traced, idle) if is_active else traced())
 
@@ -125,11 +126,17 @@ class Program(NamedTuple):
         if not self.primitives <= _CHEAP | _COSTLY | _PARTIAL.keys():
             updates, new = self.run(args, verdict.ok)
             return updates, jax.tree.map(verdict.choose, new, old)
-        olds = jax.tree.leaves(old)
-        olds = [None] * (self.structure.num_leaves - len(olds)) + olds
         consts, inputs = self._inputs(args, verdict.ok)
+        results = self._evaluated(consts, inputs, jax.tree.leaves(old), verdict)
+        return self.structure.unflatten(results)
+
+    def _evaluated(
+        self, consts: list[Any], inputs: list[Any], olds: list[Any], verdict: Verdict
+    ) -> list[Any]:
+        """The leaves of its results. The last of them are chosen against `olds`."""
+        olds = [None] * (self.structure.num_leaves - len(olds)) + olds
         results = _rewritten(self.jaxpr, consts, [(x, False) for x in inputs], olds, verdict)
-        return self.structure.unflatten([x for x, _ in results])
+        return [x for x, _ in results]
 
     def _inputs(self, args: Tree, ok: jax.Array) -> list[list[Any]]:
         """A step that does not count passes no derivative back, not even a NaN times zero."""
@@ -166,17 +173,23 @@ def _rewritten(
         if is_computed and early[atom] is None and _keeps_type(ok, atom.aval, old):
             early[atom] = old
 
+    atoms = (atom for eqn in jaxpr.eqns for atom in eqn.invars)
+    readers = collections.Counter(atom for atom in atoms if not isinstance(atom, Literal))
+    shared = lambda x, var: x if jnp.ndim(x) else xla.computed_once(x, readers[var])
     for eqn in jaxpr.eqns:
         operands, own = list(map(read, eqn.invars)), [early[var] for var in eqn.outvars]
         is_marked = any(mark for _, mark in operands)
         stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
         origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
         with origin, eqn.ctx.manager:
-            if (is_marked or any(old is not None for old in own)) and (body := plain_call(eqn)):
+            # A call is opened if it has work on the state, or for several leaves, as is usual for
+            # a bias correction.
+            is_opened = is_marked or len(own) > 1 or any(old is not None for old in own)
+            if is_opened and (body := plain_call(eqn)):
                 results = _rewritten(body, getattr(body, "consts", ()), operands, own, verdict)
             else:
                 made = map(verdict.choose, bind(eqn, _made_safe(eqn, operands, ok)), own)
-                results = [(x, is_marked) for x in made]
+                results = [(x, is_marked) for x in map(shared, made, eqn.outvars)]
             for var, result, old in zip(eqn.outvars, results, own, strict=True):
                 chosen[var] = result
                 values[var] = result if old is None else (derivative_if(ok, result[0]), True)

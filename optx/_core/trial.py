@@ -14,7 +14,7 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.facts import facts_of, having, map_having
-from optx._base.numerics import keep, spoiled, stacked
+from optx._base.numerics import all_of, keep, stacked, unspoiled
 from optx._base.trees import Path, Tree, is_trainable
 from optx._core.record import Fault
 
@@ -30,7 +30,10 @@ class Trial:
 
     def __init__(self, leaves: list[Path], stages: Collection[object]) -> None:
         self.stages, self.left = stages, len(stages)  # The stages to try, and how many are to come.
-        self.bad_updates: dict[Path, Any] = dict.fromkeys(leaves or [()], False)
+        # The leaves' flags stay in one vector. If they were scalars, XLA would copy the work of
+        # combining them into the kernel of every leaf, and compile time would be quadratic.
+        self.leaves = leaves or [()]
+        self.bad_updates: Any = np.zeros(len(self.leaves), bool)
         self.bad_state: Any = False
         self.vetoed: Any = False  # Whether a chain that another library wraps has skipped.
         self.seen: Any = False  # Whether any stage so far has had a fault.
@@ -45,11 +48,9 @@ class Trial:
     def check(self, updates: Tree, new: Any, old: Any, live: jax.Array | None, dtype: Any) -> None:
         """Note what a stage has made that is not finite. Unless `live`, that means nothing."""
         self.left -= 1
-        codes = dict(_codes(updates, new, old)) | {None: jnp.zeros((), jnp.uint8)}
+        codes = dict.fromkeys(self.leaves, np.uint8(0)) | dict(_codes(updates, new, old))
         worst = keep(live, stacked(codes.values()), jnp.zeros(len(codes), jnp.uint8))
-        for path, code in zip(codes, jnp.unstack(worst), strict=True):
-            if path in self.bad_updates:
-                self.bad_updates[path] |= code == _BAD_UPDATE
+        self.bad_updates = self.bad_updates | (worst[: len(self.leaves)] == _BAD_UPDATE)
         self.bad_state |= (worst == _BAD_STATE).any()
         self.seen |= worst.max() >= _BAD_STATE
         self.sizes.append(_with_exponent(jnp.minimum(worst.max(), _TOO_LARGE - 1) + 1, dtype))
@@ -67,7 +68,7 @@ class Trial:
     ) -> tuple[jax.Array, jax.Array, jax.Array]:
         """The step's fault, each leaf's, and whether a window is to blame, over all devices."""
         flags = self.vetoed, self.bad_state, too_large, self.blames_window
-        flags = anywhere(stacked([*self.bad_updates.values(), *flags]))
+        flags = anywhere(jnp.concatenate([self.bad_updates, stacked(flags)]))
         bad_updates, (vetoed, bad_state, too_large, blamed) = flags[:-4], flags[-4:]
         fault = jnp.where(bad_state, Fault.STATE.code, Fault.TOO_LARGE.code_if(too_large))
         fault = jnp.where(bad_updates.any() | vetoed, Fault.UPDATE.code, fault)
@@ -76,6 +77,15 @@ class Trial:
 
 def largest_update(dtype: Any) -> jax.Array:
     return _with_exponent(np.uint8(_TOO_LARGE), dtype)
+
+
+@jax.jit
+def bounded(update: jax.Array) -> jax.Array:
+    """`update`, cut off at `largest_update`."""
+    if jnp.iscomplexobj(update):
+        return lax.complex(bounded(update.real), bounded(update.imag))
+    top = largest_update(update.dtype)
+    return jnp.clip(update, -top, top)
 
 
 def _with_exponent(code: Any, dtype: Any) -> jax.Array:
@@ -111,8 +121,8 @@ def _worst(update: jax.Array, states: list[tuple[jax.Array, jax.Array]]) -> jax.
     bits = 8 * size.dtype.itemsize
     code = (lax.bitcast_convert_type(size, f"uint{bits}") >> (bits - 9)).astype(jnp.int32)
     is_bad = code >= _TOO_LARGE
-    for new, old in states:
-        code = jnp.where(spoiled(new, old), int(_BAD_STATE), code)
+    if states:
+        code = jnp.where(all_of(*(unspoiled(*pair) for pair in states)), code, int(_BAD_STATE))
     return xla.largest_byte(jnp.where(is_bad, int(_BAD_UPDATE), code))
 
 

@@ -120,7 +120,7 @@ class _EveryStep(Trainer):
         )
         if not workers_differ(state):
             grads = jax.tree.map(lambda g: workers.mean(widen(g)), grads)
-        offered = {"loss": loss if "loss" in self.named else None, "batch_weight": weight}
+        offered = {"loss": loss, "batch_weight": weight}
         offered = {name: x for name, x in offered.items() if x is not None}
         updates, state = self.transform_for(state).update(grads, state, params, **offered | extra)
         if self.objective.has_state:

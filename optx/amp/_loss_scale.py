@@ -1,6 +1,5 @@
 """Loss scales: the gate that unscales the gradients, and adapts the scale to overflows."""
 
-from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -8,9 +7,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import Check, Range
-from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype
+from optx._base.numerics import cast, increment, keep, scalar_dtype
 from optx._base.state_classes import state_class
-from optx._base.trees import Tree, is_trainable
+from optx._base.trees import Tree
 from optx._core.entry import transformation
 from optx._core.gate import Account, Evidence, LossScaleGate, is_stuck
 from optx._core.protocol import Flow, GradientTransformation
@@ -21,14 +20,18 @@ SCALE = Range("in [2**-126, 2**126]", lambda x: 2.0**-126 <= x <= 2.0**126)
 GROWTH = Range("finite and > 1", lambda x: 1 < x < 2.0**127 and np.float32(x) > 1)
 BACKOFF = Range("in (0, 1)", lambda x: 0 < x < 1 and np.float32(x) < 1)
 
-# The rebound's debt says how far the scale is below where it should return to, in eighths of a
-# doubling. Scattered overflows start a rebound at a larger debt than those that come in a row. That
-# lets the scale sink far enough for real overflows to stop, which bad batches do not.
-_DOUBLING, _DEBT_IN_A_ROW, _DEBT_SCATTERED, _MAX_DEBT = 8, 18, 39, 2**11 - 1
-# While less than a doubling is owed, an overflow within `_SOON` good steps of the last is taken to
-# be real, and adds no debt. After `_CALM` good steps in a row, the scale is taken to be right.
-_SOON, _CALM = 32, 1000
-_TRIES = 2  # A rebound survives one overflow, since that may be one more bad batch.
+# A bad batch, such as one with a NaN in its data, looks like an overflow, but no lower scale cures
+# it. So if overflows go on while the gradients are small enough to be in danger of underflow, the
+# scale rebounds: it doubles on each good step, until the scaled gradients are large again.
+# `bench loss_scale` measures the numbers below, on bad batches, heavy batches and real overflows.
+_SMALL_NORM, _LARGE_NORM = 2.0**11, 2.0**14  # These are norms of the scaled gradients.
+# The debt says how far overflows have lowered the scale since the norm became small, in eighths of
+# a halving. A rebound starts after six halvings, when the norm is below 64. By then, a good batch
+# whose gradients are 500 times as large as the others has stopped overflowing float16.
+_HALVING, _DEBT_LIMIT, _MAX_DEBT = 8, 48, 2**11 - 1
+# An overflow within `_SOON` good steps of the last is taken to be real, and adds no debt. After
+# `_CALM` good steps in a row, the scale is taken to be right, and the debt is dropped.
+_SOON, _CALM = 16, 1500
 MEMORIES, _COUNTS = 4 * (_MAX_DEBT + 1), 2**18  # Their product fits an int32.
 _LOW_SCALE, _MANY_SKIPS = 128, 6  # `explain` warns of a scale that so many skips have left so low.
 
@@ -76,17 +79,9 @@ class LossScaleState(NamedTuple):
         if not self.dynamic:
             lower = "try a lower static scale, or dynamic_loss_scale()."
             return so_far._replace(remedy=f"{lower} Then {remedy}")
-        at_floor = self.scale <= self.min_scale
-        # An overflow resets the good steps. Nor can the scale have fallen from above its maximum.
-        falls = int(record.consecutive_skipped) // int(self.backoff_interval)
-        has_stood = self.scale > self.max_scale * float(self.backoff_factor) ** falls
-        if record.consecutive_skipped and (self.good_steps or (has_stood and not at_floor)):
-            cause = "the loss was not finite either, so the loss scale was left alone"
-            return so_far._replace(causes=(*so_far.causes, cause))
-        if not at_floor:
+        if self.scale > self.min_scale:
             return so_far._replace(
-                outlook=f"{streak}, and the loss scale is backing off, unless update was given a "
-                "loss that is not finite. In that case, or if the skips go on down to "
+                outlook=f"{streak}, and the loss scale is backing off. If the skips go on down to "
                 f"min_scale={float(self.min_scale):g}, {remedy}"
             )
         stuck = f"The run is stuck: {streak}, with the loss scale at min_scale. To free it, "
@@ -140,10 +135,11 @@ def dynamic_loss_scale(
         backoff_interval: See `backoff_factor`. Every bad step is skipped, whatever this is.
         min_scale: Backoff stops here. At least 2**-126.
         max_scale: Growth that would pass this keeps the scale instead. At most 2**126.
-        rebound: Win back what bad batches cost the scale. If overflows go on although the scale
-            falls, it climbs back within a few good steps, unless it overflows twice on the way. A
-            step whose `loss=`, an optional argument of `update`, is not finite is no overflow.
-            False is the rule of Paddle and torch, bit for bit, and ignores `loss`.
+        rebound: Win back what bad batches cost the scale. If overflows go on until the norm of the
+            scaled gradients is below 64, the scale doubles on each good step, until that norm is
+            16384 or it overflows again. A step whose `loss=`, an optional argument of `update`,
+            is not finite leaves the scale alone. False is the rule of Paddle and torch, bit for
+            bit, under which any gradients that are not finite lower the scale.
 
     Examples:
         >>> tx = optx.chain(optx.amp.dynamic_loss_scale(1024), optx.sgd(1.0))
@@ -200,15 +196,11 @@ class _LossScale(LossScaleGate):
     def unscale(self, grads: Tree, state: LossScaleState) -> Flow:
         return Flow(grads, inverse(state, grads))
 
-    def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-        losses = filter(is_trainable, jax.tree.leaves([extra.get(name) for name in self.reads]))
-        finite = all_of(*(jnp.isfinite(loss).all() for loss in losses))
-        return {} if finite is None else {"bad_loss": ~finite}
-
     def advance(
         self, state: LossScaleState, evidence: Evidence, own: jax.Array, final: jax.Array
     ) -> LossScaleState:
-        ok, overflowed = final == 0, (final == Fault.OVERFLOW.value) | (final == Fault.NAN.value)
+        fault = final if self.rebound else jnp.where(final == Fault.LOSS.value, own, final)
+        ok, overflowed = final == 0, (fault == Fault.OVERFLOW.value) | (fault == Fault.NAN.value)
         bad, memory = unpacked(state.bad_steps)
         good, bad = jnp.where(ok, increment(state.good_steps), 0), jnp.where(ok, 0, increment(bad))
         climbing = self.rebound and memory % 4 > 0
@@ -218,40 +210,50 @@ class _LossScale(LossScaleGate):
         shrunk = jnp.maximum(state.scale * state.backoff_factor, state.min_scale)
         scale = jnp.where(grow & (grown <= state.max_scale), grown, state.scale)
         scale = jnp.where(shrink, shrunk, scale)
-        scale, memory = _rebound(state, memory, scale, ok, shrink) if self.rebound else (scale, 0)
-        moved = scale, jnp.where(grow, 0, good), packed(jnp.where(shrink, 0, bad), memory)
-        # A step that was skipped for another cause says nothing about the scale. Nor does one whose
-        # loss is not finite on some worker, since the loss is computed before it is scaled.
-        bad_loss = cast(evidence.measured.get("bad_loss", False), bool)
-        scale, good, bad = keep(state.dynamic & (ok | overflowed) & ~bad_loss, moved, state[:3])
+        if self.rebound:
+            norm = cast(evidence.norm, jnp.float32) * state.scale
+            good_step = _after_good_step(state, scale, memory, norm)
+            scale, memory = keep(ok, good_step, _after_overflow(state, scale, memory, shrink))
+        bad_steps = packed(jnp.where(shrink, 0, bad), memory if self.rebound else 0)
+        moved = scale, jnp.where(grow, 0, good), bad_steps
+        # A step that was skipped for another cause says nothing about the scale.
+        scale, good, bad = keep(state.dynamic & (ok | overflowed), moved, state[:3])
         return state._replace(scale=scale, good_steps=good, bad_steps=bad)
 
 
-def _rebound(
-    old: LossScaleState, memory: jax.Array, scale: jax.Array, ok: jax.Array, shrink: jax.Array
+# Both functions return the rebound's scale and memory, given the `scale` that the plain rule chose.
+# A rebound is under way while it has tries left, each of which stands for one more overflow.
+
+
+def _after_good_step(
+    old: LossScaleState, scale: jax.Array, memory: jax.Array, norm: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """The scale and the memory after a step, for which the plain rule has chosen `scale`."""
-    debt, tries = jnp.divmod(memory, 4)  # A rebound is under way while it has tries left.
-    gap = old.good_steps  # This is 0 right after an overflow.
-    # The leading bits of a float32 are close to its logarithm, and exact under doubling.
-    level = lambda x: jax.lax.bitcast_convert_type(x, jnp.int32) >> 20
-    fall = level(old.scale) - level(scale)
+    debt, tries = jnp.divmod(memory, 4)
+    # Only the first step after an overflow is asked, or any one large batch would drop the debt.
+    is_safe = jnp.where(
+        tries > 0, norm >= _LARGE_NORM, (old.good_steps == 0) & (norm >= _SMALL_NORM)
+    )
+    # A rebound that ends at `max_scale` keeps its debt, so the next overflow starts another.
+    debt = jnp.where(scale > old.scale, jnp.maximum(debt - _HALVING, 0), debt)
+    debt = jnp.where(is_safe | (old.good_steps >= _CALM), 0, debt)
+    climbs = (tries > 0) & ~is_safe & (scale < old.max_scale)
+    scale = jnp.where(climbs, jnp.minimum(2 * scale, old.max_scale), scale)
+    return scale, 4 * debt + jnp.where(climbs, tries, 0)
 
-    # After a good step, a rebound repays an eighth of the debt, rounded up to whole doublings.
-    doublings = jnp.where(tries > 0, jnp.minimum((debt // _DOUBLING + 7) // 8, 30), 0)
-    raised = jnp.minimum(scale * cast(1 << doublings, jnp.float32), old.max_scale)
-    rests = doublings == 0
-    left = jnp.where(rests & (gap >= _CALM), 0, debt + fall - _DOUBLING * doublings)
-    after_good = raised, left, jnp.where(rests, 0, tries)
 
-    # A lone overflow is owed back with interest. That makes up for the bad batches that are taken
-    # for real overflows, and for the growth that never comes while they keep resetting the count.
-    interest = jnp.where(shrink & (gap > 0), jnp.maximum(fall // 4, 1), 0)
-    debt += jnp.where((gap > 0) & (gap < _SOON) & (debt < _DOUBLING), 0, fall + interest)
-    starts = (tries == 0) & (debt > jnp.where(gap == 0, _DEBT_IN_A_ROW, _DEBT_SCATTERED))
-    failed = (tries > 0) & (gap > 0)
-    tries = jnp.where(starts, _TRIES, tries - cast(failed, jnp.int32))
-    after_overflow = scale, jnp.where(failed & (tries == 0), 0, debt), tries
-
-    scale, debt, tries = keep(ok, after_good, after_overflow)
-    return scale, 4 * jnp.clip(debt, 0, _MAX_DEBT) + tries
+def _after_overflow(
+    old: LossScaleState, scale: jax.Array, memory: jax.Array, shrink: jax.Array
+) -> tuple[jax.Array, jax.Array]:
+    debt, tries = jnp.divmod(memory, 4)
+    in_a_row = old.good_steps == 0
+    fall = jnp.clip(jnp.round(-_HALVING * jnp.log2(old.backoff_factor)), 1, 2 * _HALVING)
+    counts = shrink & (in_a_row | (old.good_steps >= _SOON))
+    debt = jnp.minimum(debt + jnp.where(counts, cast(fall, jnp.int32), 0), _DEBT_LIMIT)
+    # Bad batches that come in a row may not be over yet, so their rebound gets a second try.
+    starts, fails = (tries == 0) & (debt == _DEBT_LIMIT), (tries > 0) & ~in_a_row
+    tries = jnp.where(starts, 1 + cast(in_a_row, jnp.int32), tries - cast(fails, jnp.int32))
+    # A scale that overflows within a few steps is far too high. Coming down from it one halving at
+    # a time would cost a skipped step for each.
+    ends = fails & (tries == 0)
+    scale = jnp.where(ends, jnp.maximum(scale / 4, old.min_scale), scale)
+    return scale, jnp.where(ends, 0, 4 * debt + tries)

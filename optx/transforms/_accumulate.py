@@ -11,6 +11,7 @@ from optx._base.facts import all_having, update_counts
 from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype, wide_zeros, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, overlay
+from optx._core.arguments import LOSS_EXTRAS
 from optx._core.entry import as_stage, transformation
 from optx._core.placement import exchange_in
 from optx._core.protocol import (
@@ -24,6 +25,7 @@ from optx._core.protocol import (
 )
 from optx._core.trial import without_closed_windows
 from optx._core.weight_gate import batch_weight
+from optx._core.withheld import Withheld
 from optx._exchange.workers import Workers, per_worker, tree_of, workers_differ
 
 
@@ -85,6 +87,10 @@ def accumulate(inner: Transform, every: int | Schedule) -> GradientTransformatio
     end of an epoch. The flag may be traced. The window stays open if that micro-batch is skipped,
     or if all its weights are 0.
 
+    `loss`, and optax's `value`, `grad` and `value_fn`, describe one micro-batch, so a stage in
+    `inner` that uses one of them is refused. Pass what holds for the whole window, as in
+    `update(..., per_window={"value": mean_loss})`. Those of the call that closes the window count.
+
     Args:
         inner: The transform to step.
         every: The micro-batches in a window: an integer, or a schedule of the update count. A
@@ -122,7 +128,7 @@ class _Counted(Stage):
 class _Accumulate(Stage):
     name = "accumulate"
     state_type = AccumulateState
-    reads = ("batch_weight", "flush")
+    reads = ("batch_weight", "flush", "per_window")
     placement = Placement(
         Passes.SOME_STEPS,
         last="it returns -0.0 between updates, which a later stage would take for a gradient. "
@@ -148,7 +154,7 @@ class _Accumulate(Stage):
         has_examples = self._has_examples(ctx.extra, total)
         full = self._is_full(state) | (self._is_flushed(ctx.extra) & has_examples)
         due = all_of(ctx.ok, full & has_examples)
-        extra = ctx.extra
+        extra = self._for_inner(ctx.extra)
         if extra.get("batch_weight") is not None:
             extra = {**extra, "batch_weight": total}
         elif extra.get("flush") is not None or callable(self.every):
@@ -162,6 +168,23 @@ class _Accumulate(Stage):
         pending, total = keep(ctx.ok, counts, (state.pending, state.weight))
         live = all_of(due, flow.live)
         return flow._replace(live=live), AccumulateState(pending, total, mean, inner)
+
+    def _for_inner(self, extra: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The extra arguments, with those of the window in place of those of this micro-batch."""
+        given = {} if extra.get("per_window") is None else extra["per_window"]
+        if not isinstance(given, Mapping):
+            example = "per_window={'value': mean_loss}"
+            raise TypeError(Check(self.name).fault("per_window", "a dict", given, example))
+        withheld = {
+            name: Withheld(
+                f"accumulate: a stage in inner uses {name}, which describes only one micro-batch "
+                f"of the window. Pass that of the whole window: update(..., per_window={{{name!r}: "
+                "...}). Or use train_step with micro_batches, which passes the mean loss."
+            )
+            for name in LOSS_EXTRAS
+            if extra.get(name) is not None and self.every != 1
+        }
+        return {**extra, **withheld, **given}
 
     def _is_full(self, state: AccumulateState) -> jax.Array:
         """Whether the micro-batch that comes next fills the window."""

@@ -4,32 +4,60 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 
 from optx._base.boxes import leaf_key, without_boxes
 from optx._base.checks import FRACTION, Check, Rate, rate_at
+from optx._base.facts import having
 from optx._base.meshes import on_device, split_like
-from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype, widen, zero_count
-from optx._base.state_classes import state_class
+from optx._base.numerics import (
+    all_of,
+    cast,
+    increment,
+    keep,
+    scalar_dtype,
+    straight_through,
+    widen,
+    zero_count,
+)
+from optx._base.state_classes import BY_NAME, state_class
 from optx._base.trees import Path, Tree, check_alike, drop, find, is_none, leaf_name
 from optx._core.entry import transformation
 from optx._core.local_state import LocalState
 from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._core.record import GuardState
 from optx._storage.masters import MasterState, current
+from optx._storage.noise import noise, seeds, uniform
 
 
 @state_class(mirrors=("average",))
-class AverageState(NamedTuple):
+class WeightAverageState(NamedTuple):
+    """An average that still lacks the latest weights, since the user may change those."""
+
     # Its own updates, which are fewer than the run's if it joined late.
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
+    share: jax.Array  # The share of the average that the latest weights will get.
     average: Tree  # None at frozen leaves.
+
+
+def _from_version_3(count: Any, average: Tree) -> WeightAverageState:
+    """Version 3 saved an `AverageState`, which had the latest weights in it after any update."""
+    share = jax.tree.map(lambda count: (count == 0).astype(scalar_dtype(average)), count)
+    return WeightAverageState(count, share, average)  # In NNX, the count lies in a box.
+
+
+BY_NAME["AverageState"] = _from_version_3  # pyright: ignore[reportArgumentType]
 
 
 def average_weights(decay: Rate = 0.999, *, warm_up: bool = True) -> GradientTransformation:
     """Keep a running average of the weights, which `averaged_params` reads. It changes no update.
 
-    Put it right after the optimizer, and inside any `accumulate` or `master_weights`. Under
-    `local_steps` it belongs in `outer`. The average is of the master weights, starts from them, and
-    moves once for each update, so a skipped step leaves it as it was.
+    It averages the weights that you kept after each update, as the next `update` or
+    `averaged_params` is given them. So you may clip or project them between steps. It starts from
+    the first weights, uses master weights if there are any, and ignores a skipped step.
+
+    Put it anywhere in the optimizer's chain, inside any `accumulate` or `master_weights`. Under
+    `local_steps` it belongs in `outer`.
 
     Args:
         decay: The share of the old average that an update keeps, in [0, 1), or a schedule of that.
@@ -52,32 +80,39 @@ def average_weights(decay: Rate = 0.999, *, warm_up: bool = True) -> GradientTra
 def averaged_params(state: Any, params: Tree) -> Tree:
     """`params`, with a copy of each leaf's average in float32 or wider. Frozen leaves stay as is.
 
-    `state` is that of a transform with `average_weights` in it, or any pytree around that.
+    Args:
+        state: The state of one transform with `average_weights` in it, or any pytree around that.
+        params: The parameters as they are now, which count as the latest weights of the average.
+
+    Returns:
+        A tree like `params`, which shares no array with `state`.
 
     Examples:
         >>> w = jnp.ones(2, jnp.bfloat16)
         >>> optx.averaged_params(optx.chain(optx.adam(), optx.average_weights()).init(w), w)
         Array([1., 1.], dtype=float32)
     """
-    state = [own.outer for own in find(state, LocalState)] or state
-    nodes = [without_boxes(node) for node in find(state, AverageState)]
-    if not nodes:
-        raise ValueError(
-            "averaged_params: this state holds no average. The order is averaged_params(state, "
-            "params), for a transform with average_weights() in it, or in outer under local_steps."
-        )
+    state = [local.outer for local in find(state, LocalState)] or state
     by_key = lambda tree: {leaf_key(p): on_device(x) for p, x in jax.tree.leaves_with_path(tree)}
-    averages = {k: (node.count, x) for node in nodes for k, x in by_key(node.average).items()}
     masters = {k: x for node in find(state, MasterState) for k, x in by_key(node.master).items()}
+    averages = {}
+    for node in _averages_in(state):
+        for key, average in by_key(node.average).items():
+            if key in averages:
+                raise ValueError(
+                    f"averaged_params: this state has two averages of {'/'.join(key) or 'params'}. "
+                    "Pass the state of the average_weights that you want. For stage i of a chain, "
+                    "that is state.inner[i]."
+                )
+            averages[key] = average, on_device(node.share)
 
     def averaged(path: Path, param: Any) -> Any:
         if (key := leaf_key(path)) not in averages:
             return param
-        count, average = averages.pop(key)
+        average, share = averages.pop(key)
         check_alike(f"averaged_params at {leaf_name(path)}", ("params", "state"), param, average)
         param = split_like(on_device(param), average)
-        start = current(param, masters[key]) if key in masters else param
-        return jnp.where(on_device(count) == 0, cast(start, average.dtype), average)
+        return _blended(average, current(param, masters[key]) if key in masters else param, share)
 
     result = jax.tree.map_with_path(averaged, params)
     for key in averages:
@@ -88,35 +123,69 @@ def averaged_params(state: Any, params: Tree) -> Tree:
     return result
 
 
+def _averages_in(state: Any) -> list[WeightAverageState]:
+    if len(chains := [node for node in having(state, "kind") if find(node, GuardState)]) > 1:
+        raise ValueError(
+            f"averaged_params: this tree holds the states of {len(chains)} chains, so it cannot "
+            "tell which of them params belongs to. Pass the state of that one."
+        )
+    if not (nodes := find(state, WeightAverageState)):
+        raise ValueError(
+            "averaged_params: this state holds no average. The order is averaged_params(state, "
+            "params), for a transform with average_weights() in it, or in outer under local_steps."
+        )
+    return [without_boxes(node) for node in nodes]
+
+
 class _Average(Stage):
-    name, state_type = "average_weights", AverageState
-    placement = Placement(last="it must see the finished update. Move it after the optimizer.")
+    name, state_type = "average_weights", WeightAverageState
+    placement = Placement(follows_weights=True)
 
     def __init__(self, decay: Rate, warm_up: bool) -> None:
         self.decay, self.warm_up, self.settings = decay, warm_up, {"decay": decay}
 
-    def init(self, params: Tree, frozen: frozenset[Path]) -> AverageState:
+    def init(self, params: Tree, frozen: frozenset[Path]) -> WeightAverageState:
         copy = lambda param: jnp.copy(widen(param))  # One buffer could not be donated twice.
-        return AverageState(zero_count(), jax.tree.map(copy, drop(params, frozen)))
+        average = jax.tree.map(copy, drop(params, frozen))
+        return WeightAverageState(zero_count(), jnp.ones((), scalar_dtype(average)), average)
 
-    def step(self, flow: Flow, state: AverageState, ctx: Context) -> tuple[Flow, AverageState]:
-        dtype, count = scalar_dtype(state.average), increment(state.count)
+    def step(self, flow: Flow, state: WeightAverageState, ctx: Context) -> tuple[Flow, Any]:
+        dtype, count = state.share.dtype, increment(state.count)
         # A plain decay is subtracted before it is rounded, since 1 - 0.9999 would lose digits.
         rest = lambda count: 1 - (self.decay(count) if callable(self.decay) else self.decay)
         share = rate_at(self.name, rest, state.count, dtype)
         if self.warm_up:
             share = jnp.maximum(share, 9 / (10 + cast(count, dtype)))
-        ok, trees = all_of(ctx.ok, flow.live), (ctx.require_params(self.name), flow.values())
-        move = lambda old, *xs: None if old is None else _moved(old, *xs, share, state.count, ok)
-        average = jax.tree.map(move, state.average, *trees, is_leaf=is_none)
-        return flow, AverageState(keep(ok, count, state.count), average)
+        params = ctx.require_params(self.name)
+        drawn = seeds(params, state.count, stream=4, shard_of=ctx.shards.number)
+        blend = lambda old, p, seed: None if old is None else _blended(old, p, state.share, seed)
+        average = jax.tree.map(blend, state.average, params, drawn, is_leaf=is_none)
+        return flow, keep(all_of(ctx.ok, flow.live), type(state)(count, share, average), state)
 
 
 @jax.jit
-def _moved(stored: Any, param: Any, update: Any, share: Any, count: Any, ok: Any) -> jax.Array:
-    param = cast(param, stored.dtype)
-    # `init` saw rounded parameters, and only an update sees the master weights.
-    old, new = jnp.where(count == 0, param, stored), param + cast(update, stored.dtype)
-    average = old + cast(share, stored.dtype) * (new - old)
+def _blended(average: jax.Array, weights: jax.Array, share: Any, seed: Any = None) -> jax.Array:
+    """The average with `share` of the weights in it, rounded stochastically if there is a seed."""
+    weights, share = cast(weights, average.dtype), cast(share, average.dtype)
+    step = share * (weights - average)
+    total = average + step
+    if seed is not None:
+        draws = uniform(noise(average.shape, seed)[0])
+        total = straight_through(_sum_at_random(*lax.stop_gradient((average, step)), draws), total)
     # An infinite parameter, as in an attention mask, is its own average.
-    return keep(ok, jnp.where(jnp.isfinite(average), average, new), stored)
+    return jnp.where(jnp.isfinite(total) & (share != 1), total, weights)
+
+
+def _sum_at_random(old: jax.Array, step: jax.Array, draws: jax.Array) -> jax.Array:
+    """`old + step`, rounded without bias.
+
+    Rounded to nearest, a float32 average with a decay of 0.9999 would stop 0.06% from the weights.
+    """
+    if jnp.iscomplexobj(old):
+        parts = (_sum_at_random(part(old), part(step), draws) for part in (jnp.real, jnp.imag))
+        return lax.complex(*parts)
+    total = old + step
+    lost = step - (total - old)
+    neighbour = jnp.nextafter(total, jnp.copysign(jnp.inf, lost))
+    is_further = cast(draws, old.dtype) * jnp.abs(neighbour - total) < jnp.abs(lost)
+    return jnp.where(is_further, neighbour, total)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
+from optx._base import xla
 from optx._base.boxes import boxed_like
 from optx._base.numerics import cast, rescaled, straight_through, wide_dtype
 from optx._base.trees import Tree, refuse_complex, unzip
@@ -48,7 +49,8 @@ class Averaging(Stage):
         drawn = nones if self.format == WIDE.name else seeds(raw, count, 0, ctx.shards.number)
         columns = (nones if tree is None else stored_leaves(tree) for tree in trees)
         rows = zip(raw, drawn, *columns, strict=True)
-        done = [_step(rule, flow.factor, scalars, ctx.ok, *row) for row in rows]
+        factor, scalars = xla.computed_once((flow.factor, scalars), len(raw))
+        done = [_step(rule, factor, scalars, ctx.ok, *row) for row in rows]
         directions, *stepped = unzip(raw, done, 1 + len(trees))
         return [structure.unflatten(directions), *map(boxed_like, trees, stepped)]
 

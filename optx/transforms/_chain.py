@@ -16,13 +16,15 @@ def chain(
     """Run the stages in order, or skip the step whole. No inf or NaN reaches a weight or a state.
 
     A step is bad when the squared norm of its gradients, as received or once unscaled, is not
-    finite, when a gate such as `skip_spikes` vetoes it, or when a stage would make an inf or a NaN.
+    finite, when `update` is given a `loss=` that is not finite, when a gate such as `skip_spikes`
+    vetoes it, or when a stage would make an inf or a NaN.
     Every stage's state then keeps its bits and the updates are -0.0. Only the loss scale, the
     gates' statistics, `record_norms` and the record behind `report` and `explain` change. However
     chains nest, there is one verdict and one record, at the outermost level.
 
-    If a stage has a learning rate, the update of a half-precision parameter without a master weight
-    is the step to its stochastically rounded sum, so that small updates count on average.
+    The result is taken to be the update, unless every stage is optx's and none applies a rate or a
+    factor. The update of a half-precision parameter without a master weight is the step to its
+    stochastically rounded sum, so that small updates count on average.
 
     Args:
         *stages: Transforms of optx, of optax, or your own. A loss scale must be the first, and

@@ -1,5 +1,6 @@
 """Weight decay."""
 
+from collections.abc import Mapping
 from typing import Any, Literal
 
 import jax
@@ -21,7 +22,8 @@ def add_decayed_weights(
     r"""Add the gradient of a penalty on the weights: $\lambda p$, or $\lambda\,\mathrm{sign}(p)$.
 
     Before an optimizer this is coupled decay. Between `scale_by_adam` and
-    `scale_by_learning_rate` it is decoupled decay.
+    `scale_by_learning_rate` it is decoupled decay. After the learning rate it would make the
+    weights grow, so `update` refuses that.
 
     Args:
         rate: The weight decay $\lambda \ge 0$: a number, a JAX scalar or a schedule.
@@ -42,8 +44,11 @@ def add_decayed_weights(
 
 class Decay(Rated):
     def __init__(self, name: str, rate: Rate, mask: Any = None, l1: bool = False) -> None:
-        super().__init__(name, rate)
+        super().__init__(name, rate, decays=not is_plain_zero(rate))
         self.mask, self.l1 = mask, l1
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return size + jnp.abs(values["rate"]) * _largest_decayed(size.dtype)
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
         spared = masked_out(self.name, self.mask, ctx.given) | ctx.frozen
@@ -58,10 +63,15 @@ class Decay(Rated):
         return Flow(overlay(updates, decayed))
 
 
+def _largest_decayed(dtype: Any) -> jax.Array:
+    """A bound on the weights that decay, 1e15 in float32, which leaves room for later factors."""
+    return jnp.sqrt(largest_update(dtype))
+
+
 @jax.jit(static_argnums=3)
 def _decayed(update: jax.Array, param: jax.Array, rate: jax.Array, l1: bool) -> jax.Array:
     # A parameter that is infinite or nearly so, as in an attention mask, does not decay. Its
     # penalty could overflow, and adding an infinite one to the parameter would give NaN.
     param = cast(param, update.dtype)
-    param = jnp.where(jnp.abs(param) < largest_update(real_dtype(update)), param, 0)
+    param = jnp.where(jnp.abs(param) < _largest_decayed(real_dtype(update)), param, 0)
     return update + rate.astype(update.dtype) * (jnp.sign(param) if l1 else param)

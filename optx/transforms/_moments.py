@@ -16,6 +16,10 @@ from optx._core.protocol import Context, Flow
 from optx._storage.moments import Stored, format_of
 from optx.transforms._averaging import Averaging, Incoming, advance
 
+# A direction is of the order of 1, but has no bound if b2 forgets a gradient before b1 does. It is
+# cut off at this size, so that the guard can tell from the learning rate that it will not overflow.
+_LONGEST = 2.0**40
+
 
 class Weights(NamedTuple):
     """The scalars that make the direction `(mu * m + grad * g) / (sqrt(nu * v) + eps)`."""
@@ -46,8 +50,8 @@ class Moments(Averaging):
         self.settings = {"b1": self.b1, "b2": self.b2, "eps": self.eps}
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        # The direction is of the order of 1, unless the second moment overflows.
-        return jnp.where(jnp.isfinite(size * size), jnp.ones_like(size), jnp.inf)
+        # The second moment must not overflow.
+        return jnp.where(jnp.isfinite(size * size), jnp.full_like(size, _LONGEST), jnp.inf)
 
     def moved(
         self, flow: Flow, moments: Sequence[Tree], count: jax.Array, weights: Weights, ctx: Context
@@ -89,4 +93,5 @@ def _rule(
     # The square of a gradient below this floor underflows, and never reaches the second moment.
     # With a tiny eps the update would then be huge, or 0 / 0.
     bottom = jnp.maximum(bottom, jnp.sqrt(info.tiny / real.rest2))
+    bottom = jnp.maximum(bottom, jnp.abs(top) / _LONGEST)
     return top / cast(bottom, top.dtype), mu, nu, nu_max

@@ -151,9 +151,11 @@ class _NAdam(Moments):
         t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.b1, self.psi))
         mu_now, mu_next = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
         product = state.mu_product * mu_now
+        # A b1 that is just below 1 may have been rounded to 1.
+        below_one = lambda x: jnp.maximum(1 - x, jnp.finfo(x.dtype).epsneg)
         weights = Weights(
-            mu=mu_next / (1 - product * mu_next),
-            grad=(1 - mu_now) / (1 - product),
+            mu=mu_next / below_one(product * mu_next),
+            grad=below_one(mu_now) / below_one(product),
             nu=1 / bias_correction(self.b2, count, scalar_dtype(state.mu)),
         )
         product, weights = xla.in_one_kernel((product, weights))

@@ -10,7 +10,6 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.meshes import Layout
-from optx._base.numerics import safe_sqrt
 from optx._exchange.dealing import Axes, dealt_out, lying_like, stacks
 
 # The square of a factor on each matrix, which lifts its Gram matrix clear of float16's subnormals.
@@ -38,8 +37,11 @@ def _stack(batches: list[jax.Array], split: Axes, eps: Any, coefficients: Any, s
     wide = batches[0].dtype
 
     def normalized(x: jax.Array) -> jax.Array:
-        norm = safe_sqrt(jnp.square(x).sum((1, 2), keepdims=True)) + eps.astype(wide)
-        return x * (_GAIN**0.5 / jnp.maximum(norm, np.finfo(wide).tiny ** 0.5))
+        # The iteration diverges if the norm is taken too small, as it is when squares underflow.
+        # So the most that those could have added up to is added.
+        lost = x.shape[1] * x.shape[2] * float(np.finfo(wide).tiny)
+        norm = jnp.sqrt(jnp.square(x).sum((1, 2), keepdims=True) + lost)
+        return x * (_GAIN**0.5 / (norm + eps.astype(wide)))
 
     def run(dtype: Any) -> Any:
         iterate = functools.partial(_iterated, coefficients=coefficients.astype(wide), steps=steps)

@@ -10,7 +10,7 @@ from optx._base.checks import Check, Rate, last_rate, rate_at
 from optx._base.numerics import derivative_if, scalar_dtype
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation, Stage
+from optx._core.protocol import Applies, Context, Flow, GradientTransformation, Stage
 from optx.transforms._decay import Decay
 
 
@@ -37,12 +37,14 @@ def optimizer(
 class _Optimizer(Stage):
     def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
         self.name, self.state_type = direction.name, direction.state_type
-        self.placement = direction.placement
+        self.placement = direction.placement._replace(applies=Applies.OPTIMIZER)
         self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
         self.settings = {"learning_rate": rate, "weight_decay": decay.rate, **direction.settings}
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        return self.direction.size_after(size, values) * jnp.abs(values["learning_rate"])
+        decayed = lambda size: self.decay.size_after(size, {"rate": values["weight_decay"]})
+        size = self.direction.size_after(size if self.decoupled else decayed(size), values)
+        return (decayed(size) if self.decoupled else size) * jnp.abs(values["learning_rate"])
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return self.direction.init(params, frozen)
@@ -59,4 +61,4 @@ class _Optimizer(Stage):
         flow, state = self.direction.step(flow, state, ctx)
         if self.decoupled:
             flow = self.decay.apply(flow, decay, ctx)
-        return flow.multiplied(-rate), state
+        return flow.multiplied(-rate, ctx.ok), state

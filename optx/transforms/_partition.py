@@ -118,9 +118,6 @@ class Partition(Stage):
     def inner_states(self, state: PartitionState) -> list[tuple[str, Stage, Any]]:
         return [(str(own), stage, state.groups[str(own)]) for own, stage in self.groups.items()]
 
-    def inner_params(self, params: Tree) -> list[Tree]:
-        return [drop(params, others) for _, _, others in self._split(params)]
-
     def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
         updates, states = flow.tree, {}
         for key, stage, others in self._split(ctx.given):

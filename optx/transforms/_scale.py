@@ -11,7 +11,15 @@ from optx._base.numerics import derivative_if, increment, keep, scalar_dtype, ze
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.protocol import Context, EmptyState, Flow, GradientTransformation, Placement, Stage
+from optx._core.protocol import (
+    Applies,
+    Context,
+    EmptyState,
+    Flow,
+    GradientTransformation,
+    Placement,
+    Stage,
+)
 
 
 @state_class(count="count", only_schedules_count=True, is_schedule=True)
@@ -27,7 +35,9 @@ def scale(factor: Rate) -> GradientTransformation:
         >>> tx.update(grads, tx.init(grads))[0].tolist()
         [-2.0, -4.0]
     """
-    return transformation(_Scale("scale", Check("scale").rate("factor", factor, 1.0, FINITE)))
+    factor = Check("scale").rate("factor", factor, 1.0, FINITE)
+    applies = Applies.FACTOR if isinstance(factor, float) and factor > 0 else Applies.RATE
+    return transformation(_Scale("scale", factor, applies=applies))
 
 
 def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
@@ -40,17 +50,17 @@ def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
     """
     check = Check("scale_by_learning_rate")
     rate = check.rate("learning_rate", learning_rate, 1e-3)
-    return transformation(_LearningRate(check.call, rate))
+    return transformation(_LearningRate(check.call, rate, applies=Applies.RATE))
 
 
 class Rated(Stage):
     """A stage with one coefficient, `rate`. If that is a schedule, the state is its count."""
 
-    placement = Placement(counts=True)
     argument = "rate"
 
-    def __init__(self, name: str, rate: Rate) -> None:
+    def __init__(self, name: str, rate: Rate, **placement: Any) -> None:
         self.name, self.rate, self.settings = name, rate, {self.argument: rate}
+        self.placement = Placement(counts=True, **placement)
         self.state_type = ScheduleState if callable(rate) else EmptyState
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
@@ -73,7 +83,7 @@ class _Scale(Rated):
     argument = "factor"
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(rate)
+        return flow.multiplied(rate, ctx.ok)
 
     def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
         return rate if rate is None else rate * self.last(state)
@@ -86,7 +96,7 @@ class _LearningRate(_Scale):
     argument = "learning_rate"
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(-rate)
+        return flow.multiplied(-rate, ctx.ok)
 
     def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array:
         return self.last(state) * (1 if rate is None else rate)

@@ -134,6 +134,7 @@ def test_mistaken_arguments():
 
 
 PLAIN = scaled_sgd()
+SHAPE = 8, 20_000  # Runs and steps.
 GOOD, BAD = [np.inf], [0.0]
 
 
@@ -173,35 +174,62 @@ class TestRebound:
     def simulate():
         return benchmark.simulator()
 
-    @pytest.mark.parametrize("one_in", [200, 100])
-    def test_scattered_bad_batches_leave_the_scale_high(self, one_in, simulate):
-        scales, _ = simulate(benchmark.bad_batches(one_in)(np.random.default_rng(1), (8, 20_000)))
-        assert min(np.median(scales[:, :n], 1).min() for n in (5000, 20_000)) >= 4096
+    @pytest.mark.parametrize("norm", [1, 0.01, 1e-4, 2e-5, 1e-7])
+    def test_scattered_bad_batches_leave_the_gradients_large(self, norm, simulate):
+        scales, _ = simulate(benchmark.bad_batches(200)(np.random.default_rng(1), SHAPE), norm)
+        assert np.median(scales, 1).min() >= min(256 / norm, 2**24)
+
+    @pytest.mark.parametrize("size", [40, 100, 400])
+    @pytest.mark.parametrize(("one_in", "is_regular"), [(50, True), (70, False)])
+    def test_rare_heavy_batches_are_taken(self, size, one_in, is_regular, simulate):
+        rng = np.random.default_rng(1)
+        limits, norms = benchmark.with_heavy_batches(rng, SHAPE, size, one_in, is_regular)
+        _, skipped = simulate(limits, norms)
+        assert np.mean(skipped, 1, where=norms > 10).max() < (0.05 if is_regular else 0.1)
+
+    @pytest.mark.parametrize("with_loss", [True, False])
+    def test_a_rare_task_is_learned_in_float16(self, with_loss):
+        tx = optx.chain(amp.dynamic_loss_scale(), optx.sgd(1.0))
+        loss_fn = lambda w, x: jnp.sum(w.astype("float16") * x, dtype="float32")
+
+        def step(carry, x):
+            loss, grads = amp.value_and_grad(loss_fn, carry[1])(carry[0], x)
+            updates, state = tx.update(grads, carry[1], **{"loss": loss} if with_loss else {})
+            return (carry[0] + updates * 2.0**-10, state), None
+
+        batches = np.where(np.arange(20_000)[:, None] % 50 == 49, [0, 50], [0.5, 0])
+        w = jax.lax.scan(step, (jnp.zeros(2), tx.init(jnp.zeros(2))), np.float16(batches))[0][0]
+        assert -w[1] * 2**10 / 50 >= 0.95 * 400
 
     @pytest.mark.parametrize("name", benchmark.OVERFLOWS)
-    def test_real_overflows_cost_few_steps(self, name, simulate):
-        limits = benchmark.OVERFLOWS[name](np.random.default_rng(1), (8, 20_000))
-        scales, skipped = simulate(limits)
+    @pytest.mark.parametrize("norm", [1, 1e-6])
+    def test_real_overflows_cost_few_steps(self, name, norm, simulate):
+        limits = benchmark.OVERFLOWS[name](np.random.default_rng(1), SHAPE)
+        scales, skipped = simulate(limits, norm)
         assert skipped.mean(1).max() < 0.015
         assert skipped[limits > 0].mean() < 0.003
         # It does not buy that with a needlessly low scale: one step in 200 bears no more than this.
         bearable = np.quantile(limits[limits > 0], 0.005)
-        assert np.median(scales) > bearable / 16
+        assert np.median(scales) > bearable / (16 if limits.all() else 32)
 
     @pytest.mark.parametrize("settings", SETTINGS, ids=str)
-    def test_it_is_back_50_steps_after_a_burst(self, settings):
-        start = settings.get("init_scale", 2**16)
-        for before, burst in [(0, 16), (100, 16), (100, 5), (100, 300)]:
+    def test_after_a_burst_the_gradients_are_soon_large_again(self, settings):
+        enough = min(2048, settings.get("max_scale", np.inf))
+        for before, burst in [(0, 40), (100, 40), (100, 200)]:
             for fault in np.nan, np.inf:
                 limits = GOOD * before + BAD * burst + GOOD * (500 - before - burst)
                 _, scales = feed(limits, fault=fault, **settings)
-                assert scales[before + burst - 1] < start
-                assert start / 4.5 < scales[before + burst + 49] <= 2 * start
+                assert scales[before + burst - 1] < enough
+                assert enough <= scales[-1] < 2**15
+
+    def test_it_does_not_rise_early_while_the_gradients_are_large(self):
+        _, scales = feed(BAD * 8 + GOOD * 492, init_scale=2.0**20)
+        assert scales[7:].tolist() == [4096] * 493
 
     @pytest.mark.parametrize("second", [1, 16])
     def test_it_survives_more_bad_batches_on_the_way_back(self, second):
         _, scales = feed((BAD * 16 + GOOD * 3 + BAD * second + GOOD * 500)[:500])
-        assert scales[85] == scales[-1] == 2**16
+        assert scales[85] == scales[-1] == 2**14
 
     @pytest.mark.parametrize("growth_interval", [1, 5, 100])
     def test_under_fast_growth_it_skips_little_more_than_the_plain_rule(self, growth_interval):
@@ -216,7 +244,7 @@ class TestRebound:
         assert scales[-1] == 1
         for _ in range(5):
             state, scales = feed(limits, state)
-        assert np.median(scales) >= 4096
+        assert np.median(scales) >= 256
 
     def test_without_it_the_rest_of_a_rebound_is_dropped(self):
         state, _ = feed(BAD * 500)
@@ -264,9 +292,9 @@ class TestBadLoss:
         for grad in np.nan, np.inf, 1.0:
             _, state = PLAIN.update(grad, before, loss=loss)
             assert_same_bits(state.loss_scale, before.loss_scale)
-            assert optx.report(state).skipped == int(grad != 1)
+            assert optx.report(state).skipped == 1
         text = optx.explain(PLAIN.update(np.nan, before, loss=loss)[1], 0.0)
-        assert "the loss was not finite either" in text
+        assert "the loss was not finite; the gradients held a NaN" in text
         assert "backing off" not in text
 
     @pytest.mark.parametrize("loss", [None, 1, 2.0, np.float16([6e4, 6e4]), {"a": 1.0}], ids=str)

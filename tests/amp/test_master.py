@@ -22,7 +22,6 @@ def test_small_updates_add_up():
     w, state = run(amp.master_weights(optx.sgd(1e-3)), one, [one] * 100)
     assert_close(amp.master_params(state, w), 0.9)
     assert w == jnp.bfloat16(0.9)
-    assert run(optx.sgd(1e-3), one, [one] * 100)[0] == 1
 
 
 @pytest.mark.parametrize("dtype", HALF)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 
 import optx
@@ -89,6 +90,21 @@ def reductions_evaluated_by_the_compiler():
     return 2 - min(Program.of(jax.jit(tx.init).lower(params).compile()).count("reduce"), 2)
 
 
+def scalars_left_to_weigh():
+    """Of the verdict and a bias correction, how many reach all leaves' kernels with no barrier.
+
+    The symptom itself is a time, which `bench compile_time` measures.
+    """
+    contender = Contender(optx.chain(optax.adam(1e-3)))
+    with jax.numpy_dtype_promotion("standard"):
+        program = jax.make_jaxpr(contender.step)(*contender.abstract_arguments([(4,)] * 40))
+    barriers = (e for e in program.eqns if e.primitive.name == "optimization_barrier")
+    return len(
+        {"bool", "float32"}
+        - {v.aval.dtype.name for e in barriers for v in e.outvars if not v.aval.shape}
+    )
+
+
 class Row(NamedTuple):
     name: str
     measure: Callable[[], float]
@@ -121,6 +137,7 @@ ROWS = [
     Row("seldom", lambda: h100_plan(RAMP).temp_bytes / (2 * np.prod(SHAPE)), 6, on_h100=True),
     Row("in_one_kernel", lambda: h100_plan(ADAM).kernels, 15, on_h100=True),
     Row("unknown", distinct_kernels, 30),
+    Row("computed_once", scalars_left_to_weigh, 0),
     Row("unfolded", reductions_evaluated_by_the_compiler, 0),
 ]
 
@@ -151,14 +168,6 @@ def awkward(dtype):
     return np.array([*sizes, *(-float(x) for x in sizes)], np.float64).astype(dtype)
 
 
-def sums_of_awkward_pairs():
-    """Each awkward parameter, and a NaN, plus each awkward update."""
-    dtypes = jnp.float16, jnp.bfloat16, jnp.float32
-    columns = [np.append(awkward(dtype), np.array(np.nan, dtype)) for dtype in dtypes]
-    pairs = [np.meshgrid(column, awkward(jnp.float32)) for column in columns]
-    return jax.jit(optx.apply_updates)(*zip(*pairs, strict=True))
-
-
 def steps_on_awkward_gradients():
     """Each gradient has one entry that is not zero, since the two forms add in different orders."""
     results, zeros = [], np.zeros((256, 128), np.float32)
@@ -173,7 +182,6 @@ def steps_on_awkward_gradients():
 
 
 ONLY_FASTER = {
-    "old_where_unchanged": sums_of_awkward_pairs,
     "unless_one": steps_on_awkward_gradients,
 }
 

@@ -249,7 +249,7 @@ class TestOwnStage:
     def test_it_sees_true_gradients_and_wide_parameters(self):
         stage = optx.GradientTransformation(lambda p: p, lambda u, state, p: (u * p * state, state))
         tx, half = optx.chain(amp.static_loss_scale(2), stage), jnp.float16(600)
-        assert first_update(tx, half) == 300 * 600 * 600
+        assert first_update(tx, jnp.float16(2**-6), half) == jnp.float16(600 + 2812.5) - 600
 
     def test_it_gets_the_extra_arguments_that_it_takes(self):
         stage = lambda update: optx.GradientTransformation(lambda _: (), update)

@@ -17,11 +17,18 @@ ONES = jnp.ones((64, 64), jnp.bfloat16)
 mean = lambda x: np.asarray(x, float).mean()
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "tx",
     [
+        optx.chain(optax.adam(1e-3)),
+        optx.adam(1e-3),
         optx.chain(optx.adam(1e-3)),
+        optx.chain(optx.scale_by_adam(), optx.scale(-1e-3)),
+        optx.chain(optax.masked(optx.adam(1e-3), True)),
+        optax.chain(optax.clip(1.0), optx.adam(1e-3)),
+        optx.accumulate(optx.sgd(2e-3), 2),
+        optx.partition({0: optx.sgd(1e-3), 1: optx.freeze()}, 0),
+        optx.compact(optx.adam(1e-3), mu="bfloat16"),
         optx.chain(optax.scale_by_adam(), optx.scale_by_learning_rate(1e-3)),
         optx.chain(optax.inject_hyperparams(optax.adam)(1e-3)),
         optx.chain(optax.masked(optax.inject_hyperparams(optax.adam)(1e-3), True)),
@@ -61,8 +68,22 @@ def test_a_zero_update_and_an_infinite_weight_keep_their_bits():
     assert_same_bits(run(optx.chain(optx.sgd(1.0)), params, [jnp.float32([0, 0, 1, 0])])[0], params)
 
 
-def test_a_chain_without_a_rate_returns_gradients_as_they_are():
-    assert (first_update(optx.chain(optx.scale(1e-3)), ONES) == np.float32(1e-3)).all()
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optx.chain(optx.clip_by_value(-1e-3, 1e-3)),
+        optx.chain(amp.static_loss_scale(1000), optx.clip_by_global_norm(1.0), optx.trace(0.5)),
+        optx.scale(1e-3),
+    ],
+)
+def test_a_result_that_is_no_update_gets_no_noise(tx):
+    assert_close(first_update(tx, ONES), np.full(ONES.shape, 1e-3))
+
+
+def test_a_float16_weight_in_a_train_state_does_not_overflow_under_optax():
+    grads = lambda *_: {"w": jnp.float16([-1000])}
+    params, _ = hosts.HOSTS["linen"](optx.chain(optax.sgd(1.0)), {"w": jnp.float16([65000])}, grads)
+    assert params["w"] == 65504
 
 
 def test_the_derivative_is_that_of_the_sum():
@@ -70,8 +91,8 @@ def test_the_derivative_is_that_of_the_sum():
     assert jax.jit(jax.grad(total))(1e-3) == -ONES.size
 
 
-def test_without_the_parameters_it_cannot_round_and_says_so():
-    tx = optx.chain(optx.adam())
+@pytest.mark.parametrize("tx", [optx.adam(), optx.chain(optx.adam()), optx.chain(optax.adam(1))])
+def test_without_the_parameters_it_cannot_round_and_says_so(tx):
     with pytest.raises(ValueError, match=r"half precision.*tx.update\(grads, state, params\)"):
         tx.update(ONES, tx.init(ONES))
 

@@ -60,7 +60,8 @@ def test_a_stage_after_a_hidden_accumulate():
     with pytest.raises(ValueError, match="hides accumulate, which adam cannot follow"):
         first_update(optx.chain(optx.chain(optax.chain(WINDOW)), optx.adam()), jnp.ones(2))
     with pytest.raises(ValueError, match="hides accumulate, which add_decayed_weights cannot"):
-        first_update(optx.chain(optax.chain(WINDOW), optx.add_decayed_weights(0.1)), 1.0)
+        stages = optax.chain(WINDOW), optx.add_decayed_weights(0.1), optx.sgd(1.0)
+        first_update(optx.chain(*stages), 1.0)
 
 
 def test_a_wrapper_that_drops_batch_weight_is_refused():

@@ -7,6 +7,7 @@ import optax
 import pytest
 
 import optx
+from benchmarks.steps import Contender
 from optx import amp
 from tests.helpers import (
     assert_close,
@@ -18,6 +19,7 @@ from tests.helpers import (
     stateless,
     step_fn,
 )
+from tools.hlo import Program
 
 pytestmark = pytest.mark.lenient
 NAN, ONES = jnp.array(np.nan), jnp.ones(2)
@@ -226,3 +228,51 @@ def test_a_statistic_that_turns_inf_on_a_good_step_is_not_kept():
     init, step = optx.data_parallel(loss_fn, optx.sgd(1.0), mesh, has_state=True)
     w, stats, _, _ = step(1.0, {"square": 2.0, "sum": 0.0}, init(1.0), np.float32([1e30, 1e30]))
     assert (w, stats["square"], stats["sum"]) == (0, 2, np.float32(1e30))
+
+
+class TestALossThatIsNotFinite:
+    @BOTH
+    @pytest.mark.parametrize(
+        "stages",
+        [
+            [optx.adam()],
+            [optax.adam(0.1)],
+            [amp.static_loss_scale(2), optx.accumulate(optx.sgd(1.0), 2)],
+            [amp.dynamic_loss_scale(2, rebound=False), optx.sgd(1.0)],
+        ],
+    )
+    def test_it_skips_a_step_whose_gradients_are_finite(self, stages, compile):
+        assert_skips(
+            optx.chain(*stages), ONES, "the loss was not finite", compile=compile, loss=NAN
+        )
+
+    def test_as_from_a_label_that_is_out_of_range(self):
+        loss_fn = lambda w, y: optax.softmax_cross_entropy_with_integer_labels(w[None], y).mean()
+        init, step = optx.data_parallel(loss_fn, optx.sgd(1.0), jax.make_mesh((2,), ("x",)))
+        w, state, _ = step(ONES, init(ONES), np.array([0, -100]))
+        assert (w.tolist(), optx.report(state).skipped) == ([1, 1], 1)
+
+    def test_a_loss_that_differs_between_devices_is_refused(self):
+        tx, mesh = optx.chain(optx.sgd(1.0)), jax.sharding.Mesh(jax.devices()[:2], ("x",))
+        update = lambda loss: tx.update(1.0, tx.init(0.0), loss=loss[0])[0]
+        with pytest.raises(ValueError, match=r"the losses differ along the axis 'x'.*pmean"):
+            jax.shard_map(update, mesh=mesh, in_specs=jax.P("x"), out_specs=jax.P())(ONES)
+
+
+def test_explain_names_the_sum_that_a_bad_batch_has_poisoned_outside_the_chain():
+    tx = optax.MultiSteps(optx.chain(optx.adam()), 4)
+    params, state = run(tx, ONES, [ONES, NAN * ONES, *[ONES] * 30])
+    text = optx.explain(state, params)
+    assert "optx.accumulate" in text
+    assert ".acc_grads" in text
+    assert "diagnose" not in text
+
+
+def test_the_kernels_of_a_trial_do_not_grow_with_the_leaves():
+    def largest_kernel_of_a_leaf(leaves):
+        program = Program.of(Contender(optx.chain(optax.adamw(0.1))).compile([(7, 9)] * leaves))
+        fusions = (i for i in program.instructions(program.entry) if i.op == "fusion")
+        for_leaves = (i for i in fusions if any(shape.size == 63 for shape in i.shapes))
+        return max(len(list(program.instructions(*program.called_by(i)))) for i in for_leaves)
+
+    assert largest_kernel_of_a_leaf(20) < 1.2 * largest_kernel_of_a_leaf(4)

@@ -158,3 +158,9 @@ def test_the_readmes_step_learns_the_digits_in_float16_through_planted_overflows
         accuracies.append(np.mean(predictions == y_test))
     assert min(accuracies) > 0.97
     assert accuracies[1] >= accuracies[0] - 0.005  # Two of the 450 images.
+
+
+def test_an_update_that_rounds_to_zero_in_float16_leaves_the_weight_alone():
+    add = lambda params, updates: optx.apply_updates(params, updates.astype(jnp.float16))
+    args = np.full(256, 0.5, "f"), np.full(256, -2.5e-8, "f")
+    assert_close(replay(add, *args)(*args), args[0], 1e-6)

@@ -156,7 +156,7 @@ def test_equinox_with_filtered_trees():
 def test_equinoxs_apply_updates_promotes_and_ours_does_not():
     model = jax.tree.map(jnp.float16, eqx.nn.Linear(2, 2, key=jax.random.key(0)))
     tx = optx.sgd(0.5)
-    updates, _ = tx.update(model, tx.init(model))
+    updates, _ = tx.update(model, tx.init(model), model)
     assert eqx.apply_updates(model, updates).weight.dtype == jnp.float32
     assert optx.apply_updates(model, updates).weight.dtype == jnp.float16
     assert_close(optx.apply_updates(model, updates).weight, model.weight / 2)

@@ -27,7 +27,9 @@ class Plain(NamedTuple):
     hides: frozenset = frozenset()  # The same, for what is in a wrapper of optax's.
     causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
     gates: frozenset = frozenset()  # An object for each gate that it has.
-    has_rate: bool = False  # Whether it has a learning rate of ours that no wrapper hides.
+    has_rate: bool = False  # Whether it has a rate, a factor or a stage of another library.
+    ends_in_decay: bool = False  # Whether it has a decay that no later stage is sure to negate.
+    is_positive: bool = False  # Whether it is a factor that keeps the sign.
     only_gates: bool = False
     observes: bool = False
     alone: Any = None  # The transform that this one runs as it is, if any.
@@ -49,8 +51,8 @@ def _holder(init, update, parts, frozen=None, holds=(), causes=()):
     merged = lambda field: frozenset().union(*(getattr(part, field) for part in parts))
     frozen = frozen or (lambda params: set().union(*(part.frozen(params) for part in parts)))
     holds, causes = merged("holds") | set(holds), merged("causes") | set(causes)
-    has_rate = any(part.has_rate for part in parts)
-    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"), has_rate)
+    flags = (any(getattr(part, flag) for part in parts) for flag in ("has_rate", "ends_in_decay"))
+    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"), *flags)
 
 
 def _wide(tree):
@@ -68,7 +70,7 @@ def _stateless(fn):
 def foreign(tx):
     """A stage that is run as it is, on float32 parameters."""
     update = lambda updates, state, params, frozen: tx.update(updates, state, _wide(params))
-    return Plain(lambda params: tx.init(_wide(params)), update, alone=tx)
+    return Plain(lambda params: tx.init(_wide(params)), update, has_rate=True, alone=tx)
 
 
 def __getattr__(name):
@@ -76,7 +78,8 @@ def __getattr__(name):
         raise AttributeError(name)
     factory = getattr(optx, name)
     has_rate = "learning_rate" in inspect.signature(factory).parameters
-    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))._replace(has_rate=has_rate)
+    facts = {"has_rate": has_rate, "ends_in_decay": name == "add_decayed_weights"}
+    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))._replace(**facts)
 
 
 def compact(inner, **fields):
@@ -85,15 +88,18 @@ def compact(inner, **fields):
 
 
 def average_weights(*args, **settings):
-    """It changes no update, and no stage may follow it."""
-    return scale(1)._replace(holds=frozenset(["average"]))
+    return _times(1)._replace(holds=frozenset(["average"]))
 
 
 def record_norms(name, per_leaf=False):
-    return scale(1)._replace(observes=True)
+    return _times(1)._replace(observes=True)
 
 
 def scale(factor):
+    return _times(factor)._replace(has_rate=True, is_positive=factor > 0)
+
+
+def _times(factor):
     return _stateless(lambda tree: jax.tree.map(lambda x: factor * x, tree))
 
 
@@ -111,7 +117,7 @@ def clip_by_norm(limit):
 
 
 def freeze():
-    return scale(0)._replace(frozen=set, holds=frozenset(["freeze"]))
+    return _times(0)._replace(frozen=set, holds=frozenset(["freeze"]))
 
 
 def chain(*stages, check_updates=None):
@@ -124,9 +130,17 @@ def chain(*stages, check_updates=None):
 
     causes, acting = set(), [stage for stage in stages if not stage.observes]
     for earlier in acting[:-1]:
-        causes |= {f"cannot follow {kind}" for kind in earlier.holds - {*HEADS, "freeze"}}
+        causes |= {
+            f"cannot follow {kind}" for kind in earlier.holds - {*HEADS, "freeze", "average"}
+        }
         if "accumulate" in earlier.hides:
             causes.add("hides accumulate, which .* cannot follow")
+    for first, second in itertools.combinations(stages, 2):
+        if "average" in first.holds and second.holds & {"accumulate", "master"}:
+            causes.add("average_weights must see the full weights")
+    for average, other in itertools.permutations(stages, 2):
+        if "average" in average.holds and "accumulate" in other.hides:
+            causes.add("the average_weights beside it would move")
     if any("scale" in later.holds for later in stages[1:]):
         causes.add("the loss scale must be the first stage")
     heads = sum(1 for _ in itertools.takewhile(lambda stage: stage.only_gates, stages))
@@ -135,7 +149,9 @@ def chain(*stages, check_updates=None):
     if any(a.gates & b.gates for a, b in itertools.combinations(stages, 2)):
         causes.add("the very same .* is given twice")
     init = lambda params: tuple(stage.init(params) for stage in stages)
-    return _holder(init, update, stages, causes=causes)
+    keeps_sign = lambda stage: stage.is_positive or stage.ends_in_decay or not stage.has_rate
+    decays = any(stage.ends_in_decay for stage in itertools.takewhile(keeps_sign, stages[::-1]))
+    return _holder(init, update, stages, causes=causes)._replace(ends_in_decay=decays)
 
 
 def partition(groups, labels):
@@ -190,12 +206,12 @@ def _master_weights(inner, extra_bits=None):
 
 
 def _loss_scale(*args, **settings):
-    return scale(1)._replace(holds=frozenset(["scale"]), only_gates=True)
+    return _times(1)._replace(holds=frozenset(["scale"]), only_gates=True)
 
 
 def skip_spikes(*args, **settings):
     itself = frozenset([object()])
-    return scale(1)._replace(holds=frozenset(["gate"]), gates=itself, only_gates=True)
+    return _times(1)._replace(holds=frozenset(["gate"]), gates=itself, only_gates=True)
 
 
 skip_if = skip_spikes
@@ -225,4 +241,4 @@ def wrapped(wrapper, inner):
     }
     causes = inner.causes | {grounds[kind] for kind in inner.holds if kind in grounds}
     update = lambda updates, state, params, frozen: tx.update(updates, state, params)
-    return Plain(tx.init, update, hides=inner.holds | inner.hides, causes=causes)
+    return Plain(tx.init, update, hides=inner.holds | inner.hides, causes=causes, has_rate=True)

@@ -55,7 +55,10 @@ def or_refused(law):
     """A law also holds if optx refuses the transform, on a ground that the reference knows of."""
 
     def checked(recipe, **arguments):
-        causes = build(recipe, plain).causes
+        reference = build(recipe, plain)
+        causes = reference.causes
+        if reference.has_rate and reference.ends_in_decay:
+            causes |= {"no learning rate follows it"}
         if "int8" in name_of(recipe):
             causes |= {"a derivative cannot pass from one step to the next through int8"}
         try:

@@ -65,7 +65,9 @@ faults = st.tuples(
 
 
 def build(stages, wrappers, masters, scale, first=(), **options):
-    tx = optx.chain(*first, *(STAGES[name] for name in stages))
+    # A decay needs a learning rate after it.
+    last = [optx.sgd(0.1)] * any("decayed" in name for name in stages)
+    tx = optx.chain(*first, *(STAGES[name] for name in stages), *last)
     for name in wrappers:
         tx = WRAPPERS[name](tx)
     loss_scale = [amp.dynamic_loss_scale(16, growth_interval=2)] * scale

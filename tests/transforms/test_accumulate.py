@@ -153,3 +153,37 @@ def test_a_flushed_window_within_a_window_counts_by_its_size(every):
     for grad in 0.0, 0.0:
         _, state = tx.update(grad, state)
     assert_close(tx.update(3.0, state, flush=True)[0], -1)
+
+
+@pytest.mark.lenient
+class TestTheLossOfAWindow:
+    @pytest.mark.parametrize(
+        "inner",
+        [
+            optax.polyak_sgd(10),
+            optax.contrib.momo(),
+            optx.chain(optx.sgd(1.0), optax.contrib.reduce_on_plateau()),
+            optx.GradientTransformation(lambda _: (), lambda u, s, p, **kw: (u / kw["value"], s)),
+        ],
+    )
+    @pytest.mark.parametrize("compile", [jax.jit, lambda f: f], ids=["jit", "eager"])
+    def test_that_of_one_micro_batch_is_refused(self, inner, compile):
+        tx = optx.chain(optx.accumulate(inner, 4))
+        with pytest.raises(ValueError, match=r"uses value.*only one micro-batch.*per_window="):
+            compile(tx.update)(1.0, tx.init(0.0), 0.0, value=3.0)
+
+    def test_the_one_that_is_given_for_the_window_counts(self):
+        tx, losses = optx.chain(optx.accumulate(optax.polyak_sgd(10), 4)), [3, 2, 2.9, 0.1]
+        state = tx.init(0.0)
+        for i, loss in enumerate(losses):
+            mean = {"value": np.mean(losses[: i + 1])}
+            updates, state = jax.jit(tx.update)(1.0, state, 0.0, value=loss, per_window=mean)
+        assert updates == pytest.approx(-2)
+
+    @pytest.mark.parametrize(
+        "inner",
+        [optax.sgd(1.0), optax.inject_hyperparams(lambda rate: optx.chain(optx.sgd(rate)))(1.0)],
+    )
+    def test_a_stage_that_does_not_use_it_may_be_given_it(self, inner):
+        tx = optx.chain(optx.accumulate(inner, 2))
+        assert jax.jit(tx.update)(1.0, tx.init(0.0), value=3.0, loss=3.0, flush=True)[0] == -1

@@ -41,6 +41,44 @@ def test_it_follows_the_definition_and_a_skipped_step_does_not_move_it(options, 
     assert_close(optx.averaged_params(state, params), averaged(weights, decays), 1e-5, 0)
 
 
+@pytest.mark.parametrize("position", [0, 1, 2])
+def test_it_averages_the_weights_that_were_kept_wherever_it_stands(position):
+    stages = [optx.sgd(1.0), optx.scale(0.5)]
+    stages.insert(position, optx.average_weights(0.5, warm_up=False))
+    tx, weights = optx.chain(*stages), [0 * ONE]
+    state = tx.init(ONE)
+    for grad in -1.0, -3.0, -1.0, 5.0:
+        moved, state = step_fn(tx)(weights[-1], state, grad)
+        weights.append(jnp.clip(moved, -1, 1))
+        assert optx.averaged_params(state, weights[-1]) == averaged(weights, [0.5] * 4)
+
+
+@pytest.mark.parametrize("phase", [1.0, 0.6 + 0.8j])
+def test_a_long_average_follows_a_small_change(phase):
+    tx = optx.chain(optx.average_weights(0.9999, warm_up=False))
+    start, later = (jnp.full(256, phase * size) for size in (1, 1.0005))
+    _, state = tx.update(start, tx.init(start), start)
+    state = jax.lax.fori_loop(0, 10_000, lambda _, old: tx.update(start, old, later)[1], state)
+    moved = np.asarray(optx.averaged_params(state, later)) / phase - 1
+    assert_close(moved.real, np.full(256, 5e-4 * (1 - 0.9999**10_001)), 0.05)
+
+
+def test_each_of_two_averages_is_read_from_its_own_state():
+    both = (optx.average_weights(decay, warm_up=False) for decay in (0.5, 0.75))
+    params, state = run(optx.chain(optx.sgd(1.0), *both), 0 * ONE, [-4 * ONE])
+    assert [optx.averaged_params(state.inner[i], params) for i in (1, 2)] == [2, 1]
+    with pytest.raises(ValueError, match=r"two averages of params.*state.inner\[i\]"):
+        optx.averaged_params(state, params)
+
+
+@pytest.mark.parametrize("averages", [1, 0])
+def test_the_states_of_an_actor_and_a_critic_are_not_mixed_up(averages):
+    actor = optx.chain(optx.adam(), optx.average_weights()).init(ONE)
+    critic = optx.chain(optx.adam(), *[optx.average_weights()] * averages).init(2 * ONE)
+    with pytest.raises(ValueError, match="the states of 2 chains"):
+        optx.averaged_params({"actor": actor, "critic": critic}, ONE)
+
+
 def test_it_moves_once_for_each_window():
     inner = optx.chain(optx.sgd(1.0), optx.average_weights(0.5, warm_up=False))
     params, state = run(optx.chain(optx.accumulate(inner, 2)), 0 * ONE, jnp.array(GRADS))
@@ -106,7 +144,18 @@ def test_it_gives_an_nnx_model():
     [
         (lambda: optx.average_weights(1), r"decay must be in \[0, 1\)"),
         (lambda: optx.average_weights(jnp.bfloat16(0.9)), "too coarse"),
-        (lambda: optx.chain(optx.average_weights(), optx.adam()), "Move it after the optimizer"),
+        (
+            lambda: optx.chain(optx.average_weights(), optx.accumulate(optx.adam(), 2)),
+            r"Move it inside: accumulate",
+        ),
+        (
+            lambda: optx.chain(optx.average_weights(), amp.master_weights(optx.adam())),
+            r"Move it inside: master_weights",
+        ),
+        (
+            lambda: optx.chain(optx.average_weights(), optax.MultiSteps(optax.sgd(1), 2)).init(ONE),
+            "would move between updates",
+        ),
         (lambda: optx.averaged_params(optx.adam().init(ONE), ONE), "holds no average"),
         (
             lambda: optx.averaged_params(optx.average_weights().init({"a": ONE}), {"b": ONE}),

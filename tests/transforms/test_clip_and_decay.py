@@ -77,3 +77,36 @@ def test_a_mask_spares_leaves_from_decay(factory, mask):
 def test_decay_follows_a_schedule():
     tx = optx.chain(optx.add_decayed_weights(lambda t: t + 1), optx.sgd(0.25))
     assert run(tx, jnp.float32(8), [jnp.zeros(())] * 2)[0] == 8 * 0.75 * 0.5
+
+
+DECAY = optx.add_decayed_weights(0.02)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optx.chain(optx.adam(0.01), DECAY),
+        optx.chain(optax.adam(0.01), DECAY),
+        optx.chain(optx.scale_by_adam(), optx.scale(-0.01), DECAY, optx.scale(0.5)),
+        optx.chain(optx.sgd(0.01), optx.chain(DECAY, optx.clip_by_global_norm(1.0))),
+        optx.partition({0: optx.adam(0.01), 1: DECAY}, 1),
+    ],
+)
+def test_a_decay_that_would_make_the_weights_grow_is_refused(tx):
+    with pytest.raises(ValueError, match=r"no learning rate follows it.*would grow.*adamw"):
+        first_update(tx, 0.0, 1.0)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize(
+    "tx",
+    [
+        optx.chain(optx.scale(-1), DECAY, optx.sgd(1.0)),  # This maximizes.
+        optx.chain(optx.chain(optax.clip(1.0), DECAY), optax.sgd(1.0)),
+        optx.chain(optax.masked(optx.chain(optax.clip(1.0), DECAY), True), optx.scale(-1)),
+        optax.chain(optx.chain(optx.clip_by_norm(1.0), DECAY), optax.sgd(1.0)),
+    ],
+)
+def test_a_decay_with_a_rate_anywhere_after_it_shrinks_them(tx):
+    assert first_update(tx, 0.0, 1.0) == pytest.approx(-0.02)

@@ -136,7 +136,7 @@ def test_nadam_in_two_groups_under_a_schedule(dtype, masters):
 
 @pytest.mark.parametrize(("grad", "expected"), [(0, 0), (1e-4, -1e-3), (300, -1e-3)])
 def test_float16_gradients_at_the_extremes(grad, expected):
-    assert_close(first_update(optx.adam(), jnp.float16(grad)), expected, rtol=2e-4, atol=0)
+    assert_close(first_update(optx.adam(), jnp.float16(grad), 0.0), expected, rtol=2e-4, atol=0)
 
 
 def test_eps_zero_leaves_a_zero_gradient_alone():
