@@ -16,38 +16,76 @@ from jax.experimental import pallas, xla_metadata
 
 from optx import amp
 from optx.amp import describe, full_precision
-from tests.amp.traced import assert_close, dtypes, matmuls, normal, saved_bytes
+from tests.amp.traced import assert_close, dtypes, equations, matmuls, normal, saved_bytes
 
 X, W = normal(8, 4), normal(4, 4, seed=1)
 F16, BF16, F32 = "float16", "bfloat16", "float32"
 auto_cast = functools.partial(amp.auto_cast, dtype=F16)  # Its narrow range shows the most faults.
 pytestmark = pytest.mark.filterwarnings("error:auto_cast")
+CUDNN = "jax._src.cudnn.fused_attention_stablehlo"
 
 
 def attention(w, x, **options):
-    q = (x @ w).reshape(1, 8, 1, 4)
-    return jax.nn.dot_product_attention(q, q, q, **options).reshape(8, 4) @ w
+    q = jnp.tile(x @ w, 2).reshape(1, 8, 1, 8)  # cuDNN's heads have a multiple of 8 entries.
+    return jax.nn.dot_product_attention(q, q, q, scale=0.25, **options)[0, :, 0, :4] @ w
 
 
 @pytest.fixture
-def cudnn(monkeypatch):
-    """A stand-in for cuDNN's attention, which needs a GPU. Returns the dtypes that it was given."""
-    seen, plain = [], jax.nn.dot_product_attention
+def traceable_cudnn(monkeypatch):
+    """Let JAX trace cuDNN's attention on a machine without cuDNN."""
+    monkeypatch.setattr(f"{CUDNN}.check_cudnn_version", lambda: 91200)
+    original = jax.nn.dot_product_attention
+    yield
+    assert jax.nn.dot_product_attention is original
 
-    def stand_in(q, k, v, bias, *, mask=None, implementation=None):
-        if implementation == "cudnn":
-            if q.dtype == F32:
-                raise NotImplementedError("Q must be fp16/bf16/fp8_e4m3fn/fp8_e5m2, got float32")
-            seen.extend(x.dtype.name for x in (q, k, v, bias))
-            if mask is not None:  # JAX adds a boolean mask to the bias, in half precision.
-                hidden = -(2.0**15) if q.dtype == F16 else -(2.0**41)
-                with full_precision():  # The real kernel gets the sum in the traced dtype too.
-                    bias, mask = bias + jnp.where(mask, 0, hidden).astype(q.dtype), None
-        return plain(*(x.astype(F32) for x in (q, k, v, bias)), mask=mask).astype(q.dtype)
 
-    monkeypatch.setattr(jax.nn, "dot_product_attention", stand_in)
-    yield seen
-    assert jax.nn.dot_product_attention is stand_in
+@pytest.fixture
+def cudnn(traceable_cudnn, monkeypatch):
+    """Let it run too, by replacing only the kernel. Returns the dtypes that the kernel is given."""
+    seen = []
+
+    def kernel(q, k, v, bias, *_):
+        seen.extend(x.dtype.name for x in (q, k, v, bias))
+        with full_precision():
+            wide = (x.astype(F32) for x in (q, k, v, bias))
+            return jax.nn.dot_product_attention(*wide, scale=0.25).astype(q.dtype)
+
+    monkeypatch.setattr(f"{CUDNN}._dot_product_attention", kernel)
+    return seen
+
+
+MASK, BIAS, LENGTHS = np.tri(8, dtype=bool), normal(1, 1, 8, 8), np.int32([6])
+CUDNN_OPTIONS = {
+    "a mask": {"mask": MASK},
+    "nothing": {},
+    "a bias": {"bias": BIAS},
+    "a mask and a bias": {"mask": MASK, "bias": BIAS},
+    "lengths": {"query_seq_lengths": LENGTHS, "key_value_seq_lengths": LENGTHS},
+    "causal with a mask": {"is_causal": True, "mask": MASK},
+    "a window": {"is_causal": True, "local_window_size": (2, 0)},
+}
+
+
+@pytest.mark.parametrize("name", CUDNN_OPTIONS)
+@pytest.mark.parametrize(
+    ("dtype", "stored", "wrap"),
+    [(BF16, F32, lambda f: f), (F16, F16, jax.checkpoint), (BF16, F16, jax.jit)],
+)
+def test_the_real_cudnn_attention_is_traced_in_both_passes(
+    traceable_cudnn, name, dtype, stored, wrap
+):
+    loss = lambda w, x, bias: attention(w, x, implementation="cudnn", **options | bias).sum()
+    options = CUDNN_OPTIONS[name]
+    bias = {key: x for key, x in options.items() if key == "bias"}  # It gets a gradient too.
+    grad = jax.grad(auto_cast(wrap(loss), dtype=dtype), (0, 2))
+    jaxpr = jax.make_jaxpr(grad)(W.astype(stored), X, bias).jaxpr
+    kernels = {
+        (eqn.primitive.name, atom.aval.dtype.name)
+        for eqn in equations(jaxpr)
+        if eqn.primitive.name.startswith("dot_product_attention")
+        for atom in eqn.invars[:3]
+    }
+    assert kernels == {(f"dot_product_attention_{p}_wrapper", dtype) for p in ("fwd", "bwd")}
 
 
 @pytest.mark.full
@@ -75,14 +113,11 @@ def test_cudnn_attention_with_a_large_bias_and_a_boolean_mask_stays_finite(cudnn
 
 def test_threads_that_trace_cudnn_attention_neither_wait_for_nor_disturb_each_other(cudnn):
     """Both are inside their traces at once. The first ends, and only then the second attends."""
-    both_in, first_done, seen = threading.Barrier(2, timeout=20), threading.Event(), []
+    both_in, first_done = threading.Barrier(2, timeout=20), threading.Event()
     attend = functools.partial(attention, bias=jnp.zeros((1, 1, 8, 8)), implementation="cudnn")
 
     def run(dtype):
         def model(w, x):
-            if dtype not in seen:  # The first trace meets the refusal.
-                seen.append(dtype)
-                raise NotImplementedError("Q must be fp16")
             both_in.wait()
             assert dtype == F16 or first_done.wait(20)
             return attend(w, x)

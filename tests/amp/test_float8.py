@@ -251,7 +251,10 @@ def test_by_default_only_large_matmuls_take_it():
 @QUIET
 @pytest.mark.parametrize(
     ("capability", "has_it"),
-    [("8.0", 0), ("8.9", 1), ("10.0", 1), ("gfx90a", 0), ("gfx942", 0), ("gfx950", 1)],
+    [
+        *[("8.0", 0), ("8.9", 1), ("10.0", 1), ("gfx90a", 0), ("gfx942", 0), ("gfx950", 1)],
+        *[("unknown", 0), ("", 0), (None, 0), ("9.0a", 1)],
+    ],
 )
 def test_a_gpu_without_the_formats_runs_bfloat16(monkeypatch, capability, has_it):
     card = types.SimpleNamespace(compute_capability=capability)

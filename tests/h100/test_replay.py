@@ -82,7 +82,9 @@ def test_an_overflow_in_an_embeddings_gradient_is_skipped(stages):
     stages = {"adam": [optx.adam()], "dgc": [optx.dgc(), optx.sgd(0.1)]}[stages]
     tx = optx.chain(amp.dynamic_loss_scale(), optx.clip_by_global_norm(1.0), *stages)
     emb, tx = amp.decorate(jnp.full((256, 128), 0.01), tx, level="O2")
-    loss = amp.auto_cast(lambda emb, tokens: 2 * emb[tokens].sum(-1).mean(), level="O2")
+    loss = amp.auto_cast(
+        lambda emb, tokens: 2 * emb[tokens].sum(-1).mean(), dtype="float16", level="O2"
+    )
     args = emb, tx.init(emb), np.zeros(8, np.int32)
     after, state = replay(embedding_step(tx, loss), *args)(*args)
     assert optx.report(state).skipped == 1
@@ -141,7 +143,8 @@ def test_the_readmes_step_learns_the_digits_in_float16_through_planted_overflows
     loss_fn = lambda params, x, y, gain: gain * digits.loss_fn(params, x, y)
 
     def step(params, state, *batch):
-        _, grads = amp.value_and_grad(amp.auto_cast(loss_fn, level="O2"), state)(params, *batch)
+        half_loss = amp.auto_cast(loss_fn, dtype="float16", level="O2")
+        _, grads = amp.value_and_grad(half_loss, state)(params, *batch)
         params, state = step_fn(tx)(params, state, grads)
         return params, state, optx.report(state).finite
 

@@ -1,5 +1,7 @@
 """Float16 training loops in Flax Linen, Flax NNX and Equinox."""
 
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -57,7 +59,7 @@ def test_linen_train_state_with_batch_norm():
         variables["batch_stats"],
     )
 
-    @amp.auto_cast
+    @functools.partial(amp.auto_cast, dtype="float16")
     def loss_fn(params, stats, x):
         y, new = Net().apply({"params": params, "batch_stats": stats}, x, mutable="batch_stats")
         return mse(y), new["batch_stats"]
@@ -92,7 +94,7 @@ def test_nnx_optimizer():
 
     @nnx.jit
     def step(model, optimizer, x):
-        loss_fn = amp.auto_cast(lambda model: mse(model(x)))
+        loss_fn = amp.auto_cast(lambda model: mse(model(x)), dtype="float16")
         loss, grads = amp.value_and_grad(loss_fn, optimizer)(model)
         optimizer.update(model, nnx.state(grads))
         return loss
@@ -141,7 +143,9 @@ def test_equinox_with_filtered_trees():
     @eqx.filter_jit
     def step(model, state, x):
         params, static = eqx.partition(model, eqx.is_inexact_array)
-        loss_fn = amp.auto_cast(lambda params: mse(jax.vmap(eqx.combine(params, static))(x)))
+        loss_fn = amp.auto_cast(
+            lambda params: mse(jax.vmap(eqx.combine(params, static))(x)), dtype="float16"
+        )
         loss, grads = amp.value_and_grad(loss_fn, state)(params)
         updates, state = tx.update(grads, state, params)
         return optx.apply_updates(model, updates), state, loss

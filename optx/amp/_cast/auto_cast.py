@@ -12,14 +12,15 @@ from jax.typing import DTypeLike
 
 from optx._base.checks import Check
 from optx._base.jaxprs import opened
+from optx.amp._cast.casting import cast
 from optx.amp._cast.interpreter import Interpreter
 from optx.amp._cast.needs import OUTPUT
 from optx.amp._cast.op_names import OpList, resolve
 from optx.amp._cast.plan import argument, plan
-from optx.amp._cast.policy import FLOAT32, REASONS, WHITE, Policy, check_level, half_dtype
+from optx.amp._cast.policy import BFLOAT16, FLOAT32, REASONS, WHITE, Policy, check_level, half_dtype
 from optx.amp._cast.program import Need, Op, Program, all_ops, castable
 from optx.amp._cast.scopes import mark
-from optx.amp._cast.source import Source, default_dtype, source
+from optx.amp._cast.source import Source, enclosing_dtype, source
 from optx.amp._cast.tracing import Call
 
 P = ParamSpec("P")
@@ -43,18 +44,19 @@ def auto_cast(
     Matmuls and convolutions (the white list) read their operands in `dtype`, forward and backward.
     Their results stay in float32 on the way to a softmax, a choice, a logarithm, an angle or an
     output. Exponentials, logarithms, powers and sums (the black list) run in float32, and so does
-    the arithmetic on their results. `level` decides the dtype of other arithmetic. Ops on float64
-    or integers, and ops that have no rule, keep their dtypes. Outputs are never narrower than
-    `fn`'s own, and each gradient has the dtype of its argument. `describe` shows every choice.
+    the arithmetic on their results, and the matmul of a distance written as x² + y² − 2 x·y.
+    `level` decides the dtype of other arithmetic. Ops on float64 or integers, and ops that have no
+    rule, keep their dtypes. Outputs are never narrower than `fn`'s own, and each gradient has the
+    dtype of its argument. `describe` shows every choice.
 
     Args:
         fn: A function that `jax.jit` could trace. Its arguments and results may be any pytrees,
             even with leaves that are not arrays. If it was written for half precision and gets only
             that, whatever it computes in float32 stays in float32.
         dtype: float16, which needs a loss scale to train, bfloat16, or "float8". The last is
-            bfloat16, except that large matmuls run on 8-bit floats. It needs no loss scale. By
-            default a call takes float16 if `fn` or an argument holds a float16 array, or if it is
-            inside an `auto_cast` that runs in float16. Any other call takes bfloat16.
+            bfloat16, except that large matmuls run on 8-bit floats. It needs no loss scale.
+            None is the dtype of an `auto_cast` around this one, and else bfloat16. The dtypes of
+            the arguments play no part.
         level: The optimization level, as in Paddle and NVIDIA's Apex. At "O1", arithmetic such as
             an addition takes the widest dtype among its inputs. At "O2" it runs in half precision
             if an input does, and the parameters are usually stored that way too; see `decorate`.
@@ -95,14 +97,15 @@ def auto_cast(
         if not enable:
             with jax.named_scope(mark("disabled")):
                 return fn(*args, **kwargs)
-        call = Call(fn, args, kwargs)
-        found = source(call, Policy(low or default_dtype(call), level, *lists, least))
+        policy = Policy(low or enclosing_dtype.value or BFLOAT16, level, *lists, least)
+        found = source(Call(fn, args, kwargs), policy)
         program, dtypes = _planned(found)
         for message in _warnings([op for op, _ in all_ops(program)]):
             warnings.warn(message, stacklevel=2)
         with jax.named_scope(mark("body")):
             interpreter = Interpreter(found.policy, recompute=True)
-            outputs = interpreter.run(program, found.traced.inputs, dtypes)
+            planned = (value.kind.dtype for value in program.inputs)
+            outputs = interpreter.run(program, [*map(cast, found.traced.inputs, planned)], dtypes)
         return found.traced.finish(outputs)
 
     return cast_fn
@@ -128,7 +131,7 @@ def _planned(found: Source) -> tuple[Program, list[np.dtype | None]]:
     if found.policy.narrowed:
         traced = [None if dtype is None else FLOAT32 for dtype in traced]
     needs = [OUTPUT if dtype is FLOAT32 else Need.NOTHING for dtype in traced]
-    program = plan(jaxpr, kinds, found.policy, needs, found.written)
+    program = plan(jaxpr, kinds, found.policy, needs, found.written, is_outermost=True)
     # An output that narrowing might damage is returned in float32, whatever it was traced in.
     outputs = zip(program.outputs, traced, strict=True)
     return program, [FLOAT32 if value.kind.wide else dtype for value, dtype in outputs]

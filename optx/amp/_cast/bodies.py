@@ -56,6 +56,14 @@ def all_equations(eqn: JaxprEqn) -> Iterator[JaxprEqn]:
             yield from all_equations(inner)
 
 
+def input_positions(eqn: JaxprEqn, body: AnyJaxpr) -> list[int]:
+    """The positions, among the inputs of an equation, of those that one of its bodies takes."""
+    # A body takes the last inputs, except that the constants of a loop's test come first.
+    is_test = eqn.primitive.name == "while" and body is eqn.params["cond_jaxpr"]
+    first, count = eqn.params["cond_nconsts"] if is_test else 0, len(eqn.invars)
+    return [*range(first), *range(count - len(opened(body).invars) + first, count)]
+
+
 def carried(eqn: JaxprEqn) -> range:
     """The positions of a loop's carries among its inputs. They are also its first outputs."""
     if eqn.primitive.name == "while":

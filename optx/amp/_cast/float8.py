@@ -8,6 +8,7 @@ whole result, so the guard sees it.
 """
 
 import functools
+import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -73,10 +74,11 @@ class _Term(NamedTuple):
 
 def is_supported() -> bool:
     """Whether the device multiplies these formats. Any but a GPU is left to emulate them."""
-    capability = getattr(jax.local_devices()[0], "compute_capability", "9.0")
+    capability = str(getattr(jax.local_devices()[0], "compute_capability", "9.0"))
     if capability.startswith("gfx"):  # AMD's MI300, gfx942, has only the "fnuz" formats.
         return capability.startswith(("gfx95", "gfx12"))
-    return tuple(map(int, capability.split("."))) >= (8, 9)
+    version = re.match(r"(\d+)\.(\d+)", capability)  # A GPU may also report "unknown".
+    return version is not None and tuple(map(int, version.groups())) >= (8, 9)
 
 
 def quantize(x: jax.Array, is_weight: bool) -> Quantized:

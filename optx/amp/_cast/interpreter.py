@@ -17,7 +17,7 @@ from optx.amp._cast.policy import FLOAT32, Policy
 from optx.amp._cast.program import Kind, Need, Op, Program, castable, is_jax_function
 from optx.amp._cast.recompute import Stretch, stretches
 from optx.amp._cast.scopes import mark
-from optx.amp._cast.source import enclosing_dtype
+from optx.amp._cast.source import tracing_for
 
 
 class Interpreter:
@@ -154,7 +154,7 @@ class Interpreter:
         """
         held = [castable(jax.typeof(x)) for x in inputs]
         kinds = [Kind(dtype, wide=dtype == FLOAT32) for dtype in held]
-        with enclosing_dtype(self.policy.low):
+        with tracing_for(self.policy.low):
             closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
         policy = self.policy._replace(level="O1", in_rule=True, for_half=False)
         outputs = self.run(plan(closed, kinds, policy, needs), inputs)

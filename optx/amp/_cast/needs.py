@@ -16,20 +16,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.jaxprs import AnyJaxpr, opened
-from optx.amp._cast.bodies import ENTERED, LOOPS, bodies_of, carried
+from optx.amp._cast import distances
+from optx.amp._cast.bodies import ENTERED, LOOPS, bodies_of, carried, input_positions
 from optx.amp._cast.matmuls import is_short_angle
 from optx.amp._cast.policy import ANGLES, CHOICES, EXPONENTIALS, HALVES, LOGARITHMS, WHITE
-from optx.amp._cast.program import Need, Op, Program, Value, castable, flatten, is_vector
+from optx.amp._cast.program import Need, Op, Program, Squares, Value, castable, flatten, is_vector
 
 Needs = tuple[Need, ...]
 OUTPUT = Need.RETURNED | Need.KEPT
 _LITERALS = int, float, np.generic, np.ndarray
 
-_of_bodies: weakref.WeakKeyDictionary[Any, dict[Needs, Needs]] = weakref.WeakKeyDictionary()
+_of_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Needs]] = weakref.WeakKeyDictionary()
 
 
-def look_ahead(program: Program, needs: Sequence[Need]) -> None:
-    """Set `needs` and `summed` on each value, given the needs of the first outputs."""
+def look_ahead(program: Program, needs: Sequence[Need], squares: Sequence[Squares]) -> None:
+    """Set `needs` and `summed` on each value.
+
+    `needs` are those of the first outputs, and `squares` says which inputs are made of squares.
+    """
+    distances.mark_squares(program, squares)
     for value, need in zip(program.outputs, needs, strict=False):
         value.needs |= need
     makers = {value: op.name for op in program.ops for value in op.outputs}
@@ -39,12 +44,13 @@ def look_ahead(program: Program, needs: Sequence[Need]) -> None:
             wanted = _through_bodies(op)
         else:
             need = _raised_by(op, program, makers) | _passed_on(op, makers, readers)
-            wanted = [need] * len(op.inputs)
+            wanted = [need | distances.needs_of_inputs(op)] * len(op.inputs)
         is_cast = op.name == "convert_element_type"
         for value, need in zip(op.inputs, wanted, strict=True):
             if castable(value.aval) is not None or _is_complex(value):
                 value.needs |= need
                 value.summed |= op.name == "reduce_sum" or (is_cast and op.outputs[0].summed)
+    distances.mark_derivatives(program)
 
 
 def of_results(op: Op) -> Needs:
@@ -88,7 +94,7 @@ def _raised_by(op: Op, program: Program, makers: Mapping[Value, str]) -> Need:
 
 def _passed_on(op: Op, makers: Mapping[Value, str], readers: Mapping[Value, int]) -> Need:
     """The needs of an op's results that hold for its inputs too."""
-    needs = _union(value.needs for value in op.outputs)
+    needs = _union(value.needs for value in op.outputs) & ~Need.CANCELS  # See `distances`.
     if op.name in WHITE:
         return Need.AMPLIFIED if is_short_angle(op) else Need.NOTHING
     if not needs:
@@ -125,21 +131,18 @@ def _of_inputs(op: Op, results: Needs) -> list[Need]:
     bodies, inputs = bodies_of(op.eqn), [Need.NOTHING] * len(op.inputs)
     for body in bodies:
         is_test = op.name == "while" and body is bodies[0]
-        found = _of_body(body, () if is_test else results)
-        # A body takes the last inputs, except that the constants of a loop's test come first.
-        first = op.eqn.params["cond_nconsts"] if is_test else 0
-        positions = [*range(first), *range(len(inputs) - len(found) + first, len(inputs))]
-        for at, need in zip(positions, found, strict=True):
+        found = _of_body(body, () if is_test else results, distances.given_to(op, body))
+        for at, need in zip(input_positions(op.eqn, body), found, strict=True):
             inputs[at] |= need
     return inputs
 
 
-def _of_body(body: AnyJaxpr, results: Needs) -> Needs:
+def _of_body(body: AnyJaxpr, results: Needs, squares: distances.Marks) -> Needs:
     cache = _of_bodies.setdefault(body, {})
-    if results not in cache:
-        look_ahead(program := flatten(body), results)
-        cache[results] = tuple(value.needs for value in program.inputs)
-    return cache[results]
+    if (key := (results, squares)) not in cache:
+        look_ahead(program := flatten(body), results, squares)
+        cache[key] = tuple(value.needs for value in program.inputs)
+    return cache[key]
 
 
 def _union(needs: Iterable[Need]) -> Need:

@@ -14,15 +14,17 @@ import numpy as np
 from jax.core import ShapedArray, Tracer
 
 from optx._base.jaxprs import AnyJaxpr, opened, words
+from optx.amp._cast import distances
 from optx.amp._cast.bodies import CUSTOM_RULES, ENTERED, LOOPS, bodies_of, carried
 from optx.amp._cast.choice import choose, fits, is_unrounded
 from optx.amp._cast.needs import look_ahead, of_results
-from optx.amp._cast.policy import EXACT, FLOAT32, HALVES, KERNELS, WHITE, Policy
+from optx.amp._cast.policy import EXACT, FLOAT16, FLOAT32, HALVES, KERNELS, WHITE, Policy
 from optx.amp._cast.program import (
     Kind,
     Need,
     Op,
     Program,
+    Squares,
     Value,
     castable,
     flatten,
@@ -56,8 +58,14 @@ def plan(
     policy: Policy,
     needs: Sequence[Need] = (),
     written: AnyJaxpr | None = None,
+    squares: Sequence[Squares] = (),
+    *,
+    is_outermost: bool = False,
 ) -> Program:
-    """Plan `jaxpr` for inputs of these kinds, and first outputs that have these needs."""
+    """Plan `jaxpr` for inputs of these kinds, and first outputs that have these needs.
+
+    The outermost program may plan an input in float32 instead, and its caller then casts it.
+    """
     program = flatten(jaxpr)
     if written is not None:
         pair(program, written)
@@ -66,7 +74,10 @@ def plan(
     weights = {value for op in program.ops if op.name in WHITE for value in op.inputs}
     for value, array in program.constants.items():
         value.kind = _closed_over(value, array, policy, is_weight=value in weights)
-    look_ahead(program, needs)
+    look_ahead(program, needs, squares)
+    for value in program.inputs if is_outermost else ():
+        if _must_widen(value, value.kind.dtype, policy):
+            value.kind = argument(value.aval, FLOAT32)
     for op in program.ops:
         for value, kind in zip(op.outputs, _plan_op(op, policy), strict=True):
             value.kind = kind
@@ -81,6 +92,16 @@ def argument(aval: Any, dtype: np.dtype | None) -> Kind:
     # hold.
     wide = aval.ndim == 0 and dtype == FLOAT32
     return Kind(dtype, wide, origin="vector" if is_vector(aval) else "argument")
+
+
+def _must_widen(value: Value, dtype: np.dtype | None, policy: Policy) -> bool:
+    """Whether an argument or a carry that the function has in `dtype` must be held in float32.
+
+    Under bfloat16 there is no loss scale, so a cotangent would underflow in float16. And the
+    cotangents of a distance's points nearly cancel, so they must be added before they are rounded.
+    """
+    is_point = dtype is not None and Need.POINT in value.needs
+    return is_point or (dtype is not None and dtype == FLOAT16 != policy.low)
 
 
 def as_traced(value: Value) -> Kind:
@@ -204,9 +225,10 @@ def _plan_bodies(op: Op, policy: Policy) -> list[Kind]:
 
     def body(i: int, kinds: Sequence[Kind], needs: Sequence[Need] = results) -> list[Value]:
         cache = _planned_bodies.setdefault(bodies[i], {})
-        key = policy, tuple(kinds), needs, twins[i] and weakref.ref(twins[i])
+        squares = distances.given_to(op, bodies[i])
+        key = policy, tuple(kinds), needs, squares, twins[i] and weakref.ref(twins[i])
         if key not in cache:
-            cache[key] = plan(bodies[i], kinds, policy, needs, twins[i])
+            cache[key] = plan(bodies[i], kinds, policy, needs, twins[i], squares)
         op.bodies.append(cache[key])
         return cache[key].outputs
 
@@ -246,6 +268,7 @@ def _carry(op: Op, output: int, policy: Policy) -> Kind:
     # A scalar, such as a total of losses, stays float32, since it takes no memory to speak of.
     if op.written and policy.for_half and dtype is not None and op.outputs[output].aval.ndim:
         dtype = castable(op.written.outvars[output].aval)
+        dtype = FLOAT32 if _must_widen(op.outputs[output], dtype, policy) else dtype
     return Kind(dtype, wide=dtype is FLOAT32)
 
 

@@ -70,6 +70,7 @@ REASONS = {
     "returned": "is returned",
     "unrounded": "white list, float32 result",
     "angle": "a small matmul gives an angle",
+    "distance": "part of a distance",
     "asked": "asks for float32",
     "written": "custom code: as written",
     "product": "a product that is summed",

@@ -45,6 +45,17 @@ class Need(enum.Flag):
     ANGLE = enum.auto()  # To a sine, a cosine or a complex exponential.
     RETURNED = enum.auto()  # To an output, as logits do, but not along a residual stream.
     KEPT = enum.auto()  # To an output through elementwise ops, as a running statistic does.
+    CANCELS = enum.auto()  # To a sum that may nearly cancel, as the terms of a distance do.
+    POINT = enum.auto()  # To a matmul whose result is such a term.
+
+
+class Squares(enum.IntEnum):
+    """How a value is made of squares. Where two marks meet in one op, the later one here wins."""
+
+    NONE = 0
+    LENGTH = 1  # The root of a sum of squares.
+    TERMS = 2  # Squares that have not been summed.
+    SUM = 3
 
 
 @dataclass(eq=False)
@@ -55,6 +66,7 @@ class Value:
     kind: Kind
     needs: Need = Need.NOTHING
     summed: bool = False  # A sum reads it.
+    squares: Squares = Squares.NONE
 
 
 @dataclass(eq=False)

@@ -18,7 +18,7 @@ import numpy as np
 
 from optx._base.checks import REFUSALS
 from optx._base.jaxprs import AnyJaxpr
-from optx.amp._cast.policy import BFLOAT16, FLOAT16, FLOAT32, HALVES, Policy
+from optx.amp._cast.policy import FLOAT32, HALVES, Policy
 from optx.amp._cast.tracing import Call, Traced, is_float, trace
 from optx.amp._cast.written import has_half_constant, has_kernel, is_for_half, same_ops
 
@@ -38,18 +38,8 @@ class Source(NamedTuple):
     policy: Policy
 
 
-def default_dtype(call: Call) -> np.dtype:
-    """float16 if the call holds it already, and else bfloat16, which needs no loss scale."""
-    arrays = (
-        x for x in jax.tree.leaves(call) if isinstance(x, jax.Array | np.ndarray | np.generic)
-    )
-    # An enclosing `auto_cast` shows its float16 values to this one as float32, so ask it too.
-    dtypes = {enclosing_dtype.value, *(x.dtype for x in arrays)}
-    return FLOAT16 if FLOAT16 in dtypes else BFLOAT16
-
-
 def source(call: Call, policy: Policy) -> Source:
-    with enclosing_dtype(policy.low):
+    with tracing_for(policy.low):
         return _source(call, policy)
 
 
@@ -59,7 +49,7 @@ def _source(call: Call, policy: Policy) -> Source:
     all_half = has_half and FLOAT32 not in dtypes
     knowing = lambda own: policy._replace(for_half=all_half and is_for_half(own.jaxpr))
     try:
-        wide = _in_float32(call)
+        wide = trace(call, FLOAT32)
     except REFUSALS as error:
         if has_half and (own := _attempt(call)):
             return Source(own, own.jaxpr, knowing(own))
@@ -82,15 +72,6 @@ def _source(call: Call, policy: Policy) -> Source:
     return Source(wide if same_ops(wide.jaxpr, own.jaxpr) else own, own.jaxpr, policy)
 
 
-def _in_float32(call: Call) -> Traced:
-    try:
-        return trace(call, FLOAT32)
-    except NotImplementedError:  # This is how cuDNN's attention refuses float32.
-        pass
-    with _casting_for_cudnn():
-        return trace(call, FLOAT32)
-
-
 def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
     """Another trace of a call that has been traced once, or None if it refuses these dtypes."""
     # The first trace has raised the function's own warnings, and this one may overflow constants.
@@ -99,20 +80,23 @@ def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
 
 
 @contextlib.contextmanager
-def _casting_for_cudnn() -> Generator[None]:
-    """Make `jax.nn.dot_product_attention` cast its inputs to half precision when it uses cuDNN.
+def tracing_for(low: np.dtype) -> Generator[None]:
+    """The context in which an `auto_cast` to `low` traces the user's code.
 
-    It checks their dtype in Python, before any op is traced, so no rewrite of a trace can step in.
-    The one other way is to trace the whole model in half precision, which rounds its constants.
+    An inner `auto_cast` takes `low` as its default, and `jax.nn.dot_product_attention` casts its
+    inputs to `low` when it uses cuDNN. That function checks their dtype in Python, before any op is
+    traced, so no rewrite of a trace can step in. The one other way is to trace the whole model in
+    half precision, which rounds its constants.
 
     A thread outside `auto_cast` sees no difference, because `enclosing_dtype` is None there. The
     replacement stays until the last thread that needs it is done, and no thread waits for another.
     """
     with _lock:
         _originals.append(_originals[0] if _originals else jax.nn.dot_product_attention)
-        jax.nn.dot_product_attention = functools.partial(_attention, _originals[0])
+        jax.nn.dot_product_attention = _casting_for_cudnn(_originals[0])
     try:
-        yield
+        with enclosing_dtype(low):
+            yield
     finally:
         with _lock:
             original = _originals.pop()
@@ -120,21 +104,22 @@ def _casting_for_cudnn() -> Generator[None]:
                 jax.nn.dot_product_attention = original
 
 
-def _attention(
-    original: Callable[..., Any],
-    query: Any,
-    key: Any,
-    value: Any,
-    bias: Any = None,
-    *rest: Any,
-    **options: Any,
-) -> Any:
-    low = enclosing_dtype.value
-    if low is None or options.get("implementation") != "cudnn" or query.dtype != FLOAT32:
-        return original(query, key, value, bias, *rest, **options)
-    if bias is not None:
-        # A bias of -1e9 must stay finite, or a fully masked row would be NaN. The bound leaves
-        # room for the -32768 that JAX adds in float16 where a boolean mask is false.
-        bias = jnp.maximum(bias, -float(jnp.finfo(low).max) / 4).astype(low)
-    result = original(*(x.astype(low) for x in (query, key, value)), bias, *rest, **options)
-    return jax.tree.map(lambda y: y.astype(FLOAT32), result)
+@functools.cache
+def _casting_for_cudnn(original: Callable[..., Any]) -> Callable[..., Any]:
+    """The replacement for JAX's attention. It is made once, so that JAX's caches recognize it."""
+
+    @functools.wraps(original)
+    def attention(
+        query: Any, key: Any, value: Any, bias: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        low = enclosing_dtype.value
+        if low is None or options.get("implementation") != "cudnn" or query.dtype != FLOAT32:
+            return original(query, key, value, bias, *rest, **options)
+        if bias is not None:
+            # A bias of -1e9 must stay finite, or a fully masked row would be NaN. The bound leaves
+            # room for the -32768 that JAX adds in float16 where a boolean mask is false.
+            bias = jnp.maximum(bias, -float(jnp.finfo(low).max) / 4).astype(low)
+        result = original(*(x.astype(low) for x in (query, key, value)), bias, *rest, **options)
+        return jax.tree.map(lambda y: y.astype(FLOAT32), result)
+
+    return attention
