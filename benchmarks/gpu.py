@@ -1,4 +1,4 @@
-"""Time optx on a real GPU beside optax and torch, and check its results there.
+"""Check optx's results on a real GPU against a CPU's, and then time it beside optax and torch.
 
 It needs jax and optax, and no network. Each figure is printed as soon as it is known. The sizes
 suit a card of 80 GB. On a CPU it runs small, and `compiled` checks the full sizes for an H100.
@@ -8,6 +8,7 @@ import functools
 import importlib.util
 import os
 import sys
+import textwrap
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -132,8 +133,14 @@ def rows(jobs, more):
 
 def torch_rows(work, names, columns):
     for tree, name, shapes in names:
-        if (ms := work(shapes)) is not None:
-            yield tree, name, f"{ms:.2f}", *[""] * columns
+        try:
+            ms = work(shapes)
+        except Exception as error:  # torch has Muon only from 2.9, and may run out of memory.
+            cause = textwrap.shorten(str(error), 120)
+            yield tree, name, f"not timed: {cause}", *[""] * columns
+        else:
+            if ms is not None:
+                yield tree, name, f"{ms:.2f}", *[""] * columns
 
 
 def sizes():
@@ -224,14 +231,16 @@ def compiled():
 
 
 if __name__ == "__main__":
-    # JAX never hands memory back, so it gets a share that leaves torch room.
-    if importlib.util.find_spec("torch"):
-        os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.62")
+    # JAX never hands memory back, so it gets a share that leaves torch room. The user may have
+    # set that share under either of its names, and JAX refuses to start if it finds both.
+    names = "XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"
+    if importlib.util.find_spec("torch") and not any(map(os.environ.get, names)):
+        os.environ[names[0]] = "0.62"
     # The comparisons need a CPU beside the GPU.
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")
     start = time.monotonic()
-    harness.main(__doc__, [optimizer, training, muon, sparse, comparisons], [compiled])
+    harness.main(__doc__, [comparisons, optimizer, training, muon, sparse], [compiled])
     print(f"\nThat took {time.monotonic() - start:.0f} s.")
     if DISAGREEING:
         sys.exit(f"These cases differ from the CPU: {'; '.join(DISAGREEING)}.")

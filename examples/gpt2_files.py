@@ -156,7 +156,8 @@ def save(params, like, folder):
     arrays = {}
     for path, x in jax.tree.leaves_with_path(params):
         name = jax.tree_util.keystr(path, simple=True, separator=".")
-        arrays[f"transformer.{name}" + ".weight" * (len(path) == 1)] = np.asarray(x)
+        # safetensors writes an array's memory as it lies, and reads it back as row-major.
+        arrays[f"transformer.{name}" + ".weight" * (len(path) == 1)] = np.ascontiguousarray(x)
     with explained(f"Cannot write {folder}", "Once it can be written, run the same command again."):
         folder.mkdir(parents=True, exist_ok=True)
         for file in ("config.json", "tokenizer.json"):

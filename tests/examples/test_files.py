@@ -27,12 +27,12 @@ def run(request):
         (b"", "text.txt is empty"),
         (b"\xef\xbb\xbf \r\n", "text.txt is empty"),
         (b"the door", "too short: it has 8 tokens, and --length 16 needs 34"),
-        (b"the\r\ncaf\xe9\n", "can't decode byte 0xe9.*Name a text file in UTF-8"),
+        (b"the\r\ncaf\xe9\n", "0xe9 at offset 8 is not valid UTF-8.*Name a text file in UTF-8"),
         (b"\0\0\0\0data", "holds NUL characters"),
-        (TEXT.encode("utf-16"), "can't decode byte 0xff.*UTF-16"),
+        (TEXT.encode("utf-32"), "holds NUL characters.*UTF-8"),
         ("the door is shut\n".encode("utf-16-le") * 9, "holds NUL characters.*UTF-16"),
     ],
-    ids=["missing", "empty", "blank", "short", "Latin-1", "binary", "UTF-16", "UTF-16, no mark"],
+    ids=["missing", "empty", "blank", "short", "Latin-1", "binary", "UTF-32", "UTF-16, no mark"],
 )
 def test_a_text_that_cannot_be_used(content, message, run):
     Path("text.txt").unlink() if content is None else Path("text.txt").write_bytes(content)

@@ -10,6 +10,7 @@ import threading
 import time
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -194,6 +195,12 @@ def test_a_tokenizers_truncation_and_padding_do_not_change_the_text():
     pad |= {"pad_id": 0, "pad_type_id": 0, "pad_token": "\n"}
     change_json("tiny/tokenizer.json", truncation=cut, padding=pad)
     assert gpt2_files.load("tiny").tokenizer.encode(TEXT).ids == LETTERS.tolist()
+
+
+def test_weights_that_are_not_row_major_are_saved_as_they_are():
+    model = gpt2_files.load("tiny")
+    gpt2_files.save(jax.tree.map(np.asfortranarray, model.params), model, Path("saved"))
+    assert_same_bits(gpt2_files.load("saved").params, model.params)
 
 
 def test_a_failed_save_leaves_the_earlier_result(project, monkeypatch):

@@ -14,17 +14,28 @@ from tests.examples.tiny import TEXT
 
 
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
 def test_line_ends_and_a_byte_order_mark_change_nothing(encoding, newline, tmp_path, monkeypatch):
     monkeypatch.setattr(text_file, "PIECE", 7)
-    (tmp_path / "text").write_bytes((TEXT * 9).replace("\n", newline).encode(encoding))
-    assert "".join(text_file.read_pieces(tmp_path / "text")) == TEXT * 9
+    text = "\U0001f600" + TEXT * 9  # In UTF-16, the first character is a pair of code units.
+    (tmp_path / "text").write_bytes(("\ufeff" + text).replace("\n", newline).encode(encoding))
+    assert "".join(text_file.read_pieces(tmp_path / "text")) == text
 
 
-def test_a_fault_in_a_later_piece_is_refused_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(text_file, "PIECE", 100)
-    (tmp_path / "text").write_bytes(TEXT.encode() + "café".encode()[:-1])
-    with pytest.raises(SystemExit, match="can't decode byte 0xc3"):
+@pytest.mark.parametrize(
+    ("encoding", "mark", "fault", "offset"),
+    [
+        ("utf-8", "", b"\xe9 and more", 1_600_003),
+        ("utf-8", "\ufeff", b"\xe9 and more", 10),
+        ("utf-8", "", b"\xe2\x82 and more", text_file.PIECE - 1),
+        ("utf-8", "", b"\xc3", 300_000),
+        ("utf-16-le", "\ufeff", b"\x00\xdca\x00", 1_600_002),
+    ],
+    ids=["far in", "after a mark", "across two pieces", "cut short", "UTF-16"],
+)
+def test_a_bad_byte_is_reported_at_its_offset_in_the_file(encoding, mark, fault, offset, tmp_path):
+    (tmp_path / "text").write_bytes((mark + "a" * offset).encode(encoding)[:offset] + fault)
+    with pytest.raises(SystemExit, match=f"0x{fault[0]:02x} at offset {offset:,} is not valid"):
         list(text_file.read_pieces(tmp_path / "text"))
 
 

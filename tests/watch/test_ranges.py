@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
+from jax import P, lax
 
 from optx import amp
 from tests.watch.lines import line
@@ -25,6 +25,19 @@ def test_a_cast(dtype):
     assert row.dtype == np.dtype(dtype).name
     assert row.largest == float(WIDE.max().astype(dtype))
     assert row.underflow == pytest.approx(lost(WIDE, dtype))
+
+
+@pytest.mark.parametrize("in_scan", [False, True])
+@pytest.mark.parametrize(
+    "x", [[1e-9, 1e-9, 1, 1], [1e-9, 0, 1, 1], [0, 0, 1e-9, 1]], ids=["half", "a third", "idle"]
+)
+def test_the_share_under_shard_map_is_that_of_the_whole_array(x, in_scan):
+    mesh = jax.make_mesh((2,), ("data",), axis_types=(jax.sharding.AxisType.Auto,))
+    cast = lambda x: x.astype(np.float16)
+    body = (lambda x: lax.map(cast, x[None])[0]) if in_scan else cast
+    sharded = jax.shard_map(body, mesh=mesh, in_specs=P("data"), out_specs=P("data"))
+    (row,) = amp.ranges(sharded, x := np.float32(x)).rows
+    assert (row.largest, row.underflow) == (1, pytest.approx(lost(x, np.float16)))
 
 
 def test_products_and_exponentials():

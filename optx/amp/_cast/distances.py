@@ -18,12 +18,12 @@ from optx._base.jaxprs import AnyJaxpr, words
 from optx.amp._cast import matmuls
 from optx.amp._cast.bodies import ENTERED, bodies_of, input_positions
 from optx.amp._cast.policy import EXACT, WHITE
-from optx.amp._cast.program import Need, Op, Program, Squares, Value, flatten
+from optx.amp._cast.program import Need, Op, Program, Squares, Value, castable, flatten
 from optx.amp._cast.sites import is_transposed
 
 _ADDITIONS = words("add add_any sub")
 # Each entry of their result is an entry of an input, apart from its sign and its dtype.
-_MOVES = EXACT | words("neg convert_element_type max min clamp select_n")
+_MOVES = EXACT | words("neg abs convert_element_type max min clamp select_n")
 # Their result is their first input, in another shape or dtype.
 _VIEWS = words("transpose reshape squeeze broadcast_in_dim convert_element_type stop_gradient copy")
 # A gather is among these because the diagonal of `x @ x.T` holds the squared lengths.
@@ -48,7 +48,8 @@ def mark_squares(program: Program, given: Sequence[Squares]) -> None:
         if (source := op.inputs[0] if op.name in _VIEWS else _scaled(op)) is not None:
             originals[op.outputs[0]] = originals.get(source, source)
         for value in op.outputs:
-            value.squares = _squares(op, program, originals)
+            if castable(value.aval) is not None:  # A comparison or an index holds no squares.
+                value.squares = _squares(op, program, originals)
 
 
 def given_to(op: Op, body: AnyJaxpr) -> Marks:

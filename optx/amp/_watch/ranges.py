@@ -126,8 +126,8 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
                     turn = (None if merges else int(record[0]) - 1,) * (op.name in LOOPS)
                     yield from rows(body, record[1:], turns + turn) if record[0] else ()
             if values := watcher.peaks(op):
-                lost = readings.pop() if len(readings) > len(values) else 0
-                figures = largest(max(readings)), largest(lost)
+                lost = readings[len(values)] if len(readings) > len(values) else 0
+                figures = largest(max(readings[: len(values)])), largest(lost)
                 site = *sites[op], turns, values[0].aval.dtype.name
                 yield Row(*site, *figures, op.name)
 

@@ -95,7 +95,10 @@ def largest(reading: int) -> float:
 
 
 def underflow(op: Op, inputs: Sequence[Any], result: Any) -> jax.Array:
-    """The share of an op's results that are zero and should not be, as the bits of a float32."""
+    """The share of an op's non-zero results that became zero, and how many should be non-zero.
+
+    Both are the bits of a float32. The count is the share's weight when devices pool their shares.
+    """
     first, *rest = map(jnp.asarray, inputs)
     exact = jnp.isfinite(first) if op.name in _EXPONENTIALS else first != 0
     if op.name in _PRODUCTS:
@@ -105,4 +108,15 @@ def underflow(op: Op, inputs: Sequence[Any], result: Any) -> jax.Array:
         gain = 1.0 if op.eqn.params.get("y", 1) < 0 else 2.0**60
         exact = jnp.abs(bind(op.eqn, [widen(first) * gain, *rest], **wide)[0]) > 0
     lost, count = (flags.sum(dtype=np.float32) for flags in (exact & (result == 0), exact))
-    return lax.bitcast_convert_type(lost / jnp.maximum(count, 1), np.uint32)
+    return lax.bitcast_convert_type(jnp.stack([lost / jnp.maximum(count, 1), count]), np.uint32)
+
+
+def pooled(log: jax.Array, shares: np.ndarray, axes: tuple[str, ...]) -> jax.Array:
+    """One log for all devices along `axes`. The readings of `underflow` start at `shares`."""
+    merged = lax.pmax(log, axes)
+    if not shares.size:
+        return merged
+    share, count = (lax.bitcast_convert_type(log[at], np.float32) for at in (shares, shares + 1))
+    lost, count = lax.psum((share * count, count), axes)
+    figures = lax.bitcast_convert_type(jnp.stack([lost / jnp.maximum(count, 1), count]), np.uint32)
+    return merged.at[np.stack([shares, shares + 1])].set(figures)

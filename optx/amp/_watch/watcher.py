@@ -69,7 +69,16 @@ class Watcher:
         return self.underflow and op.name in readings.CAN_UNDERFLOW and bool(self.peaks(op))
 
     def _count(self, op: Op) -> int:
-        return len(self.peaks(op)) + self._logs_underflow(op)
+        return len(self.peaks(op)) + 2 * self._logs_underflow(op)
+
+    def _shares(self, program: Program, positions: np.ndarray) -> Iterator[int]:
+        """Where each share of underflow lies, given the positions of the program's whole log."""
+        for op, records, of_op in self.parts(program, positions):
+            for body, matrix in zip(steps(op), records, strict=True):
+                for record in matrix:
+                    yield from self._shares(body, record[1:])
+            if self._logs_underflow(op):
+                yield of_op[-2]
 
     def _size(self, program: Program) -> int:
         inner = lambda op: _turns(op) * sum(1 + self.size(body) for body in steps(op))
@@ -168,7 +177,8 @@ class Watcher:
 
         def on_device(*xs: Any) -> tuple[Any, ...]:
             outputs, record = self._record(op.bodies[0], xs)
-            return *outputs, lax.pmax(record, tuple(sorted(axes)))
+            found = self._shares(op.bodies[0], np.arange(1, len(record))) if self.underflow else ()
+            return *outputs, readings.pooled(record, np.fromiter(found, int), tuple(sorted(axes)))
 
         same = {name: params[name] for name in ("mesh", "in_specs", "check_vma")}
         *outputs, record = jax.shard_map(on_device, out_specs=specs, axis_names=axes, **same)(
