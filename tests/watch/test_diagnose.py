@@ -11,6 +11,7 @@ from jax import P, lax
 
 import optx
 from optx import amp, diagnose
+from optx.amp._watch import readings
 from tests.training.meshes import KINDS, grid, placed, rows, token_loss, weights
 from tests.watch.lines import line
 
@@ -317,3 +318,10 @@ def test_bad_input(call):
         call(risky, jax.ShapeDtypeStruct((2,), "float32"))
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(lambda x: call(risky, x))(X)
+
+
+def test_the_compiler_is_left_no_reading_of_a_constant_to_evaluate():
+    """XLA would do that entry by entry, which takes seconds and raises its alarm."""
+    of_zeros = jax.jit(lambda: readings.peak(jnp.zeros((16, 16))))
+    assert " reduce(" in of_zeros.lower().compile().as_text()
+    assert of_zeros() == 0

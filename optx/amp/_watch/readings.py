@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from optx._base import xla
 from optx._base.jaxprs import bind, words
 from optx._base.numerics import widen
 from optx._base.trees import is_trainable
@@ -43,7 +44,8 @@ class Kind(enum.IntEnum):
 def peak(x: jax.Array) -> jax.Array:
     if jnp.iscomplexobj(x):
         return jnp.maximum(peak(x.real), peak(x.imag))
-    x, shape, index = widen(x), _indexed(x.shape), np.uint32(_LAST)
+    # The array may be a constant, as the zeros in one branch of a `where` are.
+    x, shape, index = xla.unfolded(widen(x)), _indexed(x.shape), np.uint32(_LAST)
     for axis, length in enumerate(shape):
         along = [length if i == axis else 1 for i in range(x.ndim)]
         stride = np.uint32(math.prod(shape[axis + 1 :]))
