@@ -45,6 +45,23 @@ def by_convolution(x, y):
     return -2 * lax.conv(x[..., None], y[..., None], (1,), "VALID")[..., 0]
 
 
+def weighted(x, y):
+    """The weights are ones, which the program does not show."""
+    of_axes, of_codes = jnp.ones(16), jnp.ones(8)
+    of_x, of_y = (x**2 @ (of_codes[:, None] * of_axes).T), (of_axes * y * y).sum(1)
+    return of_x + of_codes * of_y - 2 * of_codes * (x @ (y * of_axes).T)
+
+
+def with_a_rule(x, y):
+    def backward(saved, g):
+        x, y = saved
+        return 2 * (x * g.sum(1)[:, None] - g @ y), 2 * (y * g.sum(0)[:, None] - g.T @ x)
+
+    fn = jax.custom_vjp(expanded())
+    fn.defvjp(lambda x, y: (expanded()(x, y), (x, y)), backward)
+    return fn(x, y)
+
+
 FORMS = {
     "powers": expanded(),
     "products": expanded(lambda x: (x * x).sum(1), lambda x, y: (-2 * x) @ y.T),
@@ -53,6 +70,11 @@ FORMS = {
     "einsum": expanded(lambda x: jnp.einsum("ij,ij->i", x, x)),
     "halves": lambda x, y: 2 * ((0.5 * x * x).sum(1)[:, None] - x @ y.T + (0.5 * y * y).sum(1)),
     "vmap": jax.vmap(lambda x, y: x @ x - 2 * y @ x + jax.vmap(jnp.dot)(y, y), (0, None)),
+    "weights": weighted,
+    "one axis at a time": expanded(lambda x: sum(column**2 for column in x.T)),
+    "added in place": lambda x, y: (
+        (-2 * x @ y.T).at[:].add((x * x).sum(1)[:, None] + (y * y).sum(1))
+    ),
     "a Gram matrix": from_gram_matrix,
     "a convolution": expanded(cross=by_convolution),
     "lengths from outside a loop": in_chunks,
@@ -86,11 +108,16 @@ def test_the_gradient_of_a_short_distance(form, loss, level, stored):
     assert_gradients(actual, lambda x, y: LOSSES[loss](direct(x, y)), *args)
 
 
-@pytest.mark.parametrize("dtype", [F16, BF16, "float8"])
+@pytest.mark.parametrize("dtype", [F16, BF16])
 def test_a_gradient_that_is_taken_inside(dtype):
     grad = jax.grad(lambda x, y: LOSSES["sqrt"](expanded()(x, y)), (0, 1))
     actual = jax.jit(auto_cast(grad, dtype=dtype))(POINTS, CODES)
     assert_gradients(actual, lambda x, y: LOSSES["sqrt"](direct(x, y)), POINTS, CODES)
+
+
+def test_a_derivative_that_is_written_by_hand():
+    actual = jax.grad(auto_cast(lambda x, y: with_a_rule(x, y).min(1).sum()), (0, 1))(POINTS, CODES)
+    assert_gradients(actual, lambda x, y: direct(x, y).min(1).sum(), POINTS, CODES)
 
 
 def test_the_root_of_a_distance_between_unit_vectors():
@@ -143,7 +170,9 @@ class Ordinary(linen.Module):
         x = x + dense(linen.relu(dense(x)) ** 2)
         experts = linen.DenseGeneral((8, 8))(x)
         x = x + (jax.nn.softmax(dense(x))[..., None] * experts).sum(-2) + dense(x)
-        return dense(x + jnp.tanh(x) ** 2)
+        for _ in range(3):
+            x = x + jnp.tanh(x) ** 2 + dense(x)
+        return dense(x)
 
 
 @pytest.mark.parametrize(

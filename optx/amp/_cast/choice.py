@@ -74,7 +74,8 @@ def _matmul(op: Op, floats: list[Value], policy: Policy) -> Choice:
         return FLOAT32, "unfit"
     if matmuls.is_short_angle(op) and not custom:
         return FLOAT32, "angle"
-    if Need.CANCELS in op.outputs[0].needs and not (custom or matmuls.widens(op.eqn)):
+    cancels = Need.CANCELS in op.outputs[0].needs or policy.in_distance
+    if cancels and not (custom or matmuls.widens(op.eqn)):
         return FLOAT32, "distance"
     reason = "custom_white" if custom else "unrounded" if is_unrounded(op, policy) else "white"
     if policy.min_float8_dim is not None:

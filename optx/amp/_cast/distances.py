@@ -18,10 +18,10 @@ from optx._base.jaxprs import AnyJaxpr, words
 from optx.amp._cast import matmuls
 from optx.amp._cast.bodies import ENTERED, bodies_of, input_positions
 from optx.amp._cast.policy import EXACT, WHITE
-from optx.amp._cast.program import Need, Op, Program, Squares, Value, castable, flatten
+from optx.amp._cast.program import LITERALS, Need, Op, Program, Squares, Value, castable, flatten
 from optx.amp._cast.sites import is_transposed
 
-_ADDITIONS = words("add add_any sub")
+_ADDITIONS = words("add add_any sub scatter-add")
 # Each entry of their result is an entry of an input, apart from its sign and its dtype.
 _MOVES = EXACT | words("neg abs convert_element_type max min clamp select_n")
 # Their result is their first input, in another shape or dtype.
@@ -91,6 +91,10 @@ def _squares(op: Op, program: Program, originals: Mapping[Value, Value]) -> Squa
         return Squares.SUM
     if op.name == "sqrt" and held is Squares.SUM:
         return Squares.LENGTH
+    if op.name in _ADDITIONS and held is Squares.TERMS:
+        # `a**2 + b**2` is a sum of squares. `h + tanh(h)**2` in a residual stream is not.
+        arrays = [value.squares for value in op.inputs if value.aval.ndim]
+        return Squares.SUM if arrays == [held, held] else min(arrays, default=held)
     if op.name == "div":
         return op.inputs[0].squares
     keeps = op.name == "mul" or any(op.name in names for names in (_ADDITIONS, _MOVES, _SUMS))
@@ -100,18 +104,18 @@ def _squares(op: Op, program: Program, originals: Mapping[Value, Value]) -> Squa
 def _is_square(op: Op, program: Program) -> bool:
     if op.name == "pow":
         exponent = program.constants.get(op.inputs[1])
-        return isinstance(exponent, int | float | np.generic | np.ndarray) and np.all(exponent == 2)
+        return isinstance(exponent, LITERALS) and bool(np.all(exponent == 2))
     return op.name == "square" or (op.name == "integer_pow" and op.eqn.params["y"] == 2)
 
 
 def _scaled(op: Op) -> Value | None:
-    """The array that `op` multiplies or divides by a single number, if that is what it does."""
+    """The array that `op` multiplies or divides by a factor with fewer axes, if there is one."""
     if op.name not in ("mul", "div"):
         return None
-    left, right = op.inputs
-    if right.aval.size == 1 and left is not right:
-        return left
-    return right if op.name == "mul" and left.aval.size == 1 != right.aval.size else None
+    left, right = (sum(n != 1 for n in value.aval.shape) for value in op.inputs)
+    if left > right:
+        return op.inputs[0]
+    return op.inputs[1] if op.name == "mul" and right > left else None
 
 
 def _of_body(body: AnyJaxpr, given: Marks) -> Marks:

@@ -14,7 +14,7 @@ from optx.amp._cast.casting import Arrays, cast, run_op
 from optx.amp._cast.custom_rules import with_jvp_rule, with_vjp_rule
 from optx.amp._cast.plan import plan
 from optx.amp._cast.policy import FLOAT32, Policy
-from optx.amp._cast.program import Kind, Need, Op, Program, castable, is_jax_function
+from optx.amp._cast.program import Kind, Need, Op, Program, all_ops, castable, is_jax_function
 from optx.amp._cast.recompute import Stretch, stretches
 from optx.amp._cast.scopes import mark
 from optx.amp._cast.source import tracing_for
@@ -94,7 +94,10 @@ class Interpreter:
         if op.name in CUSTOM_RULES:
             library = is_jax_function(opened(bodies_of(op.eqn)[0]))
             caller = self.caller or (op.traceback if library else None)
-            inner = Interpreter(self.policy, recompute=False, caller=caller)
+            # The terms of a distance's derivative cancel too, but its rule does not show that.
+            has_distance = any(inside.reason == "distance" for inside, _ in all_ops(program))
+            policy = self.policy._replace(in_distance=self.policy.in_distance or has_distance)
+            inner = Interpreter(policy, recompute=False, caller=caller)
             wrap = with_jvp_rule if op.name == "custom_jvp_call" else with_vjp_rule
             return wrap(op, lambda *xs: inner.run(program, xs, dtypes), inner._run_rule)(*inputs)
         if op.name == "shard_map":

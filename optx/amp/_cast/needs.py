@@ -20,11 +20,20 @@ from optx.amp._cast import distances
 from optx.amp._cast.bodies import ENTERED, LOOPS, bodies_of, carried, input_positions
 from optx.amp._cast.matmuls import is_short_angle
 from optx.amp._cast.policy import ANGLES, CHOICES, EXPONENTIALS, HALVES, LOGARITHMS, WHITE
-from optx.amp._cast.program import Need, Op, Program, Squares, Value, castable, flatten, is_vector
+from optx.amp._cast.program import (
+    LITERALS,
+    Need,
+    Op,
+    Program,
+    Squares,
+    Value,
+    castable,
+    flatten,
+    is_vector,
+)
 
 Needs = tuple[Need, ...]
 OUTPUT = Need.RETURNED | Need.KEPT
-_LITERALS = int, float, np.generic, np.ndarray
 
 _of_bodies: weakref.WeakKeyDictionary[Any, dict[Any, Needs]] = weakref.WeakKeyDictionary()
 
@@ -79,7 +88,7 @@ def _raised_by(op: Op, program: Program, makers: Mapping[Value, str]) -> Need:
         return Need.AMPLIFIED | (Need.SOFTMAX if is_softmax else Need.NOTHING)
     # Rounding keeps a number's sign, so a comparison with zero, as in a leaky ReLU, is no choice.
     # But `a - b > 0` is one.
-    is_zero = lambda v: isinstance(x := program.constants.get(v), _LITERALS) and not np.any(x)
+    is_zero = lambda v: isinstance(x := program.constants.get(v), LITERALS) and not np.any(x)
     chooses = op.name in CHOICES and (
         "sub" in map(makers.get, op.inputs)
         or not any(is_zero(v) for v in op.inputs if not v.aval.ndim)

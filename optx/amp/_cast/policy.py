@@ -106,6 +106,7 @@ class Policy(NamedTuple):
     black: frozenset[str]
     min_float8_dim: int | None  # None unless the dtype is float8.
     in_rule: bool = False  # The ops belong to a function with a custom derivative rule.
+    in_distance: bool = False  # They belong to the rule of a function that computes a distance.
     # These two describe the trace, and `source` sets them.
     for_half: bool = False  # It was written for half precision, and asked for any float32.
     narrowed: bool = False  # A float32 function was traced in half precision, to suit a kernel.

@@ -23,6 +23,7 @@ from optx.amp._cast.policy import FLOAT32, HALVES
 from optx.amp._cast.scopes import marked_reason
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
+LITERALS = int, float, np.generic, np.ndarray  # The constants whose values are on the host.
 
 
 class Kind(NamedTuple):
