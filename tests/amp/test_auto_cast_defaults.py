@@ -42,8 +42,15 @@ def test_float16_data_does_not_make_a_large_mean_underflow(level):
     assert max(map(error, actual, expected)) < 0.01
 
 
+def with_its_dtype(table, x):
+    """It reads its dtype, as attention layers do for their masks, so it is traced in float16."""
+    rows = jnp.maximum(table[np.arange(len(x)) % 4], jnp.finfo(x.dtype).min)
+    return (rows.astype(F32) + 1).astype(x.dtype)
+
+
 BEFORE_THE_MATMUL = {
     "a lookup": lambda table, x: table[np.arange(len(x)) % 4] + x,
+    "a cast to its dtype": with_its_dtype,
     "a loop": lambda table, x: lax.scan(lambda h, row: (h + row[None], None), x, table)[0],
 }
 

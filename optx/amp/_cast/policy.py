@@ -109,7 +109,7 @@ class Policy(NamedTuple):
     in_distance: bool = False  # They belong to the rule of a function that computes a distance.
     # These two describe the trace, and `source` sets them.
     for_half: bool = False  # It was written for half precision, and asked for any float32.
-    narrowed: bool = False  # A float32 function was traced in half precision, to suit a kernel.
+    narrowed: bool = False  # It was traced in a half precision that its ops should not keep.
 
 
 def check_level(call: str, level: str) -> None:

@@ -18,7 +18,7 @@ import numpy as np
 
 from optx._base.checks import REFUSALS
 from optx._base.jaxprs import AnyJaxpr
-from optx.amp._cast.policy import FLOAT32, HALVES, Policy
+from optx.amp._cast.policy import FLOAT16, FLOAT32, HALVES, Policy
 from optx.amp._cast.tracing import Call, Traced, is_float, trace
 from optx.amp._cast.written import has_half_constant, has_kernel, is_for_half, same_ops
 
@@ -47,12 +47,19 @@ def _source(call: Call, policy: Policy) -> Source:
     dtypes = {jax.typeof(x).dtype for x in jax.tree.leaves(call) if is_float(x)}
     has_half = not dtypes.isdisjoint(HALVES)
     all_half = has_half and FLOAT32 not in dtypes
-    knowing = lambda own: policy._replace(for_half=all_half and is_for_half(own.jaxpr))
+    knowing = lambda given: policy._replace(for_half=all_half and is_for_half(given.jaxpr))
+    # A trace on float16 arguments casts back to float16, where cotangents need a loss scale.
+    # Under bfloat16 there is none, so the plan leaves those casts out.
+    narrowed = FLOAT16 in dtypes and policy.low != FLOAT16
+
+    def as_given(given: Traced) -> Source:
+        return Source(given, given.jaxpr, knowing(given)._replace(narrowed=narrowed))
+
     try:
         wide = trace(call, FLOAT32)
     except REFUSALS as error:
-        if has_half and (own := _attempt(call)):
-            return Source(own, own.jaxpr, knowing(own))
+        if has_half and (given := _attempt(call)):
+            return as_given(given)
         narrow = _attempt(call, policy.low) if FLOAT32 in dtypes else None
         if narrow and not has_half_constant(narrow.jaxpr):
             return Source(narrow, None, policy._replace(narrowed=True))
@@ -64,12 +71,14 @@ def _source(call: Call, policy: Policy) -> Source:
             )
         raise
     needs_own_dtypes = has_half and any(map(has_kernel, wide.jaxpr.eqns))
-    if not (all_half or needs_own_dtypes) or (own := _attempt(call)) is None:
+    if not (all_half or needs_own_dtypes) or (given := _attempt(call)) is None:
         return Source(wide, None, policy)
-    policy = knowing(own)
+    policy = knowing(given)
     if not (policy.for_half or needs_own_dtypes):
         return Source(wide, None, policy)
-    return Source(wide if same_ops(wide.jaxpr, own.jaxpr) else own, own.jaxpr, policy)
+    if same_ops(wide.jaxpr, given.jaxpr):
+        return Source(wide, given.jaxpr, policy)
+    return as_given(given)
 
 
 def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
