@@ -14,10 +14,10 @@ from optx.amp._cast.casting import Arrays, cast, run_op
 from optx.amp._cast.custom_rules import with_jvp_rule, with_vjp_rule
 from optx.amp._cast.plan import plan
 from optx.amp._cast.policy import FLOAT32, Policy
-from optx.amp._cast.program import Kind, Need, Op, Program, castable, is_jax_function
+from optx.amp._cast.program import Kind, Need, Op, Program, all_ops, castable, is_jax_function
 from optx.amp._cast.recompute import Stretch, stretches
 from optx.amp._cast.scopes import mark
-from optx.amp._cast.source import enclosing_dtype
+from optx.amp._cast.source import tracing_for
 
 
 class Interpreter:
@@ -94,7 +94,10 @@ class Interpreter:
         if op.name in CUSTOM_RULES:
             library = is_jax_function(opened(bodies_of(op.eqn)[0]))
             caller = self.caller or (op.traceback if library else None)
-            inner = Interpreter(self.policy, recompute=False, caller=caller)
+            # The terms of a distance's derivative cancel too, but its rule does not show that.
+            has_distance = any(inside.reason == "distance" for inside, _ in all_ops(program))
+            policy = self.policy._replace(in_distance=self.policy.in_distance or has_distance)
+            inner = Interpreter(policy, recompute=False, caller=caller)
             wrap = with_jvp_rule if op.name == "custom_jvp_call" else with_vjp_rule
             return wrap(op, lambda *xs: inner.run(program, xs, dtypes), inner._run_rule)(*inputs)
         if op.name == "shard_map":
@@ -154,7 +157,7 @@ class Interpreter:
         """
         held = [castable(jax.typeof(x)) for x in inputs]
         kinds = [Kind(dtype, wide=dtype == FLOAT32) for dtype in held]
-        with enclosing_dtype(self.policy.low):
+        with tracing_for(self.policy.low):
             closed, shapes = jax.make_jaxpr(rule, return_shape=True)(*avals)
         policy = self.policy._replace(level="O1", in_rule=True, for_half=False)
         outputs = self.run(plan(closed, kinds, policy, needs), inputs)

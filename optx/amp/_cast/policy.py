@@ -70,6 +70,7 @@ REASONS = {
     "returned": "is returned",
     "unrounded": "white list, float32 result",
     "angle": "a small matmul gives an angle",
+    "distance": "part of a distance",
     "asked": "asks for float32",
     "written": "custom code: as written",
     "product": "a product that is summed",
@@ -105,9 +106,10 @@ class Policy(NamedTuple):
     black: frozenset[str]
     min_float8_dim: int | None  # None unless the dtype is float8.
     in_rule: bool = False  # The ops belong to a function with a custom derivative rule.
+    in_distance: bool = False  # They belong to the rule of a function that computes a distance.
     # These two describe the trace, and `source` sets them.
     for_half: bool = False  # It was written for half precision, and asked for any float32.
-    narrowed: bool = False  # A float32 function was traced in half precision, to suit a kernel.
+    narrowed: bool = False  # It was traced in a half precision that its ops should not keep.
 
 
 def check_level(call: str, level: str) -> None:
