@@ -33,7 +33,7 @@ RULES = [
 
 
 def _seconds(compile, contender, shapes):
-    """The processor time for tracing and compiling, which other load on the machine barely moves."""
+    """The processor time for tracing and compiling, to which other programs add little."""
     jax.clear_caches()
     start = time.process_time()
     compile(contender, shapes)

@@ -109,7 +109,7 @@ def train(args, mesh, training, held_out):
         loss_log.drop_unfinished_line(args.out)
         shapes = lambda tree: jax.tree.flatten(jax.tree.map(np.size, tree))
         if shapes(state) != shapes(layout):
-            state = optx.convert_state(state, init, params)
+            state = optx.convert_state(state, init, params, same_rule=True)
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
         with tqdm(initial=done, total=args.steps, unit="step") as progress:
             for i in range(done, args.steps, every):
