@@ -5,6 +5,7 @@ import sys
 
 NAMES = [
     "step",
+    "train_step",
     "auto_cast",
     "cost_model",
     "quality",

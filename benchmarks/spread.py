@@ -4,7 +4,6 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from flax import nnx
 from jax.sharding import AxisType, Mesh, NamedSharding
 
 import optx
@@ -64,50 +63,5 @@ def llama():
     )
 
 
-def fsdp():
-    """The manual's recipe, on 8 residual MLPs with the widths of Llama 3 8B."""
-    if not harness.can_plan():
-        return
-    mesh = Mesh(h100.cards(CARDS), ("data",))
-    whole, split = NamedSharding(mesh, jax.P()), NamedSharding(mesh, jax.P("data"))
-    in_rows = lambda y: jax.lax.with_sharding_constraint(y, split)
-
-    def make(rngs, sizes=(4096, 14336)):
-        pair = lambda: nnx.List([nnx.Linear(*own, rngs=rngs) for own in (sizes, sizes[::-1])])
-        return nnx.List([pair() for _ in range(8)])
-
-    def loss_fn(params, x):
-        for up, down in nnx.merge(graph, params):
-            x = in_rows(x + down(in_rows(jax.nn.gelu(up(x)))))
-        return jnp.mean(x**2)
-
-    def step(params, state, x):
-        updates, state = tx.update(jax.grad(optx.amp.auto_cast(loss_fn))(params, x), state, params)
-        return optx.apply_updates(params, updates), state
-
-    tx = optx.chain(optx.skip_spikes(), optx.clip_by_global_norm(1.0), optx.adamw())
-    graph, params = nnx.split(nnx.eval_shape(lambda: make(nnx.Rngs(0))))
-    placed = lambda x, to: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=to)
-    params = jax.tree.map(lambda x: placed(x, split if x.ndim > 1 else whole), params)
-    shardings = optx.state_shardings(tx, params, spread_over="data")
-    state = jax.tree.map(placed, jax.eval_shape(tx.init, params), shardings)
-    x = jax.ShapeDtypeStruct((CARDS * 1024, 4096), jnp.float32, sharding=split)
-    homes = jax.tree.map(lambda x: x.sharding, params), shardings
-    compiled = (
-        jax.jit(step, donate_argnums=(0, 1), out_shardings=homes).lower(params, state, x).compile()
-    )
-    memory, size = compiled.memory_analysis(), sum(x.size for x in jax.tree.leaves(params))
-    found = (
-        memory.argument_size_in_bytes,
-        memory.temp_size_in_bytes,
-        Program.of(compiled).received(),
-    )
-    harness.print_table(
-        f"FSDP of {size / 1e6:.0f}M parameters on {CARDS} H100s, in bytes a parameter and a card",
-        ["Held", "Scratch", "Received"],
-        [[f"{x / size:.2f}" for x in found]],
-    )
-
-
 if __name__ == "__main__":
-    harness.main(__doc__, [llama, fsdp])
+    harness.main(__doc__, [llama])

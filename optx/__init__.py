@@ -14,6 +14,7 @@ from optx._training.data_parallel import data_parallel
 from optx._training.local_steps import local_steps
 from optx._training.metrics import metrics
 from optx._training.state_shardings import state_shardings
+from optx._training.train_step import train_step
 from optx.amp._watch.diagnose import Diagnosis, diagnose
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
@@ -86,5 +87,6 @@ __all__ = [
     "state_shardings",
     "top_k_magnitude",
     "trace",
+    "train_step",
     "warmup_cosine",
 ]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 
+from optx._base.numerics import is_key, is_raw_key
 from optx._base.trees import Path, Tree, names, paths
 
 T = TypeVar("T")
@@ -26,6 +27,18 @@ def loaded(module: str, name: str) -> Any:
 
 def is_nnx_box(node: Any) -> bool:
     return isinstance(node, loaded("flax.nnx", "Variable"))
+
+
+def is_nnx_module(node: Any) -> bool:
+    return isinstance(node, loaded("flax.nnx", "Pytree"))
+
+
+def random_state(tree: Tree, only_streams: bool = False) -> Tree:
+    """A bool for each leaf: whether it belongs to a random stream of NNX's, or else is a key."""
+    in_stream = lambda node: isinstance(node, loaded("flax.nnx", "RngState"))
+    is_random = lambda x: in_stream(x) or (not only_streams and (is_key(x) or is_raw_key(x)))
+    mark = lambda node: jax.tree.map(lambda _: bool(is_random(node)), node)
+    return jax.tree.map(mark, tree, is_leaf=in_stream)
 
 
 def is_box(node: Any) -> bool:
@@ -65,6 +78,8 @@ def parameters_in(model: Tree) -> Tree:
     """The parameters among the variables of a Flax model. Any other tree is returned as it is."""
     if isinstance(model, Mapping) and "params" in model:
         return model["params"]
+    if is_nnx_module(model):  # As a tree, it would hold a shared parameter several times.
+        return sys.modules["flax.nnx"].state(model, loaded("flax.nnx", "Param"))
     kept = lambda node: None if is_nnx_box(node) and not _is_param(node) else node
     return jax.tree.map(kept, model, is_leaf=is_nnx_box)
 

@@ -1,10 +1,12 @@
 """Helpers for code that reads a traced program, a jaxpr, and runs its equations again."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Generator, Sequence
 from typing import Any
 
 import jax
-from jax.extend.core import Jaxpr, JaxprEqn
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, Literal
 
 # Older JAX has a separate class for a jaxpr that carries its constants.
 AnyJaxpr = Any
@@ -38,6 +40,31 @@ def plain_call(eqn: JaxprEqn) -> AnyJaxpr | None:
         if placed or params["compiler_options_kvs"]:
             return None
     return params["jaxpr"] if "jaxpr" in params else params["call_jaxpr"]
+
+
+def evaluated(
+    closed: AnyJaxpr, inputs: Sequence[Any], run: Callable[[JaxprEqn, list[Any]], Sequence[Any]]
+) -> list[Any]:
+    """The results of a jaxpr, where `run(eqn, operands)` gives those of each equation."""
+    jaxpr = opened(closed)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    values |= zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True)
+    read = lambda atom: atom.val if isinstance(atom, Literal) else values[atom]
+    for eqn in jaxpr.eqns:
+        with as_written(eqn):
+            values |= zip(eqn.outvars, run(eqn, list(map(read, eqn.invars))), strict=True)
+    return list(map(read, jaxpr.outvars))
+
+
+@contextlib.contextmanager
+def as_written(eqn: JaxprEqn) -> Generator[None]:
+    """Give the ops that are traced inside the source line, the names and the context of `eqn`."""
+    stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
+    with (
+        source_info_util.user_context(eqn.source_info.traceback, name_stack=stack),
+        eqn.ctx.manager,
+    ):
+        yield
 
 
 def as_body(fn: Callable[..., Any], avals: Sequence[Any]) -> AnyJaxpr:

@@ -61,6 +61,25 @@ def split_like(x: jax.Array, other: Any) -> jax.Array:
     return x
 
 
+def constrained(x: jax.Array, sharding: Any) -> jax.Array:
+    """A traced `x`, held to `sharding` along the automatic axes of its mesh, if there are any."""
+    if not (isinstance(sharding, NamedSharding) and (axes := sharding.mesh.auto_axes)):
+        return x
+    return jax.lax.with_sharding_constraint(x, _along(sharding, axes, x))
+
+
+def typed(x: jax.Array, sharding: Any) -> jax.Array:
+    """A traced `x`, moved to `sharding` along the explicit axes, which then shows in its type."""
+    if not (isinstance(sharding, NamedSharding) and (axes := sharding.mesh.explicit_axes)):
+        return x
+    return jax.sharding.reshard(x, _along(sharding, axes, x))
+
+
+def _along(sharding: NamedSharding, axes: Collection[str], x: Any) -> NamedSharding:
+    layout = within(layout_from(sharding.spec, np.ndim(x)), axes)
+    return NamedSharding(sharding.mesh, spec_of(layout))
+
+
 def fetched(x: Any) -> np.ndarray:
     """`x` on the host. If other processes hold a part of it, all of them must call this."""
     if (sharding := named_sharding(x)) and not x.is_fully_addressable:

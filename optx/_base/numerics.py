@@ -151,6 +151,11 @@ def is_key(x: Any) -> bool:
     return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
+def is_raw_key(x: Any) -> bool:
+    """Whether `x` holds keys as `jax.random.PRNGKey` makes them, which is as pairs of uint32."""
+    return getattr(x, "dtype", None) == jnp.uint32 and x.shape[-1:] == (2,)
+
+
 def as_numbers(x: Any) -> Any:
     return jax.random.key_data(x) if is_key(x) else x
 

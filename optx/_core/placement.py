@@ -240,6 +240,16 @@ def check_axis(call: str, stage: Stage, axis_name: str) -> None:
     _check_no_shard_axes(call, stage)
 
 
+def check_single_worker(call: str, stage: Stage) -> None:
+    """Refuse an exchange in a step whose devices all work on one gradient."""
+    if exchange := exchange_in(stage):
+        raise ValueError(
+            f"{call}: {exchange.name} has an axis_name, but here no worker has a gradient of its "
+            "own to compress. Use optx.data_parallel."
+        )
+    _check_no_shard_axes(call, stage)
+
+
 def check_alone(call: str, stage: Stage) -> None:
     """Refuse an exchange in the transform that each worker steps by itself."""
     if exchange := exchange_in(stage):

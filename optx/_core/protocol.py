@@ -107,14 +107,15 @@ class Flow(NamedTuple):
         factor = xla.computed_once(self.factor, len(jax.tree.leaves(self.tree)))
         return jax.tree.map(lambda x: rescaled(x, factor, self.live), self.tree)
 
-    def multiplied(self, number: jax.Array, ok: jax.Array | None) -> "Flow":
-        """The flow times a number of any sign and size, which is applied now and not kept apart.
+    def multiplied(self, number: jax.Array, setting: Rate, ctx: "Context") -> "Flow":
+        """The flow times `number`, the present value of a rate or a factor. It is applied now.
 
-        Under a guard, which gives `ok`, the product cannot overflow. The guard's forecast alone
-        would miss a momentum that was gathered under a far lower rate.
+        The guard's forecast would miss a momentum that was gathered while the setting was far
+        lower. So under a guard, the product with a setting that may change is kept finite.
         """
         product = Flow(self.values(), number).values()
-        return Flow(product if ok is None else jax.tree.map(bounded, product))
+        is_foreseen = ctx.ok is None or isinstance(setting, float)
+        return Flow(product if is_foreseen else jax.tree.map(bounded, product))
 
     def shrunk(self, factor: jax.Array) -> "Flow":
         """The flow times a factor in [0, 1], such as a clip's, which joins the pending factor."""

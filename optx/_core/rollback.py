@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
 
-from optx._base.boxes import is_nnx_box
+from optx._base.boxes import is_nnx_box, random_state
 from optx._base.numerics import unspoiled
 from optx._base.trees import Path, Tree, check_alike, is_trainable, leaf_name
 from optx._core.report import guard_state
@@ -20,6 +20,9 @@ def rollback(state: Any, new: Tree, old: Tree) -> Tree:
     A bad batch spoils a model's own state, such as its BatchNorm statistics, as it would the
     optimizer's. This keeps the old values instead, whatever the cause of the skip was. An
     array in which a value has become inf or NaN keeps its old values on a good step too.
+
+    Random keys, and the counts of NNX's random streams, are always the new ones. Otherwise a draw
+    that has made a step fail would be drawn again for ever.
 
     Args:
         state: The state that `update` returned, or any pytree around it, as for `report`.
@@ -47,7 +50,8 @@ def rollback(state: Any, new: Tree, old: Tree) -> Tree:
         )
     check_alike("rollback", ("new tree", "old tree"), new, old)
     _check_old_is_a_copy(new, old)
-    return jax.tree.map_with_path(lambda path, *pair: _chosen(path, taken, *pair), new, old)
+    chosen = lambda path, x, y, is_random: x if is_random else _chosen(path, taken, x, y)
+    return jax.tree.map_with_path(chosen, new, old, random_state(new))
 
 
 def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:

@@ -24,13 +24,12 @@ import jax.numpy as jnp
 from jax import lax
 from jax.core import Tracer
 from jax.errors import JAXIndexError, JAXTypeError
-from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn, Literal, jaxprs_in_params, take_current_trace
 from jax.interpreters.ad import zeros_like_aval
 
 from optx._base import xla
 from optx._base.boxes import loaded
-from optx._base.jaxprs import CALLS, AnyJaxpr, bind, opened, plain_call, words
+from optx._base.jaxprs import CALLS, AnyJaxpr, as_written, bind, opened, plain_call, words
 from optx._base.numerics import derivative_if, keep, varying_axes
 from optx._base.trees import Tree, is_trainable
 from optx._core.good_inputs import with_good_inputs
@@ -179,9 +178,7 @@ def _rewritten(
     for eqn in jaxpr.eqns:
         operands, own = list(map(read, eqn.invars)), [early[var] for var in eqn.outvars]
         is_marked = any(mark for _, mark in operands)
-        stack = source_info_util.current_name_stack() + eqn.source_info.name_stack
-        origin = source_info_util.user_context(eqn.source_info.traceback, name_stack=stack)
-        with origin, eqn.ctx.manager:
+        with as_written(eqn):
             # A call is opened if it has work on the state, or for several leaves, as is usual for
             # a bias correction.
             is_opened = is_marked or len(own) > 1 or any(old is not None for old in own)

@@ -69,6 +69,10 @@ class Workers(NamedTuple):
         """Whether no collective is needed, not even to change a type."""
         return self.size == 1 and not (self.typed or self.vmapped)
 
+    def number(self) -> jax.Array | None:
+        """The number of this worker, or None if it is the only one."""
+        return None if self.alone else lax.axis_index(str(self.axis))
+
     def shares(self, x: jax.Array) -> bool:
         """Whether the type of `x` says that all workers hold the same value."""
         return self.typed and self.axis not in varying_axes(x)

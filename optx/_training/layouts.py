@@ -10,13 +10,52 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax.core import Tracer
+from jax.sharding import NamedSharding
 
-from optx._base.meshes import Layout, shard_count
-from optx._base.trees import Tree
+from optx._base.meshes import (
+    Layout,
+    layout_of,
+    named_sharding,
+    shard_count,
+    spec_of,
+)
+from optx._base.trees import Tree, leaf_name, trainable
 from optx._storage.blocks import MIN_SIZE
 from optx._storage.slots import Key, by_key, slots
 
 Shape = tuple[int, ...]
+
+
+def shardings_of_state(
+    call: str, state: Any, params: Tree, spread_over: str | None, mesh: Any = None
+) -> Any:
+    """A sharding for each leaf of `state`, from those of the arrays or shapes in `params`."""
+    mesh = mesh or _mesh_of(call, params)
+    if spread_over is not None and spread_over not in getattr(mesh, "axis_names", ()):
+        raise ValueError(
+            f"{call}: spread_over is {spread_over!r}, but the parameters' mesh has the axes "
+            f"{getattr(mesh, 'axis_names', ())}. Put them on a mesh with jax.device_put, and name "
+            "one of its axes."
+        )
+    if mesh is None:
+        return _in_memory(
+            state, params, [_one_device(call, params) for _ in jax.tree.leaves(state)]
+        )
+    params = trainable(params)
+    layouts = {key: layout_of(x) for key, x in by_key(params).items()}
+    if spread_over is not None:
+        shapes = {key: np.shape(x) for key, x in by_key(params).items()}
+        layouts = {k: spread(shapes[k], x, mesh, spread_over) for k, x in layouts.items()}
+    found = state_layouts(state, params, layouts, mesh)
+    return _in_memory(state, params, [NamedSharding(mesh, spec_of(layout)) for layout in found])
+
+
+def spread_sharding(param: Any, axis: str | None) -> NamedSharding | None:
+    """The sharding of a parameter's moments if the state is spread over `axis`. None off a mesh."""
+    if axis is None or not (home := named_sharding(param)):
+        return named_sharding(param)
+    return home.update(spec=spec_of(spread(param.shape, layout_of(param), home.mesh, axis)))
 
 
 def state_layouts(
@@ -63,3 +102,53 @@ def _following(shape: Shape, param: Shape, layout: Layout) -> Layout:
         tuple(layout[i] for i in own) for own in kept if tuple(param[i] for i in own) == shape
     }
     return fitting.pop() if len(fitting) == 1 else ((),) * len(shape)
+
+
+def _in_memory(state: Any, params: Tree, shardings: list[Any]) -> Any:
+    """`shardings` in the tree of `state`, in a host's memory where an array or its parameter is."""
+    sharding = lambda x: None if isinstance(x, Tracer) else getattr(x, "sharding", None)
+    away = lambda x: (own := getattr(sharding(x), "memory_kind", None)) != "device" and own
+    of_params = {key: away(x) for key, x in by_key(params).items()}
+    pairs = ((x, slot.param) for slot in slots(state, params) for x in jax.tree.leaves(slot.node))
+    kinds = [away(x) or (key is not None and of_params.get(key)) for x, key in pairs]
+    moved = (
+        to.with_memory_kind(own) if own else to for to, own in zip(shardings, kinds, strict=True)
+    )
+    return jax.tree.structure(state).unflatten(moved)
+
+
+def _mesh_of(call: str, params: Tree) -> Any:
+    """The one mesh that the parameters are on, or else that of `jax.set_mesh`, or None."""
+    first = None
+    for path, x in jax.tree.leaves_with_path(params):
+        if not (sharding := named_sharding(x)):
+            continue
+        if isinstance(x, Tracer) and sharding.mesh.auto_axes:
+            raise TypeError(
+                f"{call}: under jit, an automatic mesh does not show how the parameters "
+                "are sharded. Call it outside, with arrays or with shapes that have a sharding."
+            )
+        first = first or (path, sharding.mesh)
+        if sharding.mesh != first[1]:
+            raise ValueError(
+                f"{call}: {leaf_name(path)} and {leaf_name(first[0])} are on different "
+                "meshes. Put all parameters on one."
+            )
+    if first and isinstance(first[1], jax.sharding.Mesh):
+        return first[1]
+    if any(isinstance(x, Tracer) for x in jax.tree.leaves(params)):
+        return first and first[1]
+    # Shapes from `jax.eval_shape` name a mesh without its devices, which Orbax needs.
+    current = jax.sharding.get_mesh()
+    fits = not current.empty and (not first or current.abstract_mesh == first[1])
+    return current if fits else first and first[1]
+
+
+def _one_device(call: str, params: Tree) -> Any:
+    for x in jax.tree.leaves(params):
+        if not isinstance(x, Tracer) and (sharding := getattr(x, "sharding", None)):
+            return sharding
+    raise ValueError(
+        f"{call}: no parameter has a sharding. Pass arrays, or shapes such as "
+        "jax.ShapeDtypeStruct(shape, dtype, sharding=jax.NamedSharding(mesh, spec))."
+    )

@@ -9,21 +9,28 @@ import numpy as np
 from jax import lax
 from jax.sharding import Mesh
 
+from optx._base.boxes import random_state
 from optx._base.checks import Check
-from optx._base.numerics import abs_square, increment, keep, widen, zero_count
+from optx._base.meshes import fetched
+from optx._base.numerics import abs_square, increment, is_key, is_raw_key, keep, widen, zero_count
 from optx._base.trees import Tree, drop, find, leaf_name, overlay, paths, trainable
 from optx._core import placement
 from optx._core.apply import apply_updates
 from optx._core.entry import as_stage, is_guarded
 from optx._core.local_state import LocalState
-from optx._core.protocol import Stage, Transform
+from optx._core.protocol import Transform
 from optx._core.record import with_record
+from optx._core.report import guard_state
 from optx._core.rollback import rollback
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
-from optx._training.gradients import Objective, merged
+from optx._training.batches import rows_of, shared_of
+from optx._training.model_state import folded_in, merged
+from optx._training.models import Blueprint
+from optx._training.objective import Carry, Objective
+from optx._training.on_workers import OnWorkers
 from optx._training.team import Team
-from optx._training.trainer import Trainer, in_chain, named_extras, whole_step
+from optx._training.trainer import Result, whole_step
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._master import master_params
 
@@ -40,6 +47,8 @@ def local_steps(
     axis_name: str | None = None,
     has_aux: bool = False,
     has_state: bool = False,
+    donate: bool = False,
+    patience: int | None = 100,
 ) -> tuple[Callable[[Tree], Any], Callable[..., Any]]:
     """Train in rounds, with one exchange among the workers for `every` steps.
 
@@ -63,18 +72,20 @@ def local_steps(
         axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
             and the parameters keep their sharding over the other axes.
         has_aux: Whether `loss_fn` also returns auxiliary output.
-        has_state: Whether `loss_fn` takes and returns model state, as for `data_parallel`. Each
-            worker's moves step by step, and is rolled back on a skip. After a round it is averaged
-            over the workers that took part, and integers and keys are those of the first of them.
+        has_state: As for `train_step`. Each worker's model state moves step by step, and is rolled
+            back on a skip. After a round it is averaged over the workers that took part, and
+            integers and keys are those of the first of them. So it is within an NNX module.
+        donate: As for `train_step`.
+        patience: As for `train_step`, in steps. A run is stuck if all its workers are, or `outer`.
 
     Returns:
         `init(params) -> state` and `step(params, state, batches) -> (params, state, losses)`, which
         runs one round. Each leaf of `batches` has the shape `(every, rows, ...)`, and the rows are
-        dealt out among the workers. `losses` has each step's mean over the workers whose loss is
-        finite, or NaN if none is. With `has_aux` it is `(losses, aux)`, and the leaves of `aux`
-        have the shape `(every, workers, ...)`. `step` is compiled, and donates nothing unless you
-        wrap it in `jax.jit(step, donate_argnums=(0, 1))`. With `has_state`, it takes and returns
-        `model_state` after `params`, so there are three arguments to donate.
+        dealt out among the workers. A scalar is shared, and a single key is split. `losses` has
+        each step's mean over the workers whose loss is finite, or NaN if none is. With `has_aux` it
+        is `(losses, aux)`, and the leaves of `aux` have the shape `(every, workers, ...)`. The
+        model may be of any kind that `train_step` takes. With `has_state`, `step` takes and returns
+        `model_state` after `params`.
 
     Examples:
         >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("workers",))
@@ -96,31 +107,28 @@ def local_steps(
     placement.check_alone(_CALL, stage)
     placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), team.axis)
     every = Check(_CALL).integer("every", every, 1, 15)
-    rounds = Rounds(objective, whole_step(in_chain(stage)), outer, every, team)
-    return rounds.init, rounds.step_with_state if has_state else rounds.step
+    return Rounds(objective, inner, donate, patience, team, outer, every).functions()
 
 
-class Rounds(Trainer):
-    # Within a round every value differs between the workers. If JAX checked that, the user would
-    # have to mark the constants in each loop and conditional as varying.
-    row_axis, checks_types = 1, False
+class Rounds(OnWorkers):
+    row_axis = 1
 
     def __init__(
-        self, objective: Objective, inner: Transform, outer: Transform, every: int, team: Team
+        self,
+        objective: Objective,
+        inner: Transform,
+        donate: bool,
+        patience: Any,
+        team: Team,
+        outer: Transform,
+        every: int,
     ) -> None:
-        super().__init__(objective, inner, team)
-        self.outer, self.every = outer, every
-        self.inner_stage = as_stage(_CALL, "inner", inner)
+        super().__init__(objective, inner, donate, patience, team)
+        self.outer, self.steps_per_call = outer, every
         self.outer_stage = as_stage(_CALL, "outer", outer)
         self.outer_step = whole_step(self.outer_stage)
 
-    def step(self, params: Tree, state: Any, batches: Tree) -> tuple[Tree, Any, Any]:
-        params, _, state, losses = self.step_with_state(params, None, state, batches)
-        return params, state, losses
-
-    def step_with_state(
-        self, params: Tree, model_state: Tree, state: Any, batches: Tree
-    ) -> tuple[Tree, Tree, Any, Any]:
+    def checked_state(self, state: Any, params: Tree) -> LocalState:
         if not isinstance(state, LocalState):
             raise TypeError(
                 f"local_steps: got a {type(state).__name__} as the state. The order is "
@@ -128,20 +136,32 @@ class Rounds(Trainer):
                 "the state from this init. To go on from another, call "
                 "optx.convert_state(state, init, params)."
             )
-        for path, x in jax.tree.leaves_with_path(batches):
-            if np.ndim(x) < 2 or len(x) != self.every:
+        return state
+
+    def arranged(self, carry: Carry, batch: Tree) -> Any:
+        for path, x in jax.tree.leaves_with_path(rows_of(batch)):
+            if np.ndim(x) < 2 or len(x) != self.steps_per_call:
                 raise ValueError(
                     f"local_steps: {leaf_name(path)} of the batches has shape {np.shape(x)}, but a "
-                    f"round takes (every, rows, ...), and every is {self.every}. Stack that many "
-                    "batches on a new first axis."
+                    f"round takes (every, rows, ...), and every is {self.steps_per_call}. Stack "
+                    "that many batches on a new first axis."
                 )
-        params, model_state, state, losses, aux = self.run(params, model_state, state, batches, {})
-        return params, model_state, state, (losses, aux) if self.objective.has_aux else losses
+        return super().arranged(carry, batch)
+
+    def is_stuck(self, state: LocalState, patience: int) -> bool:
+        rounds = -(-patience // self.steps_per_call)
+        skips = fetched(guard_state(_CALL, state.inner).record.consecutive_skipped)
+        if is_guarded(self.outer_stage):
+            outer_fails = super().is_stuck(state.outer, rounds)
+        else:  # It has no record. If it skips, all workers miss the round, however well they did.
+            missed_latest = not fetched(state.took_part).any() and not skips.any()
+            outer_fails = missed_latest and fetched(state.missed).min() >= rounds
+        return bool(outer_fails or skips.min() >= patience)
 
     def selects_in_shards(self, state: LocalState) -> bool:
         return workers_differ(state.outer)
 
-    def first_state(self, params: Tree) -> LocalState:
+    def worker_state(self, params: Tree) -> LocalState:
         inner, outer = self.tx.init(params), self.outer.init(self._moving(params))
         if placement.hides_exchange(self.outer_stage, outer):
             raise ValueError(
@@ -162,31 +182,26 @@ class Rounds(Trainer):
         return LocalState(inner, outer, jnp.ones((), bool), zero_count())
 
     def on_worker(
-        self,
-        workers: Workers,
-        params: Tree,
-        model_state: Tree,
-        state: LocalState,
-        batch: Tree,
-        extra: Any,
-    ) -> tuple[Tree, Tree, LocalState, jax.Array, Tree]:
-        shared = self._moving(params)
-        (local, own, inner), (losses, aux) = self._alone(params, model_state, state.inner, batch)
+        self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+    ) -> Result:
+        params, *before, state = carry
+        shared, start = self._moving(params), carry._replace(state=state.inner)
+        (local, *after, inner), (losses, aux) = self._alone(workers, blueprint, start, batch, extra)
         full = lambda own, p: master_params(own, p) if _has_masters(own) else p
         start, end = full(state.inner, shared), full(inner, local)
         # An infinite parameter, as in an attention mask, has not moved.
         grads = jax.tree.map(lambda a, b: jnp.where(a == b, 0, widen(a) - widen(b)), start, end)
 
         is_finite = jnp.array([jnp.isfinite(abs_square(g).sum()) for g in jax.tree.leaves(grads)])
-        took_part = is_finite.all() & (inner.record.consecutive_skipped < self.every)
+        took_part = is_finite.all() & (inner.record.consecutive_skipped < self.steps_per_call)
         grads = jax.tree.map(lambda g: jnp.where(took_part, g, 0), grads)
         anyone, losses = _agreed(workers, took_part, losses)
         if not workers_differ(state.outer):
             grads = jax.tree.map(workers.mean, grads)
-        extra = _loss_for(self.outer_stage, jnp.nanmean(losses))
+        extra = dict.fromkeys(("loss", "value"), jnp.nanmean(losses))
         if is_guarded(self.outer_stage):
             updates, outer = self.outer_step.update(grads, state.outer, shared, **extra)
-            own = rollback(outer, own, model_state) if self.objective.has_state else own
+            after = rollback(outer, after, before)
         else:
             # The guard's record lasts for this round only. Its count seeds the rounding.
             outer, calls = (
@@ -198,45 +213,45 @@ class Rounds(Trainer):
             took_part &= record.skipped == 0
         shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
         missed = keep(took_part, state.missed, increment(state.missed))
-        if self.objective.has_state:
-            model_state = _merged_over(workers, took_part, model_state, own)
+        model_states = _merged_over(workers, took_part, before, after)
         state = LocalState(inner, outer, took_part, missed)
-        return overlay(params, shared), model_state, state, losses, aux
+        return Carry(overlay(params, shared), *model_states, state), losses, aux
 
-    def _alone(self, params: Tree, model_state: Tree, state: Any, batches: Tree) -> tuple[Any, Any]:
+    def _alone(
+        self, workers: Workers, blueprint: Blueprint, start: Carry, batches: Tree, extra: Any
+    ) -> tuple[Carry, Any]:
         """This worker's moving parameters and states after its steps, and its losses and aux."""
+        # The setting's workers are left at one alone, so nothing is averaged.
+        setting = self.setting(blueprint, start.params, worker=workers.number())
 
-        def step(carry: Any, batch: Tree) -> tuple[Any, Any]:
-            local, (old, state) = overlay(params, carry[0]), carry[1:]
-            # `Workers()` is one worker alone, so nothing is averaged.
-            grads, aux, loss, new, _ = self.objective.evaluate(Workers(), local, old, state, batch)
-            extra = _loss_for(self.inner_stage, loss)
-            updates, state = self.tx.update(grads, state, local, **extra)
-            new = rollback(state, new, old) if self.objective.has_state else new
-            return (self._moving(apply_updates(local, updates)), new, state), (loss, aux)
+        def step(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
+            number, rows = inputs
+            draw = lambda x: folded_in(x, number) if is_key(x) or is_raw_key(x) else x
+            batch = overlay(rows, jax.tree.map(draw, shared_of(batches)))
+            carry = carry._replace(params=overlay(start.params, carry.params))
+            carry, loss, aux = self.one_step(setting, carry, batch, extra)
+            return carry._replace(params=self._moving(carry.params)), (loss, aux)
 
-        return lax.scan(step, (self._moving(params), model_state, state), batches, self.every)
+        inputs = jnp.arange(self.steps_per_call), rows_of(batches)
+        return lax.scan(step, start._replace(params=self._moving(start.params)), inputs)
 
     def _moving(self, params: Tree) -> Tree:
         """The leaves that `inner` trains, and None in place of the others."""
         floats = trainable(params)
-        return drop(floats, self.inner_stage.frozen(floats))
+        return drop(floats, self.stage.frozen(floats))
 
 
-def _merged_over(workers: Workers, took_part: jax.Array, old: Tree, own: Tree) -> Tree:
-    """The model state of the workers that took part, as one. It is `old` if none did."""
+def _merged_over(workers: Workers, took_part: jax.Array, old: Tree, new: Tree) -> Tree:
+    """The model state of the workers that took part, as one. If none did, only keys move on."""
     flags = workers.gather(took_part)
-    share = (took_part.astype(float) / jnp.maximum(flags.mean(dtype=float), 1 / len(flags)))[None]
-    leaf = lambda old, new: merged(workers, share, old, new[None], flags.argmax())
-    return jax.tree.map(leaf, old, keep(took_part, own, old))
+    share = took_part.astype(float) / jnp.maximum(flags.mean(dtype=float), 1 / len(flags))
+    kept = lambda is_random, old, new: new if is_random else keep(took_part, new, old)
+    new = jax.tree.map(kept, random_state(old), old, new)
+    return jax.tree.map(lambda old, new: merged(workers, share, old, new), old, new)
 
 
 def _has_masters(state: Any) -> bool:
     return any(paths(own.master) for own in find(state, MasterState))
-
-
-def _loss_for(stage: Stage, loss: jax.Array) -> dict[str, jax.Array]:
-    return {"loss": loss} if "loss" in named_extras(stage) else {}
 
 
 def _agreed(

@@ -14,14 +14,14 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from optx._base.meshes import (
     Layout,
-    layout_from,
+    constrained,
     layout_of,
     named_sharding,
     shard_count,
     spec_of,
+    typed,
     within,
 )
-from optx._base.numerics import is_key
 from optx._base.trees import Tree, leaf_name
 from optx._exchange.workers import per_worker
 from optx._storage.slots import by_key
@@ -61,12 +61,6 @@ class Team:
             return self._seen.get(key)
         found = tuple(within(layout_of(x), self.others) for _, x in leaves)
         for (path, x), layout in zip(leaves, found, strict=True):
-            if not hasattr(x, "dtype") and not isinstance(x, int | float | complex):
-                raise TypeError(
-                    f"{self.call}: {leaf_name(path)} of the parameters is a {type(x).__name__}. "
-                    "Pass only arrays. Split a model first, as with eqx.partition(model, "
-                    "eqx.is_array), and put it together again in loss_fn."
-                )
             if any(
                 n % shard_count(self.mesh, own) for n, own in zip(np.shape(x), layout, strict=True)
             ):
@@ -121,46 +115,26 @@ class Team:
 
     def typed(self, tree: Tree, shardings: Tree) -> Tree:
         """A traced `tree`, with `shardings` in its types as far as the mesh is explicit."""
-        if not (explicit := self.mesh.explicit_axes):
-            return tree
-        moved = lambda x, to: jax.sharding.reshard(x, self._only(to, explicit, x))
-        return jax.tree.map(moved, tree, shardings)
+        return jax.tree.map(typed, tree, shardings)
 
     def constrained(self, tree: Tree, shardings: Tree) -> Tree:
         """`typed`, and held to `shardings` on the automatic axes too."""
         tree = self.typed(tree, shardings)
         if not self.others & {*self.mesh.auto_axes}:
             return tree
-        hold = lambda x, to: jax.lax.with_sharding_constraint(
-            x, self._only(to, self.mesh.auto_axes, x)
-        )
-        return jax.tree.map(hold, tree, shardings)
+        return jax.tree.map(constrained, tree, shardings)
 
-    def mapped(
-        self, fn: Callable[..., Any], ins: Any, outs: Any, typed: bool = True
-    ) -> Callable[..., Any]:
-        """`fn` on each worker. `ins` and `outs` hold specs, or True for a row for each worker."""
-        spec = lambda own: PartitionSpec(*[self.axis] * own) if isinstance(own, bool) else own
+    def mapped(self, fn: Callable[..., Any], ins: Any, outs: Any) -> Callable[..., Any]:
+        """`fn` on each worker. `ins` and `outs` hold specs, or True for a row for each worker.
+
+        JAX is not asked to track which values differ between the workers. If it did, it would
+        refuse a loop that starts from constants, as every RNN does. It would also sum over the
+        workers any gradient that a loss takes by a constant of its own.
+        """
+        spec = lambda mark: PartitionSpec(*[self.axis] * mark) if isinstance(mark, bool) else mark
         specs = lambda marks: jax.tree.map(spec, marks)
-        # XLA cannot compile a collective over a single worker of several devices. Without types,
-        # there is no need for one.
-        typed &= self.size > 1 or self.mesh.size == 1
-        options: dict[str, Any] = {"mesh": self.mesh, "axis_names": {self.axis}, "check_vma": typed}
+        options: dict[str, Any] = {"mesh": self.mesh, "axis_names": {self.axis}, "check_vma": False}
         return jax.shard_map(fn, in_specs=specs(ins), out_specs=specs(outs), **options)
-
-    def check_batch(self, batch: Tree, parts: int, axis: int) -> None:
-        """Refuse a batch that does not give each worker `parts` equal parts."""
-        size = self.size * parts
-        among = f"{self.size} workers" + f" of {parts} micro-batches each" * (parts > 1)
-        for path, x in jax.tree.leaves_with_path(batch):
-            shape = np.shape(x)
-            if not shape or not shape[axis] or shape[axis] % size:
-                keys = f"jax.random.split(key, {(shape[0], size) if axis else size})"
-                raise ValueError(
-                    f"{self.call}: {leaf_name(path)} of the batch has shape {shape}, whose "
-                    f"{('first', 'second')[axis]} axis does not divide among {among}. Pass "
-                    f"{keys if is_key(x) else f'a multiple of {size} rows'}."
-                )
 
     def check_state(self, state: Any) -> None:
         leaves = jax.tree.leaves_with_path(state)
@@ -175,9 +149,6 @@ class Team:
 
     def _sharding(self, layout: Layout) -> NamedSharding:
         return NamedSharding(self.mesh, spec_of(layout))
-
-    def _only(self, sharding: NamedSharding, axes: Any, x: Any) -> NamedSharding:
-        return self._sharding(within(layout_from(sharding.spec, np.ndim(x)), axes))
 
 
 def with_worker_axis(marks: Tree, state: Any) -> Any:

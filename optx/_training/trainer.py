@@ -1,145 +1,229 @@
-"""What `data_parallel` and `local_steps` share: a state on the mesh, and a step on each worker."""
+"""What `train_step`, `data_parallel` and `local_steps` share: the call, and one guarded step.
+
+They differ only in where the arrays lie, and in how workers exchange.
+"""
 
 import contextlib
+import functools
 import inspect
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.core import Tracer
 
-from optx._base.trees import Tree, overlay, paths
+from optx._base.checks import REFUSALS, Check
+from optx._base.facts import facts_of
+from optx._base.trees import Tree, trainable
+from optx._core.apply import apply_updates
 from optx._core.chain import Chain, WholeStep
 from optx._core.entry import as_stage, is_guarded, transformation
+from optx._core.explain import explain
 from optx._core.protocol import EmptyState, Stage, Transform
-from optx._core.record import GuardState
-from optx._exchange.by_shard import known_layouts
-from optx._exchange.shards import Shards
-from optx._exchange.workers import Workers, per_worker, workers_differ
-from optx._training.gradients import Objective
-from optx._training.team import Layouts, Team, with_worker_axis, without_worker_axis
+from optx._core.record import GuardState, with_record
+from optx._core.report import guard_state
+from optx._core.rollback import rollback
+from optx._training.models import (
+    Blueprint,
+    check_only_parameters,
+    taken_apart,
+    with_static,
+    without_static,
+)
+from optx._training.objective import Carry, Objective, Setting
+from optx.amp._watch.diagnose import diagnose
+
+Result = tuple[Carry, jax.Array, Tree]  # What a step has made, its loss and its aux.
 
 
 class Trainer:
-    """A subclass writes `first_state` and `on_worker`, both for one worker, and a `step`.
+    """A subclass writes `first_state`, `shardings`, `arranged` and `traced_step`.
 
     Attributes:
-        tx: The transform that gets the gradients of the loss.
-        row_axis: The axis of the batch that is dealt out among the workers.
-        checks_types: Whether JAX tracks which values differ between the workers.
+        given: The user's transform.
+        tx: The same, under a guard.
+        steps_per_call: How many steps of `tx` one call takes.
     """
 
-    row_axis, checks_types = 0, True
+    steps_per_call = 1
 
-    def __init__(self, objective: Objective, tx: Transform, team: Team) -> None:
-        self.objective, self.tx, self.team = objective, tx, team
-        self.compiled_init = jax.jit(self._init, static_argnums=0)
-        self.compiled_step = jax.jit(self._step, static_argnums=(0, 1))
+    def __init__(self, objective: Objective, tx: Transform, donate: bool, patience: Any) -> None:
+        self.call, self.objective, self.given = objective.call, objective, tx
+        check, self.stage = Check(self.call), as_stage(self.call, "tx", tx)
+        self.tx = whole_step(in_chain(self.stage))
+        self.donate = check.flag("donate", donate)
+        self.patience = None if patience is None else check.integer("patience", patience, 1, 100)
+        self._unwatched_steps = 0
+        self._compiled = functools.cache(self._compile)
+
+    def functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        return self.init, self.step_with_state if self.objective.has_state else self.step
 
     def first_state(self, params: Tree) -> Any:
+        """The state for `params`, in its place on the devices."""
         raise NotImplementedError
 
-    def on_worker(
-        self, workers: Workers, params: Tree, model_state: Tree, state: Any, batch: Tree, extra: Any
-    ) -> tuple[Tree, Tree, Any, Any, Tree]:
-        """The new parameters, model state and state, the shared loss, and this worker's own aux."""
+    def shardings(self, params: Tree, spread_over: str | None) -> Any:
+        """What `state_shardings` returns."""
         raise NotImplementedError
+
+    def arranged(self, carry: Carry, batch: Tree) -> tuple[Carry, Tree, Hashable, Any]:
+        """The arguments in their places, a plan for `traced_step`, and the carry's shardings.
+
+        The shardings are a tuple with an entry for each leaf, or None to leave them to XLA.
+        """
+        raise NotImplementedError
+
+    def traced_step(
+        self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+    ) -> Result:
+        raise NotImplementedError
+
+    def is_stuck(self, state: Any, patience: int) -> bool:
+        return bool(guard_state(self.call, state).record.consecutive_skipped >= patience)
+
+    def init(self, params: Any) -> Any:
+        params = taken_apart(params).params
+        check_only_parameters(self.call, params)
+        return self.first_state(params)
+
+    def step(self, params: Any, state: Any, batch: Tree, **extra: Any) -> tuple[Any, Any, Any]:
+        params, _, state, loss = self.step_with_state(params, None, state, batch, **extra)
+        return params, state, loss
+
+    def step_with_state(
+        self, params: Any, model_state: Tree, state: Any, batch: Tree, **extra: Any
+    ) -> tuple[Any, Tree, Any, Any]:
+        parts = taken_apart(params)
+        state = self.checked_state(state, parts.params)
+        carry = Carry(parts.params, parts.variables, with_static(model_state), state)
+        carry, batch, plan, shardings = self.arranged(carry, with_static(batch))
+        extra = with_static(extra)
+        (leaves, structure), inputs = jax.tree.flatten(carry), jax.tree.leaves((batch, extra))
+        is_traced = any(isinstance(x, Tracer) for x in leaves + inputs)
+        if not is_traced:
+            self._check_not_donated(leaves)
+            self._stop_if_stuck(plan, parts.blueprint, carry, batch, extra)
+        if donates := self.donate and not is_traced:
+            leaves = _each_used_once(leaves, inputs)
+        compiled = self._compiled(donates, shardings)
+        leaves, loss, aux = compiled(plan, parts.blueprint, structure, leaves, batch, extra)
+
+        carry = structure.unflatten(leaves)
+        if donates and not isinstance(loss, Tracer):  # The old modules would hold deleted arrays.
+            model = parts.overwritten(carry.params, carry.variables)
+        else:
+            model, _ = parts.blueprint.assembled(carry.params, carry.variables)
+        loss = (loss, aux) if self.objective.has_aux else loss
+        return model, without_static(carry.model_state), carry.state, loss
+
+    def checked_state(self, state: Any, params: Tree) -> Any:
+        """`state`, with a new skip record if it is that of an unguarded `tx`."""
+        if is_guarded(self.stage) or isinstance(state, GuardState) or _injects_into_a_chain(state):
+            return state
+        return with_record((state,), trainable(params))
+
+    def guarded_state(self, params: Tree) -> Any:
+        """The first state of the transform, for one worker."""
+        if not is_guarded(self.stage) and _injects_into_a_chain(state := self.given.init(params)):
+            return state
+        return self.tx.init(params)
 
     def transform_for(self, state: Any) -> Transform:
         """The transform that steps `state`."""
-        return self.tx
+        return self.given if _injects_into_a_chain(state) else self.tx
 
-    def selects_in_shards(self, state: Any) -> bool:
-        """Whether the step holds a `dgc`, which must know how the parameters are sharded."""
-        return workers_differ(state)
+    def setting(self, blueprint: Blueprint, params: Tree, **rest: Any) -> Setting:
+        return Setting(blueprint, self.stage.frozen(trainable(params)), **rest)
 
-    def init(self, params: Tree) -> Any:
-        team, layouts = self.team, self.team.layouts(params)
-        return self.compiled_init(
-            layouts, team.placed(params, lambda: team.param_shardings(params, layouts))
-        )
+    def exchanged(self, setting: Setting, grads: Tree, state: Any) -> Tree:
+        """The gradients as `update` should get them."""
+        return grads
 
-    def run(
-        self, params: Tree, model_state: Tree, state: Any, batch: Tree, extra: dict[str, Any]
-    ) -> tuple[Tree, Tree, Any, Any, Tree]:
-        """`on_worker` on every worker, once the arguments are checked and on the mesh."""
-        team, layouts = self.team, self.team.layouts(params)
-        team.check_batch(batch, self.objective.micro_batches, self.row_axis)
-        team.check_state(state)
-        if layouts is None and self.selects_in_shards(state):
-            raise ValueError(
-                f"{team.call}: dgc selects in each shard, but under jit an automatic mesh does "
-                "not show how the parameters are sharded. First call init(params) or "
-                "optx.state_shardings(init, params) outside jit."
+    def one_step(self, setting: Setting, carry: Carry, batch: Tree, extra: Any) -> Result:
+        """The gradient, the guarded update and the model's state, on one worker."""
+        params, *old, state = carry
+        grads, aux, loss, new, weight = self.objective.evaluate(setting, carry, batch)
+        offered = {
+            "loss": loss,
+            "value": loss,
+            **({} if weight is None else {"batch_weight": weight}),
+        }
+        grads, extra = self.exchanged(setting, grads, state), offered | without_static(extra)
+        updates, state = self.transform_for(state).update(grads, state, params, **extra)
+        if jax.tree.leaves(old):
+            old = rollback(state, new, tuple(old))
+        return Carry(apply_updates(params, updates), *old, state), loss, aux
+
+    def _compile(self, donates: bool, shardings: Any) -> Callable[..., Any]:
+        def step(plan: Any, blueprint: Blueprint, structure: Any, leaves: Any, *rest: Any) -> Any:
+            carry, (batch, extra) = structure.unflatten(leaves), rest
+            check_only_parameters(self.call, carry.params)
+            self._check_extras(extra)
+            carry, loss, aux = self.traced_step(plan, blueprint, carry, batch, extra)
+            return tuple(jax.tree.leaves(carry)), loss, aux
+
+        options: dict[str, Any] = {"out_shardings": (shardings, None, None)} if shardings else {}
+        return jax.jit(step, static_argnums=(0, 1, 2), donate_argnums=(3,) * donates, **options)
+
+    def _check_extras(self, extra: dict[str, Any]) -> None:
+        stages = list(self.stage.walk())
+        named = {"loss", "batch_weight"}.union(*(held.named_extras() for held in stages))
+        if not any(held.takes_any for held in stages) and (unread := sorted(extra.keys() - named)):
+            raise TypeError(
+                f"{self.call}: step got {unread[0]}, which no stage of tx reads. Extra arguments "
+                "go to update. What loss_fn needs belongs in the batch."
             )
-        params = team.placed(params, lambda: team.param_shardings(params, layouts))
-        model_state = team.placed(model_state, lambda: team.param_shardings(model_state, None))
-        state = team.placed(state, lambda: team.state_shardings(state, params, layouts))
-        # jit moves the rest of the batch by itself, but refuses what is committed to other devices.
-        is_committed = lambda x: not isinstance(x, Tracer) and getattr(x, "committed", False)
-        stuck = jax.tree.map(lambda x: x if is_committed(x) else None, batch)
-        moved = team.placed(stuck, lambda: team.batch_shardings(stuck, 1, self.row_axis))
-        # A string or a function among the extra arguments cannot be traced.
-        leaves, structure = jax.tree.flatten(extra)
-        is_array = lambda x: hasattr(x, "dtype") or isinstance(x, int | float | complex)
-        static = structure, tuple(None if is_array(x) else x for x in leaves)
-        arrays = [x if is_array(x) else None for x in leaves]
-        batch = overlay(batch, moved)
-        return self.compiled_step(layouts, static, params, model_state, state, batch, arrays)
 
-    def _init(self, layouts: Layouts | None, params: Tree) -> Any:
-        team, marks = self.team, per_worker(jax.eval_shape(self.first_state, params))
-        local = lambda params: with_worker_axis(marks, self.first_state(params))
-        params = team.typed(params, team.param_shardings(params, layouts))
-        state = team.mapped(local, (False,), marks)(params)
-        if not layouts:
-            return state
-        return team.constrained(state, team.state_shardings(state, params, layouts))
+    def _check_not_donated(self, leaves: list[Any]) -> None:
+        ends = (x for x in (*leaves[:1], *leaves[-1:]) if isinstance(x, jax.Array))
+        if any(x.is_deleted() for x in ends):
+            raise ValueError(
+                f"{self.call}: these parameters or this state were donated to an earlier step, and "
+                "are gone. Go on with what the step returned, or pass donate=False to keep them."
+            )
 
-    def _step(
-        self,
-        layouts: Layouts | None,
-        static: Any,
-        params: Tree,
-        model_state: Tree,
-        state: Any,
-        batch: Tree,
-        arrays: list[Any],
-    ) -> tuple[Tree, Tree, Any, Any, Tree]:
-        team, marks, (structure, fixed) = self.team, per_worker(state), static
+    def _stop_if_stuck(
+        self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+    ) -> None:
+        """Look at the record once in `patience` steps, since that makes the host wait.
 
-        def local(params: Tree, model_state: Tree, state: Any, batch: Tree, arrays: Any) -> Any:
-            leaves = (b if a is None else a for a, b in zip(arrays, fixed, strict=True))
-            own, extra = without_worker_axis(marks, state), structure.unflatten(leaves)
-            workers = Workers.along(team.call, team.axis)
-            with Shards().in_force():  # A worker has whole leaves, as far as sums are concerned.
-                params, model_state, own, *rest = self.on_worker(
-                    workers, params, model_state, own, batch, extra
-                )
-            return params, model_state, with_worker_axis(marks, own), *rest
+        The count of calls is the same on all hosts, so they all stop together.
+        """
+        is_due = self.patience is not None and self._unwatched_steps >= self.patience
+        self._unwatched_steps = self.steps_per_call + (0 if is_due else self._unwatched_steps)
+        if not (is_due and self.patience and self.is_stuck(carry.state, self.patience)):
+            return
 
-        homes = team.param_shardings(params, layouts), team.state_shardings(state, params, layouts)
-        params, state = team.typed((params, state), homes)
-        model_state, arrays = team.typed(
-            shared := (model_state, arrays), team.own_shardings(shared)
+        def again(params: Tree, variables: Tree, model_state: Tree, state: Any, batch: Tree) -> Any:
+            carry = Carry(params, variables, model_state, state)
+            return self.traced_step(plan, blueprint, carry, batch, extra)
+
+        causes = [explain(carry.state, carry.params)]
+        # The stop must be reported even for a program that `diagnose` cannot follow.
+        with contextlib.suppress(*REFUSALS):
+            if not (found := diagnose(again, *carry, batch)).finite:
+                causes.append(str(found))
+        raise RuntimeError(
+            f"{self.call}: the last {self.patience} steps were all skipped, so the run is stuck. "
+            "The arguments of this call are untouched. To go on through long runs of skips, raise "
+            "patience or pass patience=None.\n\n" + "\n\n".join(causes)
         )
-        batch = team.typed(
-            batch, team.batch_shardings(batch, self.objective.micro_batches, self.row_axis)
-        )
-        rows = jax.P(*[None] * self.row_axis, team.axis)
-        ins, outs = (False, False, marks, rows, False), (False, False, marks, False, rows)
-        args = params, model_state, state, batch, arrays
-        with known_layouts(tuple(zip(paths(params), layouts or (), strict=False))):
-            results = None
-            # JAX's check of which values differ between workers refuses a loop that starts from
-            # constants, as every RNN does. Such a loss is right without the check. A TypeError
-            # that the check did not cause is raised again by the second trace.
-            with contextlib.suppress(TypeError):
-                results = self.checks_types and team.mapped(local, ins, outs)(*args)
-            results = results or team.mapped(local, ins, outs, typed=False)(*args)
-        params, model_state, state, loss, aux = results
-        if layouts:
-            params, state = team.constrained((params, state), homes)
-        return params, model_state, state, loss, aux
+
+
+def _each_used_once(donated: list[Any], others: list[Any]) -> list[Any]:
+    """`donated`, with a copy for each further use of an array, which JAX could not donate."""
+    seen, result = set(map(id, others)), []
+    for x in donated:
+        result.append(jnp.copy(x) if id(x) in seen and isinstance(x, jax.Array) else x)
+        seen.add(id(x))
+    return result
+
+
+def _injects_into_a_chain(state: Any) -> bool:
+    """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
+    return bool(facts_of(state).schedules) and isinstance(state.inner_state, GuardState)
 
 
 def trainer_of(function: Any) -> Trainer | None:
@@ -184,8 +268,3 @@ def in_chain(stage: Stage) -> Stage:
 
 def whole_step(stage: Stage) -> Transform:
     return transformation(WholeStep(stage))
-
-
-def named_extras(stage: Stage) -> set[str]:
-    """The extra arguments that `stage`, or a stage in it, asks for by name."""
-    return {name for held in stage.walk() for name in held.named_extras()}

@@ -230,9 +230,8 @@ def _after_good_step(
 ) -> tuple[jax.Array, jax.Array]:
     debt, tries = jnp.divmod(memory, 4)
     # Only the first step after an overflow is asked, or any one large batch would drop the debt.
-    is_safe = jnp.where(
-        tries > 0, norm >= _LARGE_NORM, (old.good_steps == 0) & (norm >= _SMALL_NORM)
-    )
+    is_safe = (old.good_steps == 0) & (norm >= _SMALL_NORM)
+    is_safe |= (tries > 0) & (norm >= _LARGE_NORM)
     # A rebound that ends at `max_scale` keeps its debt, so the next overflow starts another.
     debt = jnp.where(scale > old.scale, jnp.maximum(debt - _HALVING, 0), debt)
     debt = jnp.where(is_safe | (old.good_steps >= _CALM), 0, debt)

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._base import xla
-from optx._base.boxes import leaf_key
+from optx._base.boxes import leaf_key, shared_like
 from optx._base.checks import Check
 from optx._base.meshes import on_device, split_like
 from optx._base.numerics import all_of, increment, keep, narrow_leaves, widen, zero_count
@@ -105,7 +105,7 @@ def master_params(state: Any, params: Tree) -> Tree:
             f"master_params: the state has a master for {leaf_name(path)}, but "
             "params has no such leaf. Pass the tree that was given to init."
         )
-    return result
+    return shared_like(params, result)
 
 
 class Master(Stage):

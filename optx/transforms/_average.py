@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from optx._base.boxes import leaf_key, without_boxes
+from optx._base.boxes import leaf_key, shared_like, without_boxes
 from optx._base.checks import FRACTION, Check, Rate, rate_at
 from optx._base.facts import having
 from optx._base.meshes import on_device, split_like
@@ -120,7 +120,7 @@ def averaged_params(state: Any, params: Tree) -> Tree:
             f"averaged_params: the state has an average for {'/'.join(key)!r}, but params has no "
             "such leaf. Pass the tree that was given to init."
         )
-    return result
+    return shared_like(params, result)
 
 
 def _averages_in(state: Any) -> list[WeightAverageState]:

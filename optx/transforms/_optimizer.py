@@ -61,4 +61,4 @@ class _Optimizer(Stage):
         flow, state = self.direction.step(flow, state, ctx)
         if self.decoupled:
             flow = self.decay.apply(flow, decay, ctx)
-        return flow.multiplied(-rate, ctx.ok), state
+        return flow.multiplied(-rate, self.rate, ctx), state

@@ -83,7 +83,7 @@ class _Scale(Rated):
     argument = "factor"
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(rate, ctx.ok)
+        return flow.multiplied(rate, self.rate, ctx)
 
     def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
         return rate if rate is None else rate * self.last(state)
@@ -96,7 +96,7 @@ class _LearningRate(_Scale):
     argument = "learning_rate"
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(-rate, ctx.ok)
+        return flow.multiplied(-rate, self.rate, ctx)
 
     def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array:
         return self.last(state) * (1 if rate is None else rate)

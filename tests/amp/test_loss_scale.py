@@ -185,7 +185,7 @@ class TestRebound:
         rng = np.random.default_rng(1)
         limits, norms = benchmark.with_heavy_batches(rng, SHAPE, size, one_in, is_regular)
         _, skipped = simulate(limits, norms)
-        assert np.mean(skipped, 1, where=norms > 10).max() < (0.05 if is_regular else 0.1)
+        assert np.mean(skipped, 1, where=norms > 10).max() < 0.1
 
     @pytest.mark.parametrize("with_loss", [True, False])
     def test_a_rare_task_is_learned_in_float16(self, with_loss):

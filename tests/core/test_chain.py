@@ -247,9 +247,9 @@ class TestCheckUpdates:
 
 class TestOwnStage:
     def test_it_sees_true_gradients_and_wide_parameters(self):
-        stage = optx.GradientTransformation(lambda p: p, lambda u, state, p: (u * p * state, state))
-        tx, half = optx.chain(amp.static_loss_scale(2), stage), jnp.float16(600)
-        assert first_update(tx, jnp.float16(2**-6), half) == jnp.float16(600 + 2812.5) - 600
+        stage = optx.GradientTransformation(lambda p: p, lambda u, state, p: (p * state * u, state))
+        tx = optx.chain(amp.static_loss_scale(2), stage)
+        assert first_update(tx, jnp.float16(2**-5), jnp.float16(512)) == 2**-6 * 512 * 512
 
     def test_it_gets_the_extra_arguments_that_it_takes(self):
         stage = lambda update: optx.GradientTransformation(lambda _: (), update)

@@ -11,7 +11,7 @@ import optx
 from optx import amp
 from tests.helpers import FULL, step_fn, without_norms
 
-pytestmark = pytest.mark.lenient
+pytestmark = [pytest.mark.lenient, pytest.mark.filterwarnings("ignore:overflow encountered")]
 
 
 def rising(count):

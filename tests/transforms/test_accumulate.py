@@ -171,7 +171,7 @@ class TestTheLossOfAWindow:
     def test_that_of_one_micro_batch_is_refused(self, inner, compile):
         tx = optx.chain(optx.accumulate(inner, 4))
         with pytest.raises(ValueError, match=r"uses value.*only one micro-batch.*per_window="):
-            compile(tx.update)(1.0, tx.init(0.0), 0.0, value=3.0)
+            compile(tx.update)(1.0, tx.init(0.0), 0.0, value=3.0, flush=True)
 
     def test_the_one_that_is_given_for_the_window_counts(self):
         tx, losses = optx.chain(optx.accumulate(optax.polyak_sgd(10), 4)), [3, 2, 2.9, 0.1]

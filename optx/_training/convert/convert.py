@@ -16,6 +16,7 @@ from optx._storage.slots import by_key, slots, with_nodes
 from optx._training.convert.matching import Matching
 from optx._training.convert.rounds import Target, carried_in_rounds
 from optx._training.convert.values import Values
+from optx._training.models import taken_apart
 from optx._training.trainer import staged, state_in, trainer_of
 
 _CALL = "convert_state"
@@ -79,7 +80,7 @@ def convert_state(
     if any(isinstance(x, Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves((state, params))):
         raise TypeError("convert_state: it needs real arrays, so call it outside jit.")
     if trainer_of(tx):
-        new = Target(tx(params), tx)
+        new, params = Target(tx(params), tx), taken_apart(params).params
     elif hasattr(tx, "tx"):
         new = Target(tx.opt_state, tx.tx)
     else:

@@ -1,0 +1,143 @@
+"""Take a model apart into trees of arrays, which a compiled step can take, and put it together.
+
+A model is any pytree. It may hold Flax NNX modules, and leaves that are no arrays, such as the
+activation function of an Equinox module. Neither library is imported.
+"""
+
+import dataclasses
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from optx._base.boxes import is_nnx_box, is_nnx_module, loaded
+from optx._base.trees import Tree, check_alike, find, leaf_name
+
+_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static:
+    """A leaf that is no array. JAX takes it for a part of the tree's structure."""
+
+    value: Any = dataclasses.field(hash=False)
+
+
+def with_static(tree: Tree, is_leaf: Any = None) -> Tree:
+    """`tree`, with `Static` around each leaf that JAX cannot trace, or should not.
+
+    Equinox keeps settings such as a dropout rate in Python numbers, and branches on them.
+    """
+    leaves, structure = jax.tree.flatten(tree, is_leaf)
+    if all(isinstance(x, _ARRAYS) for x in leaves):
+        return tree
+    numbers = () if find(tree, loaded("equinox", "Module")) else (int, float, complex)
+    stays = lambda x: isinstance(x, _ARRAYS + numbers) or (is_leaf and is_leaf(x))
+    return structure.unflatten(x if stays(x) else Static(x) for x in leaves)
+
+
+def without_static(tree: Tree) -> Tree:
+    is_static = lambda node: isinstance(node, Static)
+    return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
+
+
+@dataclasses.dataclass(frozen=True)
+class Blueprint:
+    """All that there is to a model besides its arrays."""
+
+    structure: Any  # That of the tree in which each NNX module is one leaf.
+    statics: tuple[Static | None, ...]  # For each of those leaves. It is None for the others.
+    modules: tuple[int, ...]  # The positions of the modules among those leaves.
+    graph: Any = dataclasses.field(hash=False)  # NNX's, of all modules, which may share variables.
+
+    def assembled(self, params: Tree, variables: Tree) -> tuple[Any, list[Any]]:
+        """The model, and a list of the NNX modules in it, which are new."""
+        leaves, modules = self.structure.flatten_up_to(params), []
+        if self.modules:
+            nnx, states = sys.modules["flax.nnx"], (leaves[at] for at in self.modules)
+            modules = nnx.merge(self.graph, nnx.State(dict(enumerate(states))), variables)
+        return self.around(leaves, modules), modules
+
+    def around(self, leaves: list[Any], modules: list[Any]) -> Any:
+        """The model that has these modules, and the other `leaves` of its parameters."""
+        by_position = dict(enumerate(leaves)) | dict(zip(self.modules, modules, strict=True))
+        pairs = zip(self.statics, by_position.values(), strict=True)
+        return self.structure.unflatten(static.value if static else x for static, x in pairs)
+
+
+class Parts(NamedTuple):
+    """A model that was taken apart.
+
+    Attributes:
+        params: The tree that a transform sees. It has None at each leaf that is no array, and
+            `nnx.state(module, nnx.Param)` in place of each NNX module.
+        variables: The other variables of those modules, such as BatchNorm's statistics.
+    """
+
+    blueprint: Blueprint
+    params: Tree
+    variables: Tree
+    modules: list[Any]
+
+    def overwritten(self, params: Tree, variables: Tree) -> Any:
+        """The model with these arrays, which replace those of its NNX modules in place."""
+        olds, news = map(self.blueprint.structure.flatten_up_to, (self.params, params))
+        for at in self.blueprint.modules:
+            # The boxes are the module's own. `nnx.update` would take as long as a small step.
+            boxes = (jax.tree.leaves(state[at], is_nnx_box) for state in (olds, news))
+            for old, new in zip(*boxes, strict=True):
+                old.set_raw_value(new.get_raw_value())
+        if variables:
+            sys.modules["flax.nnx"].update(self.modules, variables)
+        return self.blueprint.around(news, self.modules)
+
+
+def taken_apart(model: Any) -> Parts:
+    is_leaf = lambda node: isinstance(node, Static) or is_nnx_module(node)
+    leaves, structure = jax.tree.flatten(with_static(model, is_nnx_module), is_leaf)
+    statics = tuple(x if isinstance(x, Static) else None for x in leaves)
+    positions = tuple(at for at, x in enumerate(leaves) if is_nnx_module(x))
+    modules, graph, variables = [leaves[at] for at in positions], None, None
+    if modules:
+        nnx = sys.modules["flax.nnx"]
+        graph, trained, variables = nnx.split(modules, nnx.Param, ...)
+        for i, at in enumerate(positions):
+            leaves[at] = trained[i] if i in trained else nnx.State({})
+    params = structure.unflatten(None if isinstance(x, Static) else x for x in leaves)
+    return Parts(Blueprint(structure, statics, positions, graph), params, variables, modules)
+
+
+def variables_after(call: str, modules: list[Any], before: Tree) -> Tree:
+    """The variables of NNX modules other than their parameters, as a loss has left them."""
+    if not modules:
+        return before
+    nnx = sys.modules["flax.nnx"]
+    after = nnx.state(modules, nnx.Not(nnx.Param))
+    try:
+        check_alike(call, ("model after loss_fn", "model before it"), after, before)
+    except ValueError as error:
+        raise ValueError(
+            f"{call}: loss_fn has added, removed or reshaped a variable of the model, but a step "
+            "must return the model as it came. Take what was sown out again with nnx.pop, and "
+            "return it as aux."
+        ) from error
+    return after
+
+
+def check_only_parameters(call: str, params: Tree) -> None:
+    """Refuse what Flax marks as model state among the parameters, where it would be trained."""
+    remedy = "would be trained as a parameter."
+    if isinstance(params, Mapping) and {"params", "batch_stats"} <= params.keys():
+        raise ValueError(
+            f"{call}: Linen's batch_stats {remedy} Pass variables['params'] as the parameters, and "
+            "the other collections as the model's state, with has_state=True."
+        )
+    for path, node in jax.tree.leaves_with_path(params, is_nnx_box):
+        if is_nnx_box(node) and not isinstance(node, loaded("flax.nnx", "Param")):
+            raise ValueError(
+                f"{call}: {leaf_name(path)} is a {type(node).__name__}, which {remedy} Pass the "
+                "NNX module itself in place of its state."
+            )
