@@ -7,6 +7,7 @@ theme:
   features: [content.code.copy]
 nav:
   - Start: index.md
+  - The whole step: step.md
   - Guide: guide.md
   - Precision and memory: precision.md
   - When a run goes wrong: trouble.md

@@ -1,5 +1,6 @@
 """`train_step` beside the same step written by hand: its time, its memory and its traffic."""
 
+import functools
 import statistics
 
 import jax
@@ -34,7 +35,7 @@ def shapes_of(size):
 
 
 def repeated(step, *args):
-    """A function that takes one more step each time it is called. The batch is the last argument."""
+    """A function that takes one more step on each call. The batch is the last argument."""
     carry = list(args[:-1])
 
     def run():
@@ -66,7 +67,9 @@ def scratch():
     if not can_plan():
         return
     size = llama.WIDE._replace(rows=8)
-    mean = optax.microbatch(jax.value_and_grad(LOSS), 1, 1, optax.AccumulationType.MEAN)
+    mean = optax.microbatch(
+        jax.value_and_grad(LOSS), 1, 1, optax.microbatching.AccumulationType.MEAN
+    )
     steps = {
         "train_step": optx.train_step(LOSS, TX, micro_batches=8)[1],
         "optax.microbatch": by_hand(mean),
@@ -144,19 +147,27 @@ def fsdp():
         return
     params, batch = mlps(), jax.ShapeDtypeStruct((CARDS * 1024, 4096), jnp.float32)
     in_rows = lambda x: jax.lax.with_sharding_constraint(x, jax.P("data"))
+    stacked = jax.tree.map(lambda x: x.update(shape=(len(params), *x.shape)), params[0])
+    by_rows = lambda x: jax.P(*["data"] * (x.ndim > 1))
+    in_stack = lambda x: jax.P(None, *["data"] * (x.ndim > 2))
+    runs = {
+        "In a Python loop": (params, by_rows, {}),
+        "The same, with a constraint on each activation": (params, by_rows, {"hint": in_rows}),
+        "Under scan": (stacked, in_stack, {"is_scanned": True}),
+        "The same, with those constraints": (
+            stacked,
+            in_stack,
+            {"is_scanned": True, "hint": in_rows},
+        ),
+    }
     rows = []
-    for name, hint in {"None": lambda x: x, "On every activation": in_rows}.items():
-        loss_fn = optx.amp.auto_cast(lambda params, x, hint=hint: mlp_loss(params, x, hint))
-        by_rows = lambda x: jax.P(*["data"] * (x.ndim > 1))
-        compiled = on_cards(loss_fn, params, batch, by_rows, spread_over="data")
-        memory = compiled.memory_analysis()
-        found = (
-            memory.argument_size_in_bytes,
-            memory.temp_size_in_bytes,
-            Program.of(compiled).received(),
-        )
+    for name, (weights, spec_of, options) in runs.items():
+        loss_fn = optx.amp.auto_cast(functools.partial(mlp_loss, **options))
+        compiled = on_cards(loss_fn, weights, batch, spec_of, spread_over="data")
+        memory, received = compiled.memory_analysis(), Program.of(compiled).received()
+        found = memory.argument_size_in_bytes, memory.temp_size_in_bytes, received
         rows.append((name, *(f"{x / count_of(params):.2f}" for x in found)))
-    header = "Constraints in the loss", "Held", "Scratch", "Received"
+    header = "Layers", "Held", "Scratch", "Received"
     print_table(f"FSDP on {CARDS} H100s, in bytes for a parameter and a card", header, rows)
 
 

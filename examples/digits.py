@@ -1,7 +1,6 @@
 """Train a small network on handwritten digits in float16, through overflows and a corrupt batch."""
 
 import argparse
-import functools
 import itertools
 import sys
 import tempfile
@@ -58,26 +57,20 @@ def train(x, y):
     )
     # The weights become float16, and the optimizer keeps their float32 masters.
     params, tx = optx.amp.decorate(init_params(jax.random.key(0)), tx, **HALF)
-    half_loss = optx.amp.auto_cast(loss_fn, **HALF)
-    state = tx.init(params)
-
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def step(params, state, x, y):
-        loss, grads = optx.amp.value_and_grad(half_loss, state)(params, x, y)
-        updates, state = tx.update(grads, state, params)
-        return optx.apply_updates(params, updates), state, (loss, optx.report(state))
+    init, step = optx.train_step(optx.amp.auto_cast(lambda p, b: loss_fn(p, **b), **HALF), tx)
+    state = init(params)
 
     rng, history = np.random.default_rng(0), []
     progress = trange(STEPS, desc="training", unit="step")
     for i in progress:
         rows = rng.integers(len(x), size=BATCH)
-        batch = x[rows]
+        batch = {"x": x[rows], "y": y[rows]}
         if i == CORRUPT_STEP:
-            batch[0, 0] = np.nan
+            batch["x"][0, 0] = np.nan
         if i in (0, CORRUPT_STEP):  # The first step overflows, since the loss scale starts so high.
-            progress.write(f"Step {i}: {optx.diagnose(step, params, state, batch, y[rows])}\n")
-        params, state, (loss, report) = step(params, state, batch, y[rows])
-        history.append((loss, report))
+            progress.write(f"Step {i}: {optx.diagnose(step, params, state, batch)}\n")
+        params, state, loss = step(params, state, batch)
+        history.append((loss, report := optx.report(state)))
         if i % 100 == 99:  # Reading a value waits for the device, so do it seldom.
             scale, skipped = int(report.loss_scale), int(report.skipped)
             progress.set_postfix_str(f"loss {loss:.3f}, scale {scale}, skipped {skipped}")

@@ -44,18 +44,10 @@ def transform(args):
 def train(args, model, run, training, held_out):
     """Train up to step `args.steps`, and return the float32 weights."""
     params, tx = optx.amp.decorate(model.params, transform(args), level="O2", dtype="bfloat16")
-    state = tx.init(params)
-    plain_loss = functools.partial(gpt2.loss, config=model.config)
-    loss_fn = optx.amp.auto_cast(plain_loss, dtype="bfloat16")
-    evaluate = jax.jit(loss_fn)
+    loss_fn = optx.amp.auto_cast(functools.partial(gpt2.loss, config=model.config))
+    init, micro_step = optx.train_step(loss_fn, tx, patience=runs.PATIENCE)
+    start, evaluate = (params, init(params)), jax.jit(loss_fn)
 
-    @functools.partial(jax.jit, donate_argnums=(0, 1))
-    def micro_step(params, state, batch):
-        loss, grads = optx.amp.value_and_grad(loss_fn, state)(params, batch)
-        updates, state = tx.update(grads, state, params)
-        return optx.apply_updates(params, updates), state, loss
-
-    start = params, state
     with checkpoints.resumed(args, lambda _: start) as (done, (params, state), save):
         if not done and (args.out / "model").exists():
             sys.exit(
@@ -72,7 +64,6 @@ def train(args, model, run, training, held_out):
             for batch in runs.passages(training, args, step, (args.accumulate, args.batch)):
                 params, state, loss = micro_step(params, state, batch)
                 losses.append(loss)
-            runs.stop_if_stuck(micro_step, params, state, batch)
             progress.set_postfix_str(f"loss {np.mean(losses):.3f}")
             save(step + 1, (params, state))
 
@@ -94,7 +85,7 @@ def main(argv=None):
     run = {name: getattr(args, name) for name in ("model", "accumulate", "batch", "length", "rate")}
     run |= {"text": tokens.digest(text)} | gpt2_files.identity(model)
     inputs = [args.text, model.paths["config.json"].parent, *model.paths.values()]
-    with out_folder.claim(args.out, run, inputs, outputs=["checkpoints", "model"]):
+    with out_folder.claim(args.out, run, inputs, ["checkpoints", "model"]), runs.exiting_on_error():
         gpt2_files.save(train(args, model, run, training, held_out), model, args.out / "model")
     print(f"Saved the float32 model to {args.out / 'model'}")
 

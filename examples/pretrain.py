@@ -77,48 +77,50 @@ def transform(args, with_optax):
 
 def trainer(args, loss_fn, mesh, with_optax=False):
     """`init`, and a `step` that takes a stack of batches, one for each step up to an exchange."""
-    tx, options = transform(args, with_optax), {"axis_name": "data"}
-    if args.local_steps:
+    tx, options = transform(args, with_optax), {"donate": True, "patience": runs.PATIENCE}
+    if every := args.local_steps:
         sparse = {"sparsity": (1 - 1 / 32,), "wire": "packed", "min_size": 4096}
-        send = optx.dgc(momentum=0, residual_decay=0.95, **sparse, **options)
+        send = optx.dgc(momentum=0, residual_decay=0.95, axis_name="data", **sparse)
         outer = optx.chain(send, optx.sgd(1.4))
-        return optx.local_steps(loss_fn, tx, outer, mesh, every=args.local_steps, **options)
-    init, step = optx.data_parallel(loss_fn, tx, mesh, micro_batches=args.micro_batches, **options)
-    return init, lambda params, state, batches: step(params, state, batches[0])
+        return optx.local_steps(loss_fn, tx, outer, mesh, every=every, axis_name="data", **options)
+    init, step = optx.train_step(loss_fn, tx, micro_batches=args.micro_batches, **options)
+    by_rows = jax.NamedSharding(mesh, jax.P("data"))
+    return init, lambda model, state, x: step(model, state, jax.device_put(x[0], by_rows))
+
+
+def cross_entropy(model, batch):
+    logits = model(batch[:, :-1])
+    return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
 
 
 def train(args, mesh, training, held_out):
     print("{data} workers of {model} devices each.".format(**mesh.shape))
     with jax.set_mesh(mesh):
-        graph, params = nnx.split(llama.Llama(args.layers, args.heads * llama.HEAD, nnx.Rngs(0)))
-
-    def cross_entropy(params, batch):
-        logits = nnx.merge(graph, params)(batch[:, :-1])
-        return optax.softmax_cross_entropy_with_integer_labels(logits, batch[:, 1:]).mean()
-
-    loss_fn, every = optx.amp.auto_cast(cross_entropy, dtype="bfloat16"), args.local_steps or 1
-    init, step = trainer(args, loss_fn, mesh)
-    step, evaluate = jax.jit(step, donate_argnums=(0, 1)), jax.jit(loss_fn)
+        model = llama.Llama(args.layers, args.heads * llama.HEAD, nnx.Rngs(0))
+    loss_fn, every = optx.amp.auto_cast(cross_entropy), args.local_steps or 1
+    (init, step), evaluate = trainer(args, loss_fn, mesh), jax.jit(loss_fn)
 
     def start(saved_keys):
         with_optax = "inner_states" in saved_keys  # Only optax has a field of that name.
-        return params, (trainer(args, loss_fn, mesh, True)[0] if with_optax else init)(params)
+        return nnx.state(model), (trainer(args, loss_fn, mesh, True)[0] if with_optax else init)(
+            model
+        )
 
-    workers, layout = args.local_steps and mesh.shape["data"], jax.eval_shape(init, params)
-    with checkpoints.resumed(args, start, workers) as (done, (params, state), save):
+    workers, layout = args.local_steps and mesh.shape["data"], jax.eval_shape(init, model)
+    with checkpoints.resumed(args, start, workers) as (done, (weights, state), save):
+        nnx.update(model, weights)
         loss_log.drop_unfinished_line(args.out)
         shapes = lambda tree: jax.tree.flatten(jax.tree.map(np.size, tree))
         if shapes(state) != shapes(layout):
-            state = optx.convert_state(state, init, params, same_rule=True)
-        print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
+            state = optx.convert_state(state, init, model, same_rule=True)
+        print(f"Held-out loss at step {done}: {evaluate(model, held_out):.4f}", flush=True)
         with tqdm(initial=done, total=args.steps, unit="step") as progress:
             for i in range(done, args.steps, every):
                 numbers = range(i, i + every)
                 batches = np.stack(
                     [runs.passages(training, args, n, (args.batch,)) for n in numbers]
                 )
-                params, state, losses = step(params, state, batches)
-                runs.stop_if_stuck(step, params, state, batches)
+                model, state, losses = step(model, state, batches)
                 losses, found = np.ravel(losses), jax.device_get(optx.metrics(init, state))
                 progress.update(every)
                 progress.set_postfix_str(
@@ -126,10 +128,10 @@ def train(args, mesh, training, held_out):
                     f"AdamW's rate {found['learning_rate/adamw']:.1e}, skipped {found['skipped']}"
                 )
                 loss_log.append(args.out, enumerate(losses, i + 1))
-                save(i + every, (params, state))
+                save(i + every, (nnx.state(model), state))
 
-    print(f"Held-out loss at step {args.steps}: {evaluate(params, held_out):.4f}")
-    print(optx.explain(state, params))
+    print(f"Held-out loss at step {args.steps}: {evaluate(model, held_out):.4f}")
+    print(optx.explain(state, model))
 
 
 def main(argv=None):
@@ -143,7 +145,7 @@ def main(argv=None):
     names = "steps", "batch", "length", "layers", "heads", "rate", "local_steps"
     run = {name: getattr(args, name) for name in names} | {"text": tokens.digest(text)}
     inputs, outputs = [args.text] if args.text else [], ["checkpoints", loss_log.LOG, loss_log.PLOT]
-    with out_folder.claim(args.out, run, inputs, outputs):
+    with out_folder.claim(args.out, run, inputs, outputs), runs.exiting_on_error():
         train(args, mesh, training, held_out)
         loss_log.plot(args.out)
 

@@ -1,13 +1,12 @@
-"""What the examples that train on a text share: arguments, batches, and the end of a stuck run."""
+"""What the examples that train on a text share: arguments, batches and errors."""
 
 import argparse
+import contextlib
 import sys
 
 import numpy as np
 
-import optx
-
-STUCK = 20  # Skips in a row. That is more than it takes skip_spikes to accept a new level.
+PATIENCE = 20  # Skips in a row. That is more than it takes skip_spikes to accept a new level.
 
 
 def positive(kind):
@@ -39,9 +38,10 @@ def passages(tokens, args, step, shape):
     return tokens[starts + np.arange(args.length + 1)].astype(np.int32)
 
 
-def stop_if_stuck(step, params, state, batch):
-    """Exit with the cause if no step is being taken any more. The last checkpoint stays."""
-    report = optx.report(state)
-    if report.consecutive_skipped >= STUCK:
-        found = optx.diagnose(step, params, state, batch)
-        sys.exit(f"\n{optx.explain(state, params)}" + f"\n\n{found}" * (not found.finite))
+@contextlib.contextmanager
+def exiting_on_error():
+    """Exit with the message alone if a step raises, as it does when the run is stuck."""
+    try:
+        yield
+    except RuntimeError as error:
+        sys.exit(f"\n{error}")

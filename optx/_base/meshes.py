@@ -10,6 +10,8 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
+from optx._base.trees import Tree, is_none
+
 # `P("a", None)` is `(("a",), ())`. Unlike a `PartitionSpec`, it has only one form.
 Layout = tuple[tuple[str, ...], ...]
 
@@ -66,6 +68,12 @@ def constrained(x: jax.Array, sharding: Any) -> jax.Array:
     if not (isinstance(sharding, NamedSharding) and (axes := sharding.mesh.auto_axes)):
         return x
     return jax.lax.with_sharding_constraint(x, _along(sharding, axes, x))
+
+
+def all_constrained(tree: Tree, shardings: Tree) -> Tree:
+    """`constrained` for each leaf of a tree that may have gaps. `shardings` may be None."""
+    each = lambda x, sharding: None if x is None else constrained(x, sharding)
+    return tree if shardings is None else jax.tree.map(each, tree, shardings, is_leaf=is_none)
 
 
 def typed(x: jax.Array, sharding: Any) -> jax.Array:

@@ -45,8 +45,12 @@ _FLOAT16 = (
     "optx.amp.full_precision(), or use bfloat16."
 )
 _RECOVERED = (
-    "The run has recovered. A rare skip does no harm, provided that any state of the model's own, "
-    "such as BatchNorm statistics, goes through optx.rollback."
+    "The run has recovered. A rare skip does no harm. In a step that you wrote by hand, any state "
+    "of the model's own, such as BatchNorm statistics, must go through optx.rollback."
+)
+_VETOES = (
+    "A gate cannot tell a corrupt batch from a rare class or task, so it may be dropping real data. "
+    "Look at the batches of the skipped calls, or use a global clip in its place."
 )
 _HUGE_NORM = 1e8
 _CHECK_THE_STAGES = "check the schedules, and any stage that divides or takes a root."
@@ -256,7 +260,9 @@ def _advice(record: SkipRecord, account: Account) -> str | None:
     streak, remedy = int(record.consecutive_skipped), account.remedy
     if streak == 0:
         is_often = record.skipped > 20 and record.skipped > record.steps // 10
-        return f"The run goes on, but skips often. To find out why, {remedy}" if is_often else None
+        if is_often:
+            return f"The run goes on, but skips often. To find out why, {remedy}"
+        return _VETOES if record.fault == Fault.VETO else None
     if account.outlook:
         return account.outlook
     if is_stuck(record):

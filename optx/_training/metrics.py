@@ -66,7 +66,7 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     also `missed_rounds`, summed over the workers, and each key of `outer` as `outer/<key>`.
 
     Args:
-        tx: The transform, or the `init` that `data_parallel` or `local_steps` returned.
+        tx: The transform, or the `init` of `train_step`, `data_parallel` or `local_steps`.
         state: Its state, or a Flax `TrainState` or `nnx.Optimizer` that holds it.
 
     Returns:

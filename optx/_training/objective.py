@@ -16,7 +16,7 @@ from jax.core import eval_jaxpr
 from optx._base.boxes import random_state
 from optx._base.checks import Check
 from optx._base.jaxprs import AnyJaxpr
-from optx._base.meshes import constrained
+from optx._base.meshes import all_constrained
 from optx._base.numerics import cast, is_key, is_raw_key, keep, wide_zeros, widen
 from optx._base.trees import Path, Tree, check_alike, drop, is_trainable, overlay, trainable
 from optx._exchange.workers import Workers
@@ -24,6 +24,7 @@ from optx._training.batches import micro_batches, shared_of, shares_of
 from optx._training.empty_workers import without_empty_workers
 from optx._training.model_state import folded_in, merged, weighted
 from optx._training.models import Blueprint, variables_after, with_static, without_static
+from optx._training.row_hints import RowHints
 from optx.amp._cast.bodies import all_equations
 from optx.amp._cast.program import all_ops, unfold
 from optx.amp._cast.sites import is_transposed
@@ -50,6 +51,7 @@ class Setting(NamedTuple):
     worker: jax.Array | None = None  # The number of this worker, if others draw numbers too.
     # On an automatic mesh, the shardings of the parameters and of the batch, if they are known.
     shardings: tuple[Tree, Tree] = None, None
+    row_hints: RowHints | None = None
 
 
 class Outcome(NamedTuple):
@@ -144,6 +146,7 @@ class _TracedLoss:
         self.old = {i: cast(x, x.dtype) for i, x in enumerate(map(jnp.asarray, leaves))}
         self.is_random = jax.tree.leaves(random_state(model_states))
         self.trained = drop(trainable(carry.params), setting.frozen)
+        self.trained = all_constrained(self.trained, setting.shardings[0])
         trace = jax.make_jaxpr(self._of_arrays, return_shape=True)
         self.jaxpr, self.results = trace(self.trained, self.old, batch)
 
@@ -183,6 +186,11 @@ class _TracedLoss:
             inputs = jax.tree.leaves((trained, self.given | before, batch))
             if is_weighted and not workers.alone:
                 outputs = without_empty_workers(self.jaxpr, inputs, workers, share == 0)
+            elif hints := self.setting.row_hints:
+                others = len(inputs) - len(jax.tree.leaves(batch))
+                outputs = hints.evaluated(
+                    self.jaxpr, inputs, [i >= others for i in range(len(inputs))]
+                )
             else:
                 outputs = eval_jaxpr(self.jaxpr.jaxpr, self.jaxpr.consts, *inputs)
             loss, after, aux = jax.tree.structure(self.results).unflatten(outputs)
@@ -202,9 +210,8 @@ class _TracedLoss:
 
     def summed(self, batches: Tree, shares: jax.Array) -> tuple[Tree, Changes, Any]:
         """The same for all micro-batches in turn. Their losses and aux are stacked."""
-        homes = self.setting.shardings[0]
         # Left to itself, XLA would split the sum like a spread state, and exchange in every turn.
-        at_home = lambda tree: tree if homes is None else _constrained_tree(tree, homes)
+        at_home = lambda tree: all_constrained(tree, self.setting.shardings[0])
 
         def add(carry: tuple[Tree, Changes], inputs: Any) -> tuple[Any, Any]:
             grads, changes, results = self.differentiated(carry[1], *inputs)
@@ -213,7 +220,7 @@ class _TracedLoss:
 
         start = at_home(wide_zeros(self.trained)), self.start
         (total, changes), results = lax.scan(add, start, (batches, shares))
-        return total, changes, results
+        return at_home(total), changes, results
 
     def _refuse_float16_gradients(self, batch: Tree) -> None:
         backward = jax.make_jaxpr(self.differentiated)(self.start, batch, jnp.ones(()))
@@ -224,11 +231,6 @@ class _TracedLoss:
                     "gradients become zero, and the transform has no loss scale. Start the chain "
                     "with optx.amp.dynamic_loss_scale(), or use bfloat16."
                 )
-
-
-def _constrained_tree(tree: Tree, shardings: Tree) -> Tree:
-    each = lambda x, sharding: None if x is None else constrained(x, sharding)
-    return jax.tree.map(each, tree, shardings, is_leaf=lambda x: x is None)
 
 
 def _is_float16(value: Any) -> bool:

@@ -11,7 +11,15 @@ from jax.core import Tracer
 from jax.sharding import NamedSharding, PartitionSpec
 
 from optx._base.checks import Check
-from optx._base.meshes import constrained, fitted, named_sharding, on_device, typed
+from optx._base.meshes import (
+    constrained,
+    fitted,
+    layout_from,
+    named_sharding,
+    on_device,
+    typed,
+    within,
+)
 from optx._base.trees import Tree, is_none
 from optx._core import placement
 from optx._core.protocol import Transform
@@ -19,6 +27,7 @@ from optx._training.batches import check_rows
 from optx._training.layouts import shardings_of_state, spread_sharding
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, Objective, Setting
+from optx._training.row_hints import RowHints
 from optx._training.trainer import Result, Trainer
 
 _CALL = "train_step"
@@ -98,6 +107,7 @@ class _Plan(NamedTuple):
 
     carry: tuple[Any, ...]
     batch: tuple[Any, ...]
+    is_exact: bool = True  # False for a traced call, in which they are remembered or assumed.
 
 
 class _OneWorker(Trainer):
@@ -154,24 +164,41 @@ class _OneWorker(Trainer):
             check_rows(_CALL, batch, 1, self.objective.micro_batches)
         homes = jax.tree.structure(carry).unflatten(plan.carry)
         shardings = homes.params, jax.tree.structure(batch).unflatten(plan.batch)
-        setting = self.setting(blueprint, carry.params, shardings=shardings)
+        hints = self._row_hints(plan, batch)
+        setting = self.setting(blueprint, carry.params, shardings=shardings, row_hints=hints)
         with _in_mesh_of(carry):
             old = jax.tree.map(on_device, carry)
             new, loss, aux = self.one_step(setting, old, batch, extra)
+            # Each device adds its own part of the update, and only the sums are gathered.
+            new = new._replace(params=self._spread(new.params, homes.params))
             as_before = lambda x, before, home: constrained(typed(x, named_sharding(before)), home)
             return jax.tree.map(as_before, new, old, homes), loss, aux
 
     def exchanged(self, setting: Setting, grads: Tree, state: Any) -> Tree:
-        """With the gradients split like a spread state, their exchange is a reduce-scatter."""
+        return self._spread(grads, setting.shardings[0])
 
-        def split(grad: Any, home: Any) -> Any:
-            if grad is None or home is None:
-                return grad
-            shape = jax.ShapeDtypeStruct(grad.shape, grad.dtype, sharding=home)
-            return constrained(grad, spread_sharding(shape, self.spread_over))
+    def _spread(self, tree: Tree, homes: Tree) -> Tree:
+        """A tree like the parameters, split as the state is if that is spread."""
 
-        homes = setting.shardings[0]
-        return jax.tree.map(split, grads, homes, is_leaf=is_none) if self.spread_over else grads
+        def split(x: Any, home: Any) -> Any:
+            if x is None or home is None:
+                return x
+            shape = jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=home)
+            return constrained(x, spread_sharding(shape, self.spread_over))
+
+        return jax.tree.map(split, tree, homes, is_leaf=is_none) if self.spread_over else tree
+
+    def _row_hints(self, plan: _Plan, batch: Tree) -> RowHints | None:
+        """The hints, if the axes that split the rows are known, and split the carry too."""
+        on_mesh = lambda home: isinstance(home, NamedSharding) and home.mesh.auto_axes
+        pairs = zip(jax.tree.leaves(batch), plan.batch, strict=True)
+        for x, home in ((x, home) for x, home in pairs if np.ndim(x) and on_mesh(home)):
+            axes, *_ = within(layout_from(home.spec, x.ndim), home.mesh.auto_axes)
+            specs = (other.spec for other in plan.carry if on_mesh(other))
+            in_use = {axis for spec in specs for names in layout_from(spec, 0) for axis in names}
+            if axes and (self.spread_over in axes or (plan.is_exact and in_use & {*axes})):
+                return RowHints(len(x) // self.objective.micro_batches, home.mesh, axes)
+        return None
 
     def _remember(self, params: Tree) -> None:
         shape = lambda x: jax.ShapeDtypeStruct(np.shape(x), jnp.result_type(x), sharding=_home(x))
@@ -190,7 +217,7 @@ class _OneWorker(Trainer):
         )
 
     def _plan_for_traced(self, carry: Carry, inputs: list[Any]) -> _Plan:
-        """The rows of a traced batch are taken to be spread over all devices."""
+        """The rows of a traced batch are taken to be split over `spread_over`, or all devices."""
         mesh, homes = _traced_mesh((carry, inputs)), []
         if self._was_seen(carry.params):
             shapes = self._seen[_key(carry.params)]
@@ -202,10 +229,11 @@ class _OneWorker(Trainer):
             if mesh is None or not np.ndim(x):
                 return None
             rows = len(x) // self.objective.micro_batches
-            return fitted(NamedSharding(mesh, PartitionSpec(mesh.auto_axes)), (rows,))
+            axes = self.spread_over if self.spread_over in mesh.auto_axes else mesh.auto_axes
+            return fitted(NamedSharding(mesh, PartitionSpec(axes)), (rows,))
 
         homes = homes or [None] * len(jax.tree.leaves(carry))
-        return _Plan(tuple(homes), tuple(map(by_rows, inputs)))
+        return _Plan(tuple(homes), tuple(map(by_rows, inputs)), is_exact=False)
 
     def _placed(self, carry: Carry, inputs: list[Any]) -> Carry:
         """`carry` as a step would return it, so that the second step is not compiled again."""

@@ -48,7 +48,8 @@ def decorate(
         tx: A transform, or a list with one for each model. If it has `master_weights` already,
             those are used.
         level: "O1" for float32 parameters, or "O2" for half-precision ones.
-        dtype: float16 or bfloat16. By default it is float16 if `tx` has a loss scale.
+        dtype: float16 or bfloat16. By default it is float16 if `tx` has a loss scale. Give
+            `auto_cast` the same dtype.
         keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
             default vectors, such as biases and the scales of norms. Layers that are
             stacked for a `scan` have one more axis, so name theirs here.

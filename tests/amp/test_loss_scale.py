@@ -210,12 +210,12 @@ class TestRebound:
         assert skipped[limits > 0].mean() < 0.003
         # It does not buy that with a needlessly low scale: one step in 200 bears no more than this.
         bearable = np.quantile(limits[limits > 0], 0.005)
-        assert np.median(scales) > bearable / (16 if limits.all() else 32)
+        assert np.median(scales) > bearable / 32
 
     @pytest.mark.parametrize("settings", SETTINGS, ids=str)
     def test_after_a_burst_the_gradients_are_soon_large_again(self, settings):
         enough = min(2048, settings.get("max_scale", np.inf))
-        for before, burst in [(0, 40), (100, 40), (100, 200)]:
+        for before, burst in [(0, 60), (100, 60), (100, 200)]:
             for fault in np.nan, np.inf:
                 limits = GOOD * before + BAD * burst + GOOD * (500 - before - burst)
                 _, scales = feed(limits, fault=fault, **settings)

@@ -135,3 +135,14 @@ def test_a_value_that_32_bits_cannot_hold_is_kept_whole_or_refused(large):
     assert np.array_equal(optx.rollback(bad, np.zeros_like(large), large), large)
     with pytest.raises(ValueError, match="round or wrap in 32 bits"):
         jax.jit(lambda state: optx.rollback(state, large, np.zeros_like(large)))(good)
+
+
+@pytest.mark.lenient
+def test_random_state_moves_on_after_a_skip():
+    def tree(i):
+        keys = {"typed": jax.random.key(i), "raw": jax.random.PRNGKey(i)}
+        return keys | {"count": nnx.RngCount(jnp.uint32(i)), "rows": jnp.uint32(i)}
+
+    tx = optx.chain(optx.sgd(0.1))
+    _, state = tx.update(jnp.nan, tx.init(0.0))
+    assert_same_bits(optx.rollback(state, tree(1), tree(0)), tree(1) | {"rows": jnp.uint32(0)})

@@ -132,3 +132,49 @@ def test_a_chain_that_optax_injects_into_keeps_its_loss_scale_and_its_guard():
     )
     w, state, _ = step(*step(0.0, init(0.0), np.full(4, np.nan))[:2], np.ones(4))
     assert (w, optx.metrics(init, state)["skipped"]) == (-0.5, 1)
+
+
+def with_a_perturbation(w, x):
+    """An adversarial loss, which takes a gradient by a value that it has made itself."""
+    errors = lambda shift: jnp.sum(jnp.tanh((x + shift) @ w) ** 2)
+    return errors(jax.grad(errors)(jnp.zeros(x.shape))) / len(x)
+
+
+def with_a_dummy_scale(w, x):
+    each = jax.vmap(lambda row: jax.grad(lambda scale: jnp.sin(scale * row @ w))(1.0))(x)
+    return jnp.mean(each**2)
+
+
+@jax.custom_vjp
+def frozen_layer(x, weight):
+    return x @ weight
+
+
+frozen_layer.defvjp(lambda x, w: (x @ w, (x, w)), lambda kept, y: (y @ kept[1].T, kept[0].T @ y))
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        with_a_perturbation,
+        with_a_dummy_scale,
+        lambda w, x: jnp.mean(frozen_layer(x * w, jnp.eye(3)) ** 2),
+    ],
+)
+def test_derivatives_within_the_loss(loss_fn):
+    w, x = jnp.arange(3.0) / 4, np.random.default_rng(0).standard_normal((8, 3), np.float32)
+    loss, grad = jax.value_and_grad(loss_fn)(w, x)
+    after, _, actual = trained(loss_fn, optx.sgd(1.0), w, [x], 4)
+    assert_close((actual, after), (loss, w - grad), 1e-4, 1e-6)
+
+
+@pytest.mark.parametrize("compile", [jax.jit, amp.auto_cast])
+def test_a_worker_with_only_padding_is_left_out_of_a_pmean(compile):
+    mean = lambda w, b: jnp.sum(w * b["x"] * b["mask"]) / tokens(b)
+    loss_fn = compile(lambda w, b: lax.pmean(mean(w, b), AXIS))
+    padded = {"x": np.float32([7, 1, 2, 6]), "mask": np.float32([0, 1, 1, 1])}
+    w, state, loss = trained(loss_fn, optx.sgd(1.0), 1.0, [padded], 4, batch_weight=tokens)
+    assert_close((w, loss, optx.report(state).skipped), (-2, 3, 0))
+    padded["x"][1] = np.nan  # A NaN of a worker that has examples is a real fault.
+    _, state, _ = trained(loss_fn, optx.sgd(1.0), 1.0, [padded], 4, batch_weight=tokens)
+    assert optx.report(state).skipped == 1

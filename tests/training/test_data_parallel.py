@@ -86,7 +86,7 @@ def test_only_what_dgc_traffic_counts_crosses_the_wire(wire):
     total = lambda kind: sum(size for own, size in found if own == kind)
     assert len(found) <= 4  # The message, the small leaves, the verdict and the loss.
 
-    traffic, verdict_and_loss = optx.dgc_traffic(params, 4, wire=wire), 4 * (12 + 1) + 4
+    traffic, verdict_and_loss = optx.dgc_traffic(params, 4, wire=wire), 4 * (12 + 2) + 4
     assert traffic.payload == total("all-gather") / 4 == {"exact": 960, "compact": 488}[wire]
     small = total("all-reduce") - verdict_and_loss
     assert small == 4 * 600
@@ -144,7 +144,8 @@ def test_without_dgc_it_is_the_step_on_the_whole_batch(tx, kind):
 
 
 def test_dense_half_precision_gradients_are_averaged_in_float32():
-    init, step = optx.data_parallel(linear_loss, optx.sgd(1.0), mesh_of(4))
+    tx = optx.chain(amp.static_loss_scale(1), optx.sgd(1.0))
+    init, step = optx.data_parallel(linear_loss, tx, mesh_of(4))
     params = {"w": jnp.zeros(2, jnp.float16)}
     batch = {"w": np.float32([[60_000, 2.0**-24]] * 4)}
     assert step(params, init(params), batch)[0]["w"].tolist() == [-60_000, -(2.0**-24)]
@@ -187,8 +188,7 @@ def stepped(loss_fn=linear_loss, tx=SCALED, batch=None, state=None, **options):
     ("call", "message"),
     [
         (lambda: stepped(batch=gradients(1, 6)[0]), r"\['b'\] of the batch .* among 4 workers"),
-        (lambda: stepped(batch=1.0), "a multiple of 4 rows"),
-        (lambda: stepped(batch=jax.random.key(0)), r"jax.random.split\(key, 4\)"),
+        (lambda: stepped(batch=jax.random.split(jax.random.key(0), 3)), "a single key, or a mult"),
         (lambda: stepped(state=SCALED.init(zeros())), "Use the init that data_parallel returned"),
         (
             lambda: stepped(tx=optx.dgc(axis_name="data")),

@@ -188,14 +188,15 @@ def test_an_nnx_model_with_batch_norm_steps_as_on_one_device_and_rolls_back(kind
 
 @pytest.mark.full
 @pytest.mark.lenient
-def test_micro_batches_move_the_statistics_once_and_draw_their_own_dropout():
+def test_micro_batches_move_the_statistics_in_turn_and_draw_their_own_dropout():
     loss_fn, params, rest = as_function(Normed(dropout=0.5))
     options = {"has_state": True, "has_aux": True, "micro_batches": 4}
     init, step = optx.data_parallel(loss_fn, optx.chain(optx.sgd(0.1)), mesh_of(2), **options)
     x = draw(0, 32, 32)
     _, new, _, (_, dropped) = step(params, rest, init(params), x)
-    assert_close(new["norm"]["mean"][...], 0.5 * Normed().linear(x).mean(0), atol=1e-6)
-    assert len({mask.tobytes() for mask in np.asarray(dropped)[:4]}) == 4
+    means = Normed().linear(x).reshape(2, 4, 4, 8).mean((0, 2))  # One for each micro-batch.
+    assert_close(new["norm"]["mean"][...], 0.5 ** np.arange(4, 0, -1) @ means, atol=1e-6)
+    assert len({mask.tobytes() for mask in np.asarray(dropped)}) == 8
     assert new["dropout"]["rngs"]["count"][...] == 4
 
 
@@ -304,7 +305,6 @@ def stepped(loss_fn=token_loss, tx=TX, params=None, batch=None, **options):
             {"micro_batches": 3},
             r"\['mask'\] of the batch .* of 3 micro-batches .* multiple of 6 rows",
         ),
-        ({"params": {"f": jnp.tanh}}, r"\['f'\] of the parameters is a .*eqx.partition"),
         ({"micro_batches": 0}, "micro_batches"),
         ({"batch_weight": 3}, "batch_weight .* a function"),
         ({"batch_weight": lambda batch: batch["mask"]}, "must return one real number"),

@@ -105,7 +105,7 @@ def test_no_byte_is_exchanged_within_a_round(name):
     traffic = optx.dgc_traffic(weights(), 4, sparsity=0.875, min_size=100, wire="packed")
     sent = sum(size // 4 if op == "all-gather" else size for op, size in collectives(lowered))
     # The rest is each step's loss and whether it is finite, and the verdicts on the round.
-    rest = 4 * (2 * EVERY + 1) + 4 * 3 * (name == "SparseLoCo")
+    rest = 4 * (2 * EVERY + 1) + 4 * 4 * (name == "SparseLoCo")
     assert sent == rest + (traffic.sent if name == "SparseLoCo" else traffic.dense_sent)
 
 
@@ -242,7 +242,9 @@ def test_models_of_flax_and_equinox_train_and_move_to_other_workers(model):
     assert losses[-1][0] < losses[0][0] / 2
     assert optx.explain(state, params).startswith("4 workers: 96 steps taken, none skipped.")
     (init, step), params = build(2), jax.device_get(params)
-    _, state, more = step(params, optx.convert_state(state, init, params), history[0])
+    _, state, more = step(
+        params, optx.convert_state(state, init, params, same_rule=True), history[0]
+    )
     assert float(more[0]) < float(losses[0][0]) / 2
     assert optx.metrics(init, state)["steps"] == 2 * 27
 

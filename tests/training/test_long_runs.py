@@ -127,16 +127,16 @@ def normalizing(params, stats, x):
 
 
 @pytest.mark.parametrize(
-    ("spoilt", "mean", "calls"),
+    ("spoilt", "mean", "calls", "first"),
     [
-        (np.s_[:0], (1 - 0.9**5) * 10, 5),
-        (np.s_[2, 0], ((1 - 0.9**4) * 5 + (1 - 0.9**5) * 25) / 3, 4),
-        (np.s_[:, 0], (1 - 0.9**5) * 12.5, 5),
-        (np.s_[:], 0, 0),
+        (np.s_[:0], (1 - 0.9**5) * 10, 5, 0),
+        (np.s_[2, 0], ((1 - 0.9**4) * 5 + (1 - 0.9**5) * 25) / 3, 4, 0),
+        (np.s_[:, 0], (1 - 0.9**5) * 12.5, 5, 1),
+        (np.s_[:], 0, 0, 0),
     ],
     ids=["clean", "a skip", "a worker misses", "all miss"],
 )
-def test_model_state_in_rounds(spoilt, mean, calls):
+def test_model_state_in_rounds(spoilt, mean, calls, first):
     mesh, sgd = Mesh(jax.devices()[:3], ("workers",)), optx.sgd(0.1)
     init, step = optx.local_steps(normalizing, sgd, sgd, mesh, every=5, has_state=True)
     batches = np.tile(np.float32([5, 10, 15]), (5, 1))
@@ -145,8 +145,8 @@ def test_model_state_in_rounds(spoilt, mean, calls):
     stats = {"mean": jnp.zeros(()), "calls": jnp.int32(0), "key": key, "fixed": jnp.float32(0.1)}
     params = jnp.ones(())
     _, new, _, _ = step(params, stats, init(params), batches)
-    for _ in range(calls):
-        key = jax.random.split(key)[0]
+    for _ in range(5):  # A key moves on even after a skip. It is that of the first to take part.
+        key = jax.random.split(jax.random.fold_in(key, first))[0]
     assert_close(new.pop("mean"), mean)
     assert_same_bits(new, {"calls": jnp.int32(calls), "key": key, "fixed": stats["fixed"]})
 

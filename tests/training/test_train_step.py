@@ -1,4 +1,4 @@
-"""`train_step` on one device, and the rules that `data_parallel` and `local_steps` share with it."""
+"""`train_step` on one device, and the rules that it shares with the other builders of a step."""
 
 import jax
 import jax.numpy as jnp

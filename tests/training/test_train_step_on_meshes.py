@@ -102,7 +102,8 @@ def test_under_the_users_own_jit_the_shardings_stay_too(kind, traced_init):
         loss_fn, tx, micro_batches=2, batch_weight=tokens, spread_over="data"
     )
     params = placed(weights(), mesh, WHOLE)
-    state = (jax.jit(init) if traced_init else init)(params)
+    with jax.set_mesh(mesh):  # Otherwise jit would run an `init` that reads no value on one device.
+        state = (jax.jit(init) if traced_init else init)(params)
     assert state.inner[0].mu["up"].addressable_shards[0].data.shape == (16, 256)
     homes = jax.tree.map(lambda x: x.sharding, (params, state))
     batch = jax.device_put(rows(0), jax.NamedSharding(mesh, P("data")))
@@ -154,5 +155,5 @@ def test_each_micro_batch_is_spread_over_the_devices(kind, compile):
 def test_micro_batches_that_an_explicit_mesh_cannot_divide_are_refused():
     init, step = optx.train_step(lambda w, x: jnp.mean(w * x), optx.sgd(1.0), micro_batches=4)
     x = jax.device_put(draw(0, 8), jax.NamedSharding(grid(4, 1, "explicit"), P("data")))
-    with pytest.raises(ValueError, match="has 2 rows.* among its 4 devices.*fewer micro_batches"):
+    with pytest.raises(ValueError, match=r"has 2 rows.* among its 4 devices.*fewer micro_batches"):
         step(1.0, init(1.0), x)
