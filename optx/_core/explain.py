@@ -49,8 +49,8 @@ _RECOVERED = (
     "of the model's own, such as BatchNorm statistics, must go through optx.rollback."
 )
 _VETOES = (
-    "A gate cannot tell a corrupt batch from a rare class or task, so it may be dropping real data. "
-    "Look at the batches of the skipped calls, or use a global clip in its place."
+    "A gate cannot tell a corrupt batch from a rare class or task, so it may be dropping real "
+    "data. Look at the batches of the skipped calls, or use a global clip in its place."
 )
 _HUGE_NORM = 1e8
 _CHECK_THE_STAGES = "check the schedules, and any stage that divides or takes a root."

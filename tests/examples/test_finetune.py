@@ -254,5 +254,5 @@ def test_a_dropped_download_gets_its_cause_and_can_be_repeated(tmp_path_factory,
 @pytest.mark.full
 def test_a_stuck_run_stops_with_the_line_at_fault():
     with pytest.raises(SystemExit, match=r"(?s)stuck.*gpt2.py:\d+, forward pass.*diverged"):
-        run("--rate", "1e22", "--steps", "50")
+        run("--rate", "1e18", "--steps", "50")
     assert not Path("out/model").exists()
