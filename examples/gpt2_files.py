@@ -112,7 +112,7 @@ def as_params(stored, config, path):
             refuse(path, f"has {key} of shape {array.shape}, but config.json implies {shape}")
         if not jnp.issubdtype(array.dtype, jnp.floating) or not np.isfinite(array).all():
             refuse(path, f"has values in {key} that are not finite floats")
-        return jnp.asarray(array)
+        return jnp.asarray(array, jnp.float32)  # Any leaf left in float16 would need a loss scale.
 
     def layer(name, *shape):
         return {"weight": take(f"{name}.weight", *shape), "bias": take(f"{name}.bias", shape[-1])}

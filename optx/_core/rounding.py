@@ -11,7 +11,7 @@ import jax
 
 from optx._base.boxes import leaf_key
 from optx._base.facts import update_counts
-from optx._base.numerics import narrow_leaves
+from optx._base.numerics import narrow_leaves, zero_count
 from optx._base.trees import drop, find, leaf_name, overlay, paths
 from optx._core.protocol import Context, Flow, Stage
 from optx._core.record import GuardState
@@ -33,7 +33,11 @@ def rounded_at_random(flow: Flow, stage: Stage, state: Any, ctx: Context) -> Flo
             "rounded for it. Call tx.update(grads, state, params)."
         )
     # Any count that changes from one update to the next can seed the noise.
-    count = state.record.steps if isinstance(state, GuardState) else sum(update_counts(state))
+    count = (
+        state.record.steps
+        if isinstance(state, GuardState)
+        else sum(update_counts(state), zero_count())
+    )
     updates, noise = flow.values(), seeds(half, count, 3, ctx.shards.number)
     chosen = drop(updates, set(paths(updates)) - set(paths(half)))
     return Flow(overlay(updates, jax.tree.map(step_at_random, half, chosen, noise)), live=flow.live)

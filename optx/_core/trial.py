@@ -4,6 +4,7 @@ Its results are reduced to a few flags, and are then dropped. The stages run aga
 verdict, and so can overwrite their state in place.
 """
 
+import functools
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
@@ -14,7 +15,7 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.facts import facts_of, having, map_having
-from optx._base.numerics import all_of, keep, stacked, unspoiled
+from optx._base.numerics import keep, stacked, unspoiled
 from optx._base.trees import Path, Tree, is_trainable
 from optx._core.record import Fault
 
@@ -122,7 +123,8 @@ def _worst(update: jax.Array, states: list[tuple[jax.Array, jax.Array]]) -> jax.
     code = (lax.bitcast_convert_type(size, f"uint{bits}") >> (bits - 9)).astype(jnp.int32)
     is_bad = code >= _TOO_LARGE
     if states:
-        code = jnp.where(all_of(*(unspoiled(*pair) for pair in states)), code, int(_BAD_STATE))
+        is_sound = functools.reduce(jnp.logical_and, (unspoiled(*pair) for pair in states))
+        code = jnp.where(is_sound, code, int(_BAD_STATE))
     return xla.largest_byte(jnp.where(is_bad, int(_BAD_UPDATE), code))
 
 

@@ -184,9 +184,9 @@ class Rounds(OnWorkers):
     def on_worker(
         self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
     ) -> Result:
-        params, *before, state = carry
+        params, before, state = carry
         shared, start = self._moving(params), carry._replace(state=state.inner)
-        (local, *after, inner), (losses, aux) = self._alone(workers, blueprint, start, batch, extra)
+        (local, after, inner), (losses, aux) = self._alone(workers, blueprint, start, batch, extra)
         full = lambda own, p: master_params(own, p) if _has_masters(own) else p
         start, end = full(state.inner, shared), full(inner, local)
         # An infinite parameter, as in an attention mask, has not moved.
@@ -215,7 +215,7 @@ class Rounds(OnWorkers):
         missed = keep(took_part, state.missed, increment(state.missed))
         model_states = _merged_over(workers, took_part, before, after)
         state = LocalState(inner, outer, took_part, missed)
-        return Carry(overlay(params, shared), *model_states, state), losses, aux
+        return Carry(overlay(params, shared), model_states, state), losses, aux
 
     def _alone(
         self, workers: Workers, blueprint: Blueprint, start: Carry, batches: Tree, extra: Any

@@ -37,8 +37,7 @@ class Carry(NamedTuple):
     """What a step is given and returns, as trees of arrays."""
 
     params: Tree
-    variables: Tree  # The state inside NNX modules.
-    model_state: Tree  # The state that goes through `has_state`.
+    model_states: tuple[Tree, Tree]  # The state inside NNX modules, and that of `has_state`.
     state: Any  # The optimizer's.
 
 
@@ -58,7 +57,7 @@ class Outcome(NamedTuple):
     grads: Tree  # This worker's own, under the loss scale.
     aux: Tree  # This worker's own, stacked by micro-batch.
     loss: jax.Array  # This field and the next ones are the same on all workers.
-    model_states: tuple[Tree, Tree]  # The new `variables` and `model_state`.
+    model_states: tuple[Tree, Tree]
     weight: jax.Array | None  # The whole batch's weight, if there is a `batch_weight`.
 
 
@@ -141,7 +140,7 @@ class _TracedLoss:
 
     def __init__(self, objective: Objective, setting: Setting, carry: Carry, batch: Tree) -> None:
         self.objective, self.setting, self.carry = objective, setting, carry
-        model_states = carry.variables, carry.model_state
+        model_states = carry.model_states
         leaves, self.structure = jax.tree.flatten(model_states)
         self.old = {i: cast(x, x.dtype) for i, x in enumerate(map(jnp.asarray, leaves))}
         self.is_random = jax.tree.leaves(random_state(model_states))
@@ -173,8 +172,10 @@ class _TracedLoss:
         model, modules = self.setting.blueprint.assembled(params, variables)
         loss, new_state, aux = self.objective.called(model, *without_static((old_state, batch)))
         roles = "one that it returned", "model state that loss_fn got"
-        check_alike(call, roles, new_state := with_static(new_state), self.carry.model_state)
-        after = jax.tree.leaves((variables_after(call, modules, self.carry.variables), new_state))
+        check_alike(call, roles, new_state := with_static(new_state), self.carry.model_states[1])
+        after = jax.tree.leaves(
+            (variables_after(call, modules, self.carry.model_states[0]), new_state)
+        )
         changes = {i: cast(x, leaves[i].dtype) for i, x in enumerate(after) if x is not leaves[i]}
         return loss, changes, jax.tree.map(jnp.asarray, aux)
 

@@ -62,7 +62,7 @@ class OnWorkers(Trainer):
         return self.team.state_shardings(jax.eval_shape(self.first_state, params), params, layouts)
 
     def arranged(self, carry: Carry, batch: Tree) -> tuple[Carry, Tree, Layouts | None, None]:
-        (params, *model_states, state), team = carry, self.team
+        (params, model_states, state), team = carry, self.team
         layouts = team.layouts(params)
         check_rows(self.call, batch, team.size, self.objective.micro_batches, self.row_axis)
         team.check_state(state)
@@ -83,12 +83,12 @@ class OnWorkers(Trainer):
             batch, team.placed(rows, lambda: team.batch_shardings(rows, 1, self.row_axis))
         )
         batch = overlay(batch, team.placed(shared, lambda: team.own_shardings(shared)))
-        return Carry(params, *model_states, state), batch, layouts, None
+        return Carry(params, model_states, state), batch, layouts, None
 
     def traced_step(
-        self, layouts: Layouts | None, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self, plan: Layouts | None, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
     ) -> Result:
-        (params, *model_states, state), team = carry, self.team
+        (params, model_states, state), team, layouts = carry, self.team, plan
         marks = per_worker(state)
 
         def local(carry: Carry, rows: Tree, shared: Tree, extra: Any) -> Result:
@@ -108,11 +108,11 @@ class OnWorkers(Trainer):
         rows = team.typed(rows, team.batch_shardings(rows, parts, self.row_axis))
         by_rows, of_carry = (
             jax.P(*[None] * self.row_axis, team.axis),
-            Carry(False, False, False, marks),
+            Carry(False, (False, False), marks),
         )
         step = team.mapped(local, (of_carry, by_rows, False, False), (of_carry, False, by_rows))
         with known_layouts(tuple(zip(paths(params), layouts or (), strict=False))):
-            carry, loss, aux = step(Carry(params, *model_states, state), rows, shared, extra)
+            carry, loss, aux = step(Carry(params, model_states, state), rows, shared, extra)
         if layouts:
             params, state = team.constrained((carry.params, carry.state), homes)
             carry = carry._replace(params=params, state=state)

@@ -223,7 +223,7 @@ class _OneWorker(Trainer):
             shapes = self._seen[_key(carry.params)]
             state = shardings_of_state(_CALL, carry.state, shapes, self.spread_over, mesh)
             homes += [*map(_home, jax.tree.leaves(shapes))]
-            homes += [None] * len(jax.tree.leaves(carry[1:3])) + jax.tree.leaves(state)
+            homes += [None] * len(jax.tree.leaves(carry.model_states)) + jax.tree.leaves(state)
 
         def by_rows(x: Any) -> NamedSharding | None:
             if mesh is None or not np.ndim(x):
@@ -248,10 +248,10 @@ class _OneWorker(Trainer):
             return jax.tree.map(lambda x: x if is_placed(x) else jax.device_put(x, homes[0]), carry)
         whole = NamedSharding(meshes[0], PartitionSpec()) if meshes else None
         to_mesh = lambda x, home=whole: x if named_sharding(x) else jax.device_put(x, home)
-        params, *model_states = jax.tree.map(to_mesh, carry[:3])
+        params, model_states = jax.tree.map(to_mesh, carry[:2])
         homes = shardings_of_state(_CALL, carry.state, params, self.spread_over)
         state = jax.tree.map(jax.device_put if self.spread_over else to_mesh, carry.state, homes)
-        return Carry(params, *model_states, state)
+        return Carry(params, model_states, state)
 
 
 def _home(x: Any) -> Any:

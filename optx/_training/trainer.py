@@ -97,7 +97,7 @@ class Trainer:
     ) -> tuple[Any, Tree, Any, Any]:
         parts = taken_apart(params)
         state = self.checked_state(state, parts.params)
-        carry = Carry(parts.params, parts.variables, with_static(model_state), state)
+        carry = Carry(parts.params, (parts.variables, with_static(model_state)), state)
         carry, batch, plan, shardings = self.arranged(carry, with_static(batch))
         extra = with_static(extra)
         (leaves, structure), inputs = jax.tree.flatten(carry), jax.tree.leaves((batch, extra))
@@ -110,13 +110,13 @@ class Trainer:
         compiled = self._compiled(donates, shardings)
         leaves, loss, aux = compiled(plan, parts.blueprint, structure, leaves, batch, extra)
 
-        carry = structure.unflatten(leaves)
+        params, (variables, model_state), state = structure.unflatten(leaves)
         if donates and not isinstance(loss, Tracer):  # The old modules would hold deleted arrays.
-            model = parts.overwritten(carry.params, carry.variables)
+            model = parts.overwritten(params, variables)
         else:
-            model, _ = parts.blueprint.assembled(carry.params, carry.variables)
+            model, _ = parts.blueprint.assembled(params, variables)
         loss = (loss, aux) if self.objective.has_aux else loss
-        return model, without_static(carry.model_state), carry.state, loss
+        return model, without_static(model_state), state, loss
 
     def checked_state(self, state: Any, params: Tree) -> Any:
         """`state`, with a new skip record if it is that of an unguarded `tx`."""
@@ -143,7 +143,7 @@ class Trainer:
 
     def one_step(self, setting: Setting, carry: Carry, batch: Tree, extra: Any) -> Result:
         """The gradient, the guarded update and the model's state, on one worker."""
-        params, *old, state = carry
+        params, old, state = carry
         grads, aux, loss, new, weight = self.objective.evaluate(setting, carry, batch)
         offered = {
             "loss": loss,
@@ -152,9 +152,7 @@ class Trainer:
         }
         grads, extra = self.exchanged(setting, grads, state), offered | without_static(extra)
         updates, state = self.transform_for(state).update(grads, state, params, **extra)
-        if jax.tree.leaves(old):
-            old = rollback(state, new, tuple(old))
-        return Carry(apply_updates(params, updates), *old, state), loss, aux
+        return Carry(apply_updates(params, updates), rollback(state, new, old), state), loss, aux
 
     def _compile(self, donates: bool, shardings: Any) -> Callable[..., Any]:
         def step(plan: Any, blueprint: Blueprint, structure: Any, leaves: Any, *rest: Any) -> Any:
@@ -197,13 +195,15 @@ class Trainer:
             return
 
         def again(params: Tree, variables: Tree, model_state: Tree, state: Any, batch: Tree) -> Any:
-            carry = Carry(params, variables, model_state, state)
+            carry = Carry(params, (variables, model_state), state)
             return self.traced_step(plan, blueprint, carry, batch, extra)
 
         causes = [explain(carry.state, carry.params)]
         # The stop must be reported even for a program that `diagnose` cannot follow.
         with contextlib.suppress(*REFUSALS):
-            if not (found := diagnose(again, *carry, batch)).finite:
+            if not (
+                found := diagnose(again, carry.params, *carry.model_states, carry.state, batch)
+            ).finite:
                 causes.append(str(found))
         raise RuntimeError(
             f"{self.call}: the last {self.patience} steps were all skipped, so the run is stuck. "
