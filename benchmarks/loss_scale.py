@@ -31,14 +31,14 @@ def simulator(**settings):
     )
 
 
-def with_heavy_batches(rng, shape, size, one_in, is_regular):
+def with_heavy_batches(rng, shape, size, one_in, is_regular, norm=1):
     """The limits and norms of runs in which some good batches have far larger gradients.
 
-    All of a gradient is taken to lie in one element, which is the case that overflows soonest.
+    The largest value of the backward pass is taken to be as large as the whole norm, or larger.
     """
     turn = np.arange(shape[1])[None] % one_in if is_regular else rng.integers(one_in, size=shape)
-    norms = np.where(turn == one_in - 1, size, 1) * log_normal(rng, shape, 1, 0.1)
-    return 65504 / norms, norms
+    largest = np.where(turn == one_in - 1, size, 1) * log_normal(rng, shape, 1, 0.1)
+    return 65504 / largest, norm * largest
 
 
 def with_bad_batches(rng, limits, one_in):

@@ -6,6 +6,7 @@ import pickle
 import pickletools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import orbax.checkpoint as ocp
 import pytest
@@ -219,3 +220,20 @@ def test_saved_gates_still_know_their_window_and_their_veto():
     spike = jax.tree.map(lambda p: np.full_like(p, 640), params)
     _, state = FORMATS["gates"][0].update(spike, state, limit=np.inf)
     assert optx.report(state).consecutive_skipped == 3
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("library", ["pickle", "orbax"])
+def test_an_average_of_version_3_in_an_nnx_optimizer(library, tmp_path):
+    model = nnx.Dict(w=nnx.Param(jnp.ones(2)))
+    optimizer = nnx.Optimizer(model, FORMATS["average"][0], wrt=nnx.Param)
+    saved = nnx.to_pure_dict(nnx.state(optimizer))
+    saved["opt_state"]["inner"][1] = {"count": np.int32(9), "average": {"w": np.float32([3, 4])}}
+    if library == "orbax":
+        with ocp.StandardCheckpointer() as files:
+            files.save(tmp_path / "state", saved)
+            files.wait_until_finished()
+            restore = functools.partial(files.restore, tmp_path / "state")
+            saved = migration("restore_average")(restore, nnx.to_pure_dict(nnx.state(optimizer)))
+    nnx.update(optimizer, saved)
+    assert optx.averaged_params(optimizer, model)["w"][...].tolist() == [3, 4]

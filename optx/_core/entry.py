@@ -119,8 +119,9 @@ class _Entry:
         claimed = frozenset({"loss", *(name for held in self.stage.walk() for name in held.reads)})
         ctx = Context(params, given, extra, frozen, claimed=claimed, shards=shards)
         placement.check_hidden_call(self.stage, ctx)
-        if self.gives_update and not placement.is_hidden():
-            placement.check_decay_is_subtracted(self.stage)
+        placement.check_decay_is_subtracted(
+            self.stage, self.gives_update and not placement.is_hidden()
+        )
         needs_shards = self.body is not self.stage or any(
             held.placement.takes_norms for held in self.stage.walk()
         )

@@ -33,7 +33,7 @@ from optx._core.trial import has_window
 class Foreign(Stage):
     """Such a stage does not know the verdict. It always runs, with selects added to its program."""
 
-    state_type, placement = object, Placement(applies=Applies.RATE)
+    state_type, placement = object, Placement(applies=Applies.UNKNOWN)
 
     def __init__(self, name: str, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         self.name, self.their_init, self.their_update = name, init, update

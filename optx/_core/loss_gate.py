@@ -10,13 +10,11 @@ from optx._base.numerics import stacked
 from optx._base.trees import trainable
 from optx._core.gate import Evidence, Gate
 from optx._core.record import Fault
-from optx._core.withheld import Withheld
 
 
 def losses_in(extra: Mapping[str, Any]) -> list[Any]:
     """The floating arrays of the argument `loss`, which may be a tree."""
-    loss = extra.get("loss")
-    return [] if isinstance(loss, Withheld) else jax.tree.leaves(trainable(loss))
+    return jax.tree.leaves(trainable(extra.get("loss")))
 
 
 class LossGate(Gate):

@@ -96,26 +96,34 @@ def _check_unique(wrapper: Stage) -> None:
 # The result of a transform is either the update, or a gradient for a stage outside to go on with.
 
 
+def applied_by(stages: Iterable[Stage]) -> Applies:
+    """The most that any of `stages` applies, or any stage that they hold."""
+    found = (held.placement.applies for stage in stages for held in stage.walk())
+    return max(found, default=Applies.NOTHING)
+
+
 def gives_update(stage: Stage, is_guarded: bool) -> bool:
     """Whether the result of this outermost stage is what the user adds to the parameters."""
-    needed = Applies.FACTOR if is_guarded else Applies.OPTIMIZER
-    return any(held.placement.applies >= needed for held in stage.walk())
+    return applied_by([stage]) >= (Applies.FACTOR if is_guarded else Applies.OPTIMIZER)
 
 
-def check_decay_is_subtracted(stage: Stage) -> None:
+def check_decay_is_subtracted(
+    stage: Stage, is_update: bool, before: Sequence[Stage] = (), after: Sequence[Stage] = ()
+) -> None:
     """Refuse a decay that reaches the update as it was added, and so makes the weights grow."""
     if stage.placement.decays:
-        raise ValueError(
-            f"{stage.name}: no learning rate follows it in this transform, so the decay would be "
-            "added to the weights, and they would grow. Put it before the optimizer. For "
-            f"decoupled decay, use adamw, or chain(scale_by_adam(), {stage.name}(...), "
-            "scale_by_learning_rate(...))."
-        )
-    for child in reversed(stage.children):
-        check_decay_is_subtracted(child)
-        has_rate = any(held.placement.applies >= Applies.RATE for held in child.walk())
-        if has_rate and stage.placement.passes is not Passes.SOME_LEAVES:
-            return
+        later = applied_by(after)
+        follows_the_rate = applied_by(before) >= Applies.RATE > later
+        if follows_the_rate or (is_update and later < Applies.UNKNOWN):
+            raise ValueError(
+                f"{stage.name}: no learning rate follows it in this transform, so the decay would "
+                "be added to the weights, and they would grow. Put it before the optimizer. For "
+                f"decoupled decay, use adamw, or chain(scale_by_adam(), {stage.name}(...), "
+                "scale_by_learning_rate(...))."
+            )
+    row = () if stage.placement.passes is Passes.SOME_LEAVES else stage.children
+    for i, child in enumerate(stage.children):
+        check_decay_is_subtracted(child, is_update, (*before, *row[:i]), (*row[i + 1 :], *after))
 
 
 # Gates stand at the head of the outermost chain, and the loss scale is the first of them.

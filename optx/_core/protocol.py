@@ -191,12 +191,13 @@ class Passes(enum.Enum):
 
 
 class Applies(enum.IntEnum):
-    """What a stage does to turn gradients into an update. Each value includes those before it."""
+    """What a stage does to turn gradients into an update. The values ascend in strength."""
 
     NOTHING = 0
     FACTOR = 1  # It multiplies by a number that is known to be positive.
-    RATE = 2  # It may turn the sign, as a learning rate does. So may any stage of another library.
-    OPTIMIZER = 3  # It is a whole optimizer of ours, so its result is the update even unguarded.
+    UNKNOWN = 2  # It may be the learning rate, as any other factor or another library's stage may.
+    RATE = 3  # It is a learning rate.
+    OPTIMIZER = 4  # It is a whole optimizer of ours, so its result is the update even unguarded.
 
 
 class Placement(NamedTuple):

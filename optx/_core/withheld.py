@@ -5,14 +5,18 @@ accepts any. So the stage gets a stand-in, which it may pass on or ignore, and w
 error on any use.
 """
 
+import dataclasses
 from typing import Any, NoReturn
 
 import jax
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
 class Withheld:
-    def __init__(self, error: str) -> None:
-        self.error = error
+    """It is a tree without leaves, so it can pass through `jit` too."""
+
+    error: str
 
     def refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise ValueError(self.error)
@@ -20,7 +24,3 @@ class Withheld:
     __array__ = __bool__ = __call__ = __float__ = __getattr__ = __getitem__ = __iter__ = refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __pow__ = __rpow__ = refuse
     __truediv__ = __rtruediv__ = __neg__ = __abs__ = __lt__ = __le__ = __gt__ = __ge__ = refuse
-
-
-# JAX flattens whatever its functions and transformations are given.
-jax.tree_util.register_pytree_node(Withheld, Withheld.refuse, Withheld.refuse)

@@ -76,9 +76,9 @@ def micro_batches(call: str, batch: Tree, count: int, shardings: Tree = None) ->
 
 
 def shares_of(
-    call: str, weigh: Callable[[Tree], Any], workers: Workers, batches: Tree
+    call: str, weigh: Callable[[Tree], Any], workers: Workers, batches: Tree, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Each micro-batch's share, and the whole batch's weight. A worker's shares average 1 in sum.
+    """Each micro-batch's share, and the whole batch's weight. All shares sum to the workers' count.
 
     A share must weigh the loss and not the gradient, since a collective in the loss mixes the
     workers' gradients.
@@ -92,7 +92,7 @@ def shares_of(
             )
         return cast(weight, jnp.result_type(float))
 
-    weights = jax.vmap(weight_of)(batches)
+    weights = jax.vmap(weight_of, axis_size=count)(batches)
     # A negative weight becomes NaN, and so do the gradients, which skips the step.
     total = workers.mean(jnp.where(weights >= 0, weights, jnp.nan).sum()) * workers.size
-    return jnp.where(total == 0, 1 / len(weights), weights / total * workers.size), total
+    return jnp.where(total == 0, 1 / count, weights / total * workers.size), total

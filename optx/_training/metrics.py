@@ -52,8 +52,9 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
 
     An update counts even if it is zero, as under a rate of 0. `updated` is left out if a stage may
     hold updates back without showing it: optax's `MultiSteps`, `apply_every`, `apply_if_finite`,
-    `sam` and `conditionally_` wrappers, or a stage of your own. It is also left out if a transform
-    without a chain keeps no count, or if only some groups accumulate and one may have no leaves.
+    `sam` and `conditionally_` wrappers, or a stage with a state class of your own. It is also left
+    out if a transform without a chain keeps no count, or if only some groups accumulate and one
+    may have no leaves.
 
     `learning_rate` includes the rates and factors of our later stages, and the factor of optax's
     `reduce_on_plateau`. Those in a group count for the key of that group alone. If any other

@@ -4,9 +4,10 @@ A model is any pytree. It may hold Flax NNX modules, and leaves that are no arra
 activation function of an Equinox module. Neither library is imported.
 """
 
+import contextlib
 import dataclasses
 import sys
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -14,6 +15,7 @@ import numpy as np
 
 from optx._base.boxes import is_nnx_box, is_nnx_module, loaded
 from optx._base.trees import Tree, check_alike, find, leaf_name
+from optx._core.record import GuardState
 
 _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 
@@ -26,17 +28,19 @@ class Static:
     value: Any = dataclasses.field(hash=False)
 
 
-def with_static(tree: Tree, is_leaf: Any = None) -> Tree:
+def with_static(tree: Tree, is_leaf: Any = lambda _: False) -> Tree:
     """`tree`, with `Static` around each leaf that JAX cannot trace, or should not.
 
     Equinox keeps settings such as a dropout rate in Python numbers, and branches on them.
     """
-    leaves, structure = jax.tree.flatten(tree, is_leaf)
-    if all(isinstance(x, _ARRAYS) for x in leaves):
-        return tree
-    numbers = () if find(tree, loaded("equinox", "Module")) else (int, float, complex)
-    stays = lambda x: isinstance(x, _ARRAYS + numbers) or (is_leaf and is_leaf(x))
-    return structure.unflatten(x if stays(x) else Static(x) for x in leaves)
+    is_equinox = lambda node: isinstance(node, loaded("equinox", "Module"))
+
+    def marked(node: Any, numbers: tuple[type, ...] = (int, float, complex)) -> Any:
+        if is_equinox(node):
+            return jax.tree.map(lambda x: marked(x, ()), node)
+        return node if isinstance(node, _ARRAYS + numbers) or is_leaf(node) else Static(node)
+
+    return jax.tree.map(marked, tree, is_leaf=lambda node: is_equinox(node) or is_leaf(node))
 
 
 def without_static(tree: Tree) -> Tree:
@@ -127,10 +131,34 @@ def variables_after(call: str, modules: list[Any], before: Tree) -> Tree:
     return after
 
 
+@contextlib.contextmanager
+def refusing_changes(call: str, batch: Tree) -> Generator[None]:
+    """Refuse a loss that changes NNX state in the batch, since the step does not return that."""
+    param = loaded("flax.nnx", "Param")
+    nodes = jax.tree.leaves_with_path(batch, is_nnx_box)
+    boxes = [
+        (at, x, x.get_raw_value()) for at, x in nodes if is_nnx_box(x) and not isinstance(x, param)
+    ]
+    yield
+    for path, box, value in boxes:
+        if box.get_raw_value() is not value:
+            raise ValueError(
+                f"{call}: loss_fn has changed {leaf_name(path)} of the batch, and the change would "
+                "be lost. An nnx.Rngs would draw the same numbers on every step. Make it a part of "
+                "the model, as in step((model, rngs), state, batch)."
+            )
+
+
 def check_only_parameters(call: str, params: Tree) -> None:
     """Refuse what Flax marks as model state among the parameters, where it would be trained."""
     remedy = "would be trained as a parameter."
-    if isinstance(params, Mapping) and {"params", "batch_stats"} <= params.keys():
+    if find(params, GuardState):
+        raise TypeError(
+            f"{call}: got the optimizer's state in place of the parameters. The order is "
+            "step(params, state, batch)."
+        )
+    has_stats = lambda node: isinstance(node, Mapping) and {"params", "batch_stats"} <= node.keys()
+    if any(map(has_stats, jax.tree.leaves(params, has_stats))):
         raise ValueError(
             f"{call}: Linen's batch_stats {remedy} Pass variables['params'] as the parameters, and "
             "the other collections as the model's state, with has_state=True."

@@ -18,12 +18,27 @@ from optx._base.checks import Check
 from optx._base.jaxprs import AnyJaxpr
 from optx._base.meshes import all_constrained
 from optx._base.numerics import cast, is_key, is_raw_key, keep, wide_zeros, widen
-from optx._base.trees import Path, Tree, check_alike, drop, is_trainable, overlay, trainable
+from optx._base.trees import (
+    Path,
+    Tree,
+    check_alike,
+    drop,
+    is_trainable,
+    leaf_name,
+    overlay,
+    trainable,
+)
 from optx._exchange.workers import Workers
 from optx._training.batches import micro_batches, shared_of, shares_of
 from optx._training.empty_workers import without_empty_workers
 from optx._training.model_state import folded_in, merged, weighted
-from optx._training.models import Blueprint, variables_after, with_static, without_static
+from optx._training.models import (
+    Blueprint,
+    refusing_changes,
+    variables_after,
+    with_static,
+    without_static,
+)
 from optx._training.row_hints import RowHints
 from optx.amp._cast.bodies import all_equations
 from optx.amp._cast.program import all_ops, unfold
@@ -98,7 +113,7 @@ class Objective(NamedTuple):
             first = jax.tree.map(lambda x: x[0], batches)
         shares, weight = jnp.full(count, 1 / count, float), None
         if self.batch_weight is not None:
-            shares, weight = shares_of(self.call, self.batch_weight, workers, batches)
+            shares, weight = shares_of(self.call, self.batch_weight, workers, batches, count)
 
         loss = _TracedLoss(self, setting, carry, first)
         if count == 1:
@@ -170,13 +185,22 @@ class _TracedLoss:
         variables, old_state = self.model_states(leaves)
         params = overlay(self.carry.params, trained)
         model, modules = self.setting.blueprint.assembled(params, variables)
-        loss, new_state, aux = self.objective.called(model, *without_static((old_state, batch)))
+        old_state, batch = without_static((old_state, batch))
+        with refusing_changes(call, batch):
+            loss, new_state, aux = self.objective.called(model, old_state, batch)
         roles = "one that it returned", "model state that loss_fn got"
         check_alike(call, roles, new_state := with_static(new_state), self.carry.model_states[1])
-        after = jax.tree.leaves(
-            (variables_after(call, modules, self.carry.model_states[0]), new_state)
-        )
-        changes = {i: cast(x, leaves[i].dtype) for i, x in enumerate(after) if x is not leaves[i]}
+        after = variables_after(call, modules, self.carry.model_states[0]), new_state
+        changes = {}
+        for i, (path, x) in enumerate(jax.tree.leaves_with_path(after)):
+            if is_trainable(x) and not is_trainable(leaves[i]):
+                raise TypeError(
+                    f"{call}: loss_fn turned {leaf_name(path[1:])} of the model's state from "
+                    f"{leaves[i].dtype} into a float. State must keep its dtype, so start it as a "
+                    "float, such as 0.0."
+                )
+            if x is not leaves[i]:
+                changes[i] = cast(x, leaves[i].dtype)
         return loss, changes, jax.tree.map(jnp.asarray, aux)
 
     def differentiated(self, before: Changes, batch: Tree, share: jax.Array) -> tuple[Any, ...]:

@@ -10,7 +10,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.core import Tracer
 
 from optx._base.checks import REFUSALS, Check
@@ -32,6 +31,7 @@ from optx._training.models import (
     without_static,
 )
 from optx._training.objective import Carry, Objective, Setting
+from optx._training.runs import Runs, each_used_once
 from optx.amp._watch.diagnose import diagnose
 
 Result = tuple[Carry, jax.Array, Tree]  # What a step has made, its loss and its aux.
@@ -54,7 +54,7 @@ class Trainer:
         self.tx = whole_step(in_chain(self.stage))
         self.donate = check.flag("donate", donate)
         self.patience = None if patience is None else check.integer("patience", patience, 1, 100)
-        self._unwatched_steps = 0
+        self._runs = Runs(self.patience)
         self._compiled = functools.cache(self._compile)
 
     def functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -102,14 +102,18 @@ class Trainer:
         extra = with_static(extra)
         (leaves, structure), inputs = jax.tree.flatten(carry), jax.tree.leaves((batch, extra))
         is_traced = any(isinstance(x, Tracer) for x in leaves + inputs)
+        donates, call = self.donate and not is_traced, (plan, parts.blueprint, carry, batch, extra)
         if not is_traced:
             self._check_not_donated(leaves)
-            self._stop_if_stuck(plan, parts.blueprint, carry, batch, extra)
-        if donates := self.donate and not is_traced:
-            leaves = _each_used_once(leaves, inputs)
+            is_known = self._runs.knows(leaves)
+            if self._runs.is_due(leaves, self.steps_per_call):
+                self._stop_if_stuck(*call)
+            leaves = each_used_once(leaves, inputs, not is_known) if donates else leaves
         compiled = self._compiled(donates, shardings)
         leaves, loss, aux = compiled(plan, parts.blueprint, structure, leaves, batch, extra)
 
+        if not isinstance(loss, Tracer):
+            self._runs.note(leaves)
         params, (variables, model_state), state = structure.unflatten(leaves)
         if donates and not isinstance(loss, Tracer):  # The old modules would hold deleted arrays.
             model = parts.overwritten(params, variables)
@@ -135,7 +139,13 @@ class Trainer:
         return self.given if _injects_into_a_chain(state) else self.tx
 
     def setting(self, blueprint: Blueprint, params: Tree, **rest: Any) -> Setting:
-        return Setting(blueprint, self.stage.frozen(trainable(params)), **rest)
+        frozen = self.stage.frozen(floats := trainable(params))
+        if frozen and len(frozen) == len(jax.tree.leaves(floats)):
+            raise ValueError(
+                f"{self.call}: the transform freezes every parameter, so nothing would train. "
+                "Check its labels. A function that gives them sees NNX parameters as plain arrays."
+            )
+        return Setting(blueprint, frozen, **rest)
 
     def exchanged(self, setting: Setting, grads: Tree, state: Any) -> Tree:
         """The gradients as `update` should get them."""
@@ -185,13 +195,7 @@ class Trainer:
     def _stop_if_stuck(
         self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
     ) -> None:
-        """Look at the record once in `patience` steps, since that makes the host wait.
-
-        The count of calls is the same on all hosts, so they all stop together.
-        """
-        is_due = self.patience is not None and self._unwatched_steps >= self.patience
-        self._unwatched_steps = self.steps_per_call + (0 if is_due else self._unwatched_steps)
-        if not (is_due and self.patience and self.is_stuck(carry.state, self.patience)):
+        if not (self.patience and self.is_stuck(carry.state, self.patience)):
             return
 
         def again(params: Tree, variables: Tree, model_state: Tree, state: Any, batch: Tree) -> Any:
@@ -210,15 +214,6 @@ class Trainer:
             "The arguments of this call are untouched. To go on through long runs of skips, raise "
             "patience or pass patience=None.\n\n" + "\n\n".join(causes)
         )
-
-
-def _each_used_once(donated: list[Any], others: list[Any]) -> list[Any]:
-    """`donated`, with a copy for each further use of an array, which JAX could not donate."""
-    seen, result = set(map(id, others)), []
-    for x in donated:
-        result.append(jnp.copy(x) if id(x) in seen and isinstance(x, jax.Array) else x)
-        seen.add(id(x))
-    return result
 
 
 def _injects_into_a_chain(state: Any) -> bool:

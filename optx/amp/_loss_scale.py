@@ -25,10 +25,11 @@ BACKOFF = Range("in (0, 1)", lambda x: 0 < x < 1 and np.float32(x) < 1)
 # scale rebounds: it doubles on each good step, until the scaled gradients are large again.
 # `bench loss_scale` measures the numbers below, on bad batches, heavy batches and real overflows.
 _SMALL_NORM, _LARGE_NORM = 2.0**11, 2.0**14  # These are norms of the scaled gradients.
-# The debt says how far overflows have lowered the scale since the norm became small, in eighths of
-# a halving. A rebound starts after six halvings, when the norm is below 64. By then, a good batch
-# whose gradients are 500 times as large as the others has stopped overflowing float16.
-_HALVING, _DEBT_LIMIT, _MAX_DEBT = 8, 48, 2**11 - 1
+# The debt says how far overflows have lowered the scale, in eighths of a halving. A rebound starts
+# at ten halvings. By then a good batch with gradients 500 times the usual has stopped overflowing.
+# While the norm is not small, the debt stays at four halvings or less. So the norm is below 64 when
+# a rebound starts, and a run that keeps meeting bad batches needs only six more for the next.
+_HALVING, _SAFE_DEBT, _DEBT_LIMIT, _MAX_DEBT = 8, 32, 80, 2**11 - 1
 # An overflow within `_SOON` good steps of the last is taken to be real, and adds no debt. After
 # `_CALM` good steps in a row, the scale is taken to be right, and the debt is dropped.
 _SOON, _CALM = 16, 1500
@@ -135,11 +136,11 @@ def dynamic_loss_scale(
         backoff_interval: See `backoff_factor`. Every bad step is skipped, whatever this is.
         min_scale: Backoff stops here. At least 2**-126.
         max_scale: Growth that would pass this keeps the scale instead. At most 2**126.
-        rebound: Win back what bad batches cost the scale. If overflows go on until the norm of the
-            scaled gradients is below 64, the scale doubles on each good step, until that norm is
-            16384 or it overflows again. A step whose `loss=`, an optional argument of `update`,
-            is not finite leaves the scale alone. False is the rule of Paddle and torch, bit for
-            bit, under which any gradients that are not finite lower the scale.
+        rebound: Win back what bad batches cost the scale. If overflows go on through ten halvings,
+            and until the norm of the scaled gradients is below 64, the scale doubles on each good
+            step, until that norm is 16384 or it overflows again. A step whose `loss=`, an optional
+            argument of `update`, is not finite leaves the scale alone. False is the rule of Paddle
+            and torch, bit for bit, under which any gradients that are not finite lower the scale.
 
     Examples:
         >>> tx = optx.chain(optx.amp.dynamic_loss_scale(1024), optx.sgd(1.0))
@@ -229,12 +230,13 @@ def _after_good_step(
     old: LossScaleState, scale: jax.Array, memory: jax.Array, norm: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
     debt, tries = jnp.divmod(memory, 4)
-    # Only the first step after an overflow is asked, or any one large batch would drop the debt.
+    # Only the first step after an overflow is asked, or any one large batch would cut the debt.
     is_safe = (old.good_steps == 0) & (norm >= _SMALL_NORM)
     is_safe |= (tries > 0) & (norm >= _LARGE_NORM)
     # A rebound that ends at `max_scale` keeps its debt, so the next overflow starts another.
     debt = jnp.where(scale > old.scale, jnp.maximum(debt - _HALVING, 0), debt)
-    debt = jnp.where(is_safe | (old.good_steps >= _CALM), 0, debt)
+    debt = jnp.where(is_safe, jnp.minimum(debt, _SAFE_DEBT), debt)
+    debt = jnp.where(old.good_steps >= _CALM, 0, debt)
     climbs = (tries > 0) & ~is_safe & (scale < old.max_scale)
     scale = jnp.where(climbs, jnp.minimum(2 * scale, old.max_scale), scale)
     return scale, 4 * debt + jnp.where(climbs, tries, 0)
@@ -255,4 +257,4 @@ def _after_overflow(
     # a time would cost a skipped step for each.
     ends = fails & (tries == 0)
     scale = jnp.where(ends, jnp.maximum(scale / 4, old.min_scale), scale)
-    return scale, jnp.where(ends, 0, 4 * debt + tries)
+    return scale, 4 * jnp.where(ends, 2 * _HALVING, debt) + tries

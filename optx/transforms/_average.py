@@ -36,13 +36,18 @@ class WeightAverageState(NamedTuple):
 
     # Its own updates, which are fewer than the run's if it joined late.
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    share: jax.Array  # The share of the average that the latest weights will get.
+    # The share of the average that the latest weights will get. Before the first update it is 0,
+    # and they replace it all.
+    share: jax.Array
     average: Tree  # None at frozen leaves.
 
 
 def _from_version_3(count: Any, average: Tree) -> WeightAverageState:
-    """Version 3 saved an `AverageState`, which had the latest weights in it after any update."""
-    share = jax.tree.map(lambda count: (count == 0).astype(scalar_dtype(average)), count)
+    """Version 3 saved an `AverageState`, which had the latest weights in it already.
+
+    So its share is 0, as in a fresh state. NNX leaves that in place when it loads an old state.
+    """
+    share = jax.tree.map(lambda count: (0 * count).astype(scalar_dtype(average)), count)
     return WeightAverageState(count, share, average)  # In NNX, the count lies in a box.
 
 
@@ -104,7 +109,7 @@ def averaged_params(state: Any, params: Tree) -> Tree:
                     "Pass the state of the average_weights that you want. For stage i of a chain, "
                     "that is state.inner[i]."
                 )
-            averages[key] = average, on_device(node.share)
+            averages[key] = average, _share(*map(on_device, node[:2]))
 
     def averaged(path: Path, param: Any) -> Any:
         if (key := leaf_key(path)) not in averages:
@@ -147,7 +152,7 @@ class _Average(Stage):
     def init(self, params: Tree, frozen: frozenset[Path]) -> WeightAverageState:
         copy = lambda param: jnp.copy(widen(param))  # One buffer could not be donated twice.
         average = jax.tree.map(copy, drop(params, frozen))
-        return WeightAverageState(zero_count(), jnp.ones((), scalar_dtype(average)), average)
+        return WeightAverageState(zero_count(), jnp.zeros((), scalar_dtype(average)), average)
 
     def step(self, flow: Flow, state: WeightAverageState, ctx: Context) -> tuple[Flow, Any]:
         dtype, count = state.share.dtype, increment(state.count)
@@ -156,17 +161,22 @@ class _Average(Stage):
         share = rate_at(self.name, rest, state.count, dtype)
         if self.warm_up:
             share = jnp.maximum(share, 9 / (10 + cast(count, dtype)))
-        params = ctx.require_params(self.name)
+        params, pending = ctx.require_params(self.name), _share(state.count, state.share)
         drawn = seeds(params, state.count, stream=4, shard_of=ctx.shards.number)
-        blend = lambda old, p, seed: None if old is None else _blended(old, p, state.share, seed)
+        blend = lambda old, p, seed: None if old is None else _blended(old, p, pending, seed)
         average = jax.tree.map(blend, state.average, params, drawn, is_leaf=is_none)
         return flow, keep(all_of(ctx.ok, flow.live), type(state)(count, share, average), state)
+
+
+def _share(count: jax.Array, stored: jax.Array) -> jax.Array:
+    return jnp.where(count == 0, 1, stored)
 
 
 @jax.jit
 def _blended(average: jax.Array, weights: jax.Array, share: Any, seed: Any = None) -> jax.Array:
     """The average with `share` of the weights in it, rounded stochastically if there is a seed."""
     weights, share = cast(weights, average.dtype), cast(share, average.dtype)
+    share = jnp.expand_dims(share, range(share.ndim, average.ndim))  # It has axes under `vmap`.
     step = share * (weights - average)
     total = average + step
     if seed is not None:

@@ -23,7 +23,7 @@ def add_decayed_weights(
 
     Before an optimizer this is coupled decay. Between `scale_by_adam` and
     `scale_by_learning_rate` it is decoupled decay. After the learning rate it would make the
-    weights grow, so `update` refuses that.
+    weights grow. `update` refuses that, unless another library's chain or wrapper hides the order.
 
     Args:
         rate: The weight decay $\lambda \ge 0$: a number, a JAX scalar or a schedule.
@@ -64,8 +64,8 @@ class Decay(Rated):
 
 
 def _largest_decayed(dtype: Any) -> jax.Array:
-    """A bound on the weights that decay, 1e15 in float32, which leaves room for later factors."""
-    return jnp.sqrt(largest_update(dtype))
+    """A bound on the weights that decay, 1e12 in float32, which leaves room for later factors."""
+    return largest_update(dtype) ** 0.4
 
 
 @jax.jit(static_argnums=3)

@@ -18,7 +18,7 @@ from optx.transforms._averaging import Averaging, Incoming, advance
 
 # A direction is of the order of 1, but has no bound if b2 forgets a gradient before b1 does. It is
 # cut off at this size, so that the guard can tell from the learning rate that it will not overflow.
-_LONGEST = 2.0**40
+_LONGEST = 2.0**34
 
 
 class Weights(NamedTuple):

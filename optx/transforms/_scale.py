@@ -36,7 +36,7 @@ def scale(factor: Rate) -> GradientTransformation:
         [-2.0, -4.0]
     """
     factor = Check("scale").rate("factor", factor, 1.0, FINITE)
-    applies = Applies.FACTOR if isinstance(factor, float) and factor > 0 else Applies.RATE
+    applies = Applies.FACTOR if isinstance(factor, float) and factor > 0 else Applies.UNKNOWN
     return transformation(_Scale("scale", factor, applies=applies))
 
 

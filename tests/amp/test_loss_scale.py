@@ -181,11 +181,12 @@ class TestRebound:
 
     @pytest.mark.parametrize("size", [40, 100, 400])
     @pytest.mark.parametrize(("one_in", "is_regular"), [(50, True), (70, False)])
-    def test_rare_heavy_batches_are_taken(self, size, one_in, is_regular, simulate):
+    @pytest.mark.parametrize("norm", [1, 1e-3])  # LoRA's are far below those of its activations.
+    def test_rare_heavy_batches_are_taken(self, size, one_in, is_regular, norm, simulate):
         rng = np.random.default_rng(1)
-        limits, norms = benchmark.with_heavy_batches(rng, SHAPE, size, one_in, is_regular)
+        limits, norms = benchmark.with_heavy_batches(rng, SHAPE, size, one_in, is_regular, norm)
         _, skipped = simulate(limits, norms)
-        assert np.mean(skipped, 1, where=norms > 10).max() < 0.1
+        assert np.mean(skipped, 1, where=norms > 10 * norm).max() < 0.1
 
     @pytest.mark.parametrize("with_loss", [True, False])
     def test_a_rare_task_is_learned_in_float16(self, with_loss):
@@ -210,12 +211,12 @@ class TestRebound:
         assert skipped[limits > 0].mean() < 0.003
         # It does not buy that with a needlessly low scale: one step in 200 bears no more than this.
         bearable = np.quantile(limits[limits > 0], 0.005)
-        assert np.median(scales) > bearable / 32
+        assert np.median(scales) > bearable / (32 if limits.all() else 64)
 
     @pytest.mark.parametrize("settings", SETTINGS, ids=str)
     def test_after_a_burst_the_gradients_are_soon_large_again(self, settings):
         enough = min(2048, settings.get("max_scale", np.inf))
-        for before, burst in [(0, 60), (100, 60), (100, 200)]:
+        for before, burst in [(0, 90), (100, 90), (100, 200)]:
             for fault in np.nan, np.inf:
                 limits = GOOD * before + BAD * burst + GOOD * (500 - before - burst)
                 _, scales = feed(limits, fault=fault, **settings)
@@ -223,8 +224,8 @@ class TestRebound:
                 assert enough <= scales[-1] < 2**15
 
     def test_it_does_not_rise_early_while_the_gradients_are_large(self):
-        _, scales = feed(BAD * 8 + GOOD * 492, init_scale=2.0**20)
-        assert scales[7:].tolist() == [4096] * 493
+        _, scales = feed(BAD * 12 + GOOD * 488, init_scale=2.0**24)
+        assert scales[11:].tolist() == [4096] * 489
 
     @pytest.mark.parametrize("second", [1, 16])
     def test_it_survives_more_bad_batches_on_the_way_back(self, second):

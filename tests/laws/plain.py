@@ -28,8 +28,6 @@ class Plain(NamedTuple):
     causes: frozenset = frozenset()  # The grounds on which optx may refuse it, as patterns.
     gates: frozenset = frozenset()  # An object for each gate that it has.
     has_rate: bool = False  # Whether it has a rate, a factor or a stage of another library.
-    ends_in_decay: bool = False  # Whether it has a decay that no later stage is sure to negate.
-    is_positive: bool = False  # Whether it is a factor that keeps the sign.
     only_gates: bool = False
     observes: bool = False
     alone: Any = None  # The transform that this one runs as it is, if any.
@@ -51,8 +49,8 @@ def _holder(init, update, parts, frozen=None, holds=(), causes=()):
     merged = lambda field: frozenset().union(*(getattr(part, field) for part in parts))
     frozen = frozen or (lambda params: set().union(*(part.frozen(params) for part in parts)))
     holds, causes = merged("holds") | set(holds), merged("causes") | set(causes)
-    flags = (any(getattr(part, flag) for part in parts) for flag in ("has_rate", "ends_in_decay"))
-    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"), *flags)
+    has_rate = any(part.has_rate for part in parts)
+    return Plain(init, update, frozen, holds, merged("hides"), causes, merged("gates"), has_rate)
 
 
 def _wide(tree):
@@ -78,8 +76,7 @@ def __getattr__(name):
         raise AttributeError(name)
     factory = getattr(optx, name)
     has_rate = "learning_rate" in inspect.signature(factory).parameters
-    facts = {"has_rate": has_rate, "ends_in_decay": name == "add_decayed_weights"}
-    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))._replace(**facts)
+    return lambda *args, **kwargs: foreign(factory(*args, **kwargs))._replace(has_rate=has_rate)
 
 
 def compact(inner, **fields):
@@ -96,7 +93,7 @@ def record_norms(name, per_leaf=False):
 
 
 def scale(factor):
-    return _times(factor)._replace(has_rate=True, is_positive=factor > 0)
+    return _times(factor)._replace(has_rate=True)
 
 
 def _times(factor):
@@ -149,9 +146,7 @@ def chain(*stages, check_updates=None):
     if any(a.gates & b.gates for a, b in itertools.combinations(stages, 2)):
         causes.add("the very same .* is given twice")
     init = lambda params: tuple(stage.init(params) for stage in stages)
-    keeps_sign = lambda stage: stage.is_positive or stage.ends_in_decay or not stage.has_rate
-    decays = any(stage.ends_in_decay for stage in itertools.takewhile(keeps_sign, stages[::-1]))
-    return _holder(init, update, stages, causes=causes)._replace(ends_in_decay=decays)
+    return _holder(init, update, stages, causes=causes)
 
 
 def partition(groups, labels):

@@ -57,7 +57,7 @@ def or_refused(law):
     def checked(recipe, **arguments):
         reference = build(recipe, plain)
         causes = reference.causes
-        if reference.has_rate and reference.ends_in_decay:
+        if reference.has_rate and "add_decayed_weights" in name_of(recipe):
             causes |= {"no learning rate follows it"}
         if "int8" in name_of(recipe):
             causes |= {"a derivative cannot pass from one step to the next through int8"}

@@ -751,10 +751,27 @@ class TestOneClassWithSeveralMeanings:
     def test_a_momentum_of_ours_that_stays_after_the_rate_goes_on(self):
         tx = optx.chain(optx.adam(), optx.trace(0.9))
         params, state = run(tx, random_tree(), BEFORE)
-        assert_same_bits(optx.convert_state(state, tx, params), state)
+        assert_same_bits(as_same_rule(state, tx, params), state)
 
     def test_a_namesake_of_our_class_is_not_matched(self):
         their_class = collections.namedtuple("AdamState", "count mu nu")
         params = random_tree()
         with pytest.raises(ValueError, match="has no place"):
             as_same_rule(their_class(jnp.int32(3), params, params), optx.adam(), params)
+
+
+@pytest.mark.lenient
+@pytest.mark.parametrize("rate", [optx.scale(-0.1), optax.sgd(0.1), optx.sgd(0.1)])
+def test_a_momentum_that_moves_behind_any_kind_of_rate_needs_a_word(rate):
+    _, state = run(optx.chain(optx.sgd(0.1, momentum=0.9)), jnp.ones(2), [jnp.ones(2)])
+    with pytest.raises(ValueError, match="may come after a learning rate"):
+        optx.convert_state(state, optx.chain(rate, optx.trace(0.9)), jnp.ones(2))
+
+
+def test_a_leaf_that_leaves_a_frozen_group_in_front_of_adam_is_a_late_joiner():
+    groups = {"on": optx.scale(1.0), "off": optx.freeze()}
+    tx = lambda *labels: optx.chain(optx.partition(groups, list(labels)), optx.adam())
+    params, state = run(tx("on", "off", "off"), [1.0] * 3, [[1.0] * 3])
+    optx.convert_state(state, tx("on", "off", "off"), params)
+    with pytest.raises(ValueError, match="The leaf 1 would join"):
+        optx.convert_state(state, tx("on", "on", "off"), params)

@@ -128,6 +128,23 @@ def test_convert_state_and_averaged_params_take_the_model():
     assert bits(average.head.kernel[...]) != bits(model.head.kernel[...])
 
 
+def test_rngs_belong_in_the_model_and_not_in_the_batch():
+    noisy = lambda model, x, rngs: model(x)[0] + rngs.normal()
+    init, step = optx.train_step(lambda model, batch: noisy(model, *batch), optx.sgd(0.0))
+    with pytest.raises(ValueError, match=r"changed .*count of the batch.*\(model, rngs\)"):
+        step(Net(), init(Net()), (X, nnx.Rngs(1)))
+
+    init, step = optx.train_step(lambda both, x: noisy(both[0], x, both[1]), optx.sgd(0.0))
+    both = Net(), nnx.Rngs(1)
+    assert step(both, init(both), X)[0][1].default.count[...] == 1
+
+
+def test_a_python_number_beside_an_equinox_module_trains():
+    model = {"net": eqx.nn.Dropout(0.25), "gain": 1.0}
+    init, step = optx.train_step(lambda model, _: model["gain"] * model["net"].p, optx.sgd(1.0))
+    assert step(model, init(model), None)[0] == model | {"gain": 0.75}
+
+
 def sowing(model, x):
     model.sow(nnx.Intermediate, "seen", x)
     return model(x)[0]
@@ -138,7 +155,11 @@ def sowing(model, x):
     [
         (sowing, Net, "added, removed or reshaped a variable.*nnx.pop"),
         (call, lambda: nnx.state(Net()), r"\['dropout'\].* is a RngCount.*the NNX module itself"),
-        (call, lambda: {"params": {}, "batch_stats": X}, "batch_stats would be trained.*has_state"),
+        (
+            call,
+            lambda: [{"params": {}, "batch_stats": X}],
+            "batch_stats would be trained.*has_state",
+        ),
     ],
 )
 def test_state_that_would_be_lost_or_trained_is_refused(loss_fn, model, message):

@@ -11,6 +11,7 @@ from optx import amp
 from tests.helpers import assert_close, assert_same_bits
 from tests.training.builders import BUILDERS, build
 from tests.training.meshes import draw, rows, token_loss, tokens, weights
+from tests.workers import AXIS, mesh_of
 
 pytestmark = pytest.mark.lenient
 every_builder = pytest.mark.parametrize("builder", BUILDERS)
@@ -116,6 +117,13 @@ def test_model_state_passes_from_one_micro_batch_to_the_next(builder):
     assert seen == {"rows": 8, "most": 9}
 
 
+def test_model_state_that_would_be_truncated_is_refused():
+    loss_fn = lambda w, state, x: (w * x.mean(), {"mean": 0.9 * state["mean"] + 0.1 * x.mean()})
+    init, step = optx.train_step(loss_fn, optx.sgd(1.0), has_state=True)
+    with pytest.raises(TypeError, match=r"\['mean'\] of the model's state from int32 into a float"):
+        step(0.0, {"mean": 0}, init(0.0), ONES)
+
+
 def test_an_empty_micro_batch_leaves_the_models_state_alone():
     loss_fn = lambda w, mean, x: (w * x.sum() / x.sum(), (mean + x.sum() / x.sum()) / 2)
     options = {"has_state": True, "micro_batches": 4, "batch_weight": jnp.sum}
@@ -157,6 +165,13 @@ class TestAStuckRun:
         assert 17 <= len(calls) < 27
         assert_close(carry[0], 0.3)
 
+    def test_one_of_two_runs_that_share_a_step_is_found(self):
+        init, step = optx.train_step(linear, optx.sgd(1.0), patience=4)
+        good, bad = (0.0, init(0.0)), (0.0, init(0.0))
+        with pytest.raises(RuntimeError, match="stuck"):
+            for _ in range(9):
+                good, bad = step(*good, ONES)[:2], step(*bad, ONES * np.nan)[:2]
+
     def test_it_names_the_line(self):
         init, step = optx.train_step(lambda w, x: w * jnp.log(x).mean(), optx.sgd(1.0), patience=2)
         carry = 1.0, init(1.0)
@@ -196,10 +211,12 @@ def test_donation(builder, donate):
             step(*old, ONES)
 
 
-def test_an_array_that_is_given_twice_can_be_donated():
+@pytest.mark.parametrize("devices", [1, 2])
+def test_an_array_that_is_given_twice_can_be_donated(devices):
     w = jnp.ones(4)
+    x = w if devices == 1 else jax.device_put(ONES, jax.NamedSharding(mesh_of(2), jax.P(AXIS)))
     init, step = optx.train_step(lambda p, x: jnp.mean((p[0] + 2 * p[1]) * x), optx.sgd(4.0))
-    assert_close(step([w, w], init([w, w]), w)[0], [0 * ONES, -ONES])
+    assert_close(step([w, w], init([w, w]), x)[0], [0 * ONES, -ONES])
 
 
 def test_it_runs_under_jit_scan_vmap_and_grad():
@@ -234,6 +251,7 @@ def test_diagnose_takes_the_step_and_donates_nothing():
         ({"spread_over": 0}, "spread_over must be a mesh axis"),
         ({"tx": optx.dgc(axis_name="data")}, "Use optx.data_parallel"),
         ({"tx": optx.chain(shard_axes="data")}, "for a shard_map of your own"),
+        ({"tx": optx.partition({0: optx.freeze()}, 0)}, "freezes every parameter"),
         ({"extra": {"key": 1}}, "step got key, which no stage of tx reads"),
     ],
 )

@@ -183,7 +183,11 @@ class TestTheLossOfAWindow:
 
     @pytest.mark.parametrize(
         "inner",
-        [optax.sgd(1.0), optax.inject_hyperparams(lambda rate: optx.chain(optx.sgd(rate)))(1.0)],
+        [
+            optx.GradientTransformation(optax.sgd(1.0).init, jax.jit(optax.sgd(1.0).update)),
+            optax.sgd(1.0),
+            optax.inject_hyperparams(lambda rate: optx.chain(optx.sgd(rate)))(1.0),
+        ],
     )
     def test_a_stage_that_does_not_use_it_may_be_given_it(self, inner):
         tx = optx.chain(optx.accumulate(inner, 2))

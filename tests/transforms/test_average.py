@@ -79,6 +79,15 @@ def test_the_states_of_an_actor_and_a_critic_are_not_mixed_up(averages):
         optx.averaged_params({"actor": actor, "critic": critic}, ONE)
 
 
+def test_a_batch_of_runs_is_read_run_by_run():
+    def trained(decay):
+        tx = optx.chain(optx.sgd(1.0), optx.average_weights(decay, warm_up=False))
+        return run(tx, jnp.zeros(2), [jnp.full(2, -4.0)])
+
+    params, state = jax.vmap(trained)(jnp.array([0.5, 0.75]))
+    assert optx.averaged_params(state, params).tolist() == [[2, 2], [1, 1]]
+
+
 def test_it_moves_once_for_each_window():
     inner = optx.chain(optx.sgd(1.0), optx.average_weights(0.5, warm_up=False))
     params, state = run(optx.chain(optx.accumulate(inner, 2)), 0 * ONE, jnp.array(GRADS))

@@ -89,6 +89,8 @@ DECAY = optx.add_decayed_weights(0.02)
     [
         optx.chain(optx.adam(0.01), DECAY),
         optx.chain(optax.adam(0.01), DECAY),
+        optx.chain(optx.adam(0.01), DECAY, optx.scale(lambda count: 0.5), optax.zero_nans()),
+        optx.chain(optax.masked(optx.chain(optx.adam(0.01), DECAY), True)),
         optx.chain(optx.scale_by_adam(), optx.scale(-0.01), DECAY, optx.scale(0.5)),
         optx.chain(optx.sgd(0.01), optx.chain(DECAY, optx.clip_by_global_norm(1.0))),
         optx.partition({0: optx.adam(0.01), 1: DECAY}, 1),
@@ -104,6 +106,7 @@ def test_a_decay_that_would_make_the_weights_grow_is_refused(tx):
     "tx",
     [
         optx.chain(optx.scale(-1), DECAY, optx.sgd(1.0)),  # This maximizes.
+        optx.chain(optx.scale(-1), DECAY, optax.sgd(1.0)),
         optx.chain(optx.chain(optax.clip(1.0), DECAY), optax.sgd(1.0)),
         optx.chain(optax.masked(optx.chain(optax.clip(1.0), DECAY), True), optx.scale(-1)),
         optax.chain(optx.chain(optx.clip_by_norm(1.0), DECAY), optax.sgd(1.0)),

@@ -55,6 +55,7 @@ class Matching:
         if staged:
             assign_stages(self.new, new, params, *staged)
         self.frozen = set(map(leaf_key, staged[0].frozen(params) if staged else ()))
+        self.can_freeze = bool(staged) and any(s.name == "freeze" for s in staged[0].walk())
         self.old_groups, self.new_groups = dict(groups_in(old)), dict(groups_in(new))
         self.sources: dict[tuple[Part, Place], Slot] = {}
         self.counts: dict[Part, Any] = {}
@@ -90,7 +91,7 @@ class Matching:
         return False
 
     def _may_cross_the_rate(self, old: Part, new: Part) -> bool:
-        """Whether there is a sign that only one of two momenta comes after a learning rate.
+        """Whether there is a sign that either of two momenta comes after a learning rate.
 
         Such a momentum holds updates, whose sign is not that of the gradients. The old state shows
         an earlier rate only by the count that an optimizer or a schedule keeps.
@@ -98,9 +99,7 @@ class Matching:
         follows_count = lambda part, side: any(
             COUNT in other.slots and other.runs_before(part) for other in side
         )
-        if follows_count(old, self.old):
-            return not (new.follows_rate or follows_count(new, self.new))
-        return new.follows_rate
+        return new.follows_rate or follows_count(old, self.old) > follows_count(new, self.new)
 
     def _match_arrays(self) -> dict[Part, dict[Part, None]]:
         """Match by kind, field and parameter, and by order where several stages have all three."""
@@ -133,11 +132,14 @@ class Matching:
         """The leaves that start to train, although an old stage already has moments for them.
 
         A partition before that stage may have frozen them. Their second moment is then exactly 0,
-        and they must start as new leaves do if the group that kept no state is gone.
+        and they must start as new leaves do. The group that held them kept no state. Either it is
+        gone, or it is a `freeze` whose leaves have other labels now.
         """
         stateless = lambda groups: {group for group, state in groups.items() if is_stateless(state)}
-        gone = stateless(self.old_groups) - stateless(self.new_groups) if old.facts.squares else ()
-        if not any(group[: len(old.group)] == old.group for group in gone):
+        gates = stateless(self.old_groups)
+        if not self.can_freeze:
+            gates -= stateless(self.new_groups)
+        if not (old.facts.squares and any(gate[: len(old.group)] == old.group for gate in gates)):
             return set()
         squares = list(filter(old.is_square, old.per_parameter))
         trained = {at[1] for at in squares if np.any(on_host(old.slots[at].array))}

@@ -12,7 +12,8 @@ from optx._base.facts import facts_of
 from optx._base.state_classes import OURS, Facts
 from optx._base.trees import Path, Tree, names
 from optx._core.chain import Chain
-from optx._core.protocol import Stage
+from optx._core.placement import applied_by
+from optx._core.protocol import Applies, Stage
 from optx._storage.slots import Key, Slot, slots
 
 Group = tuple[str, ...]  # The labels of the partitions around a stage, from the outermost in.
@@ -31,7 +32,7 @@ class Part:
     slots: dict[Place, Slot] = dataclasses.field(default_factory=dict)
     # The next two are known only in the new state, since the old one comes without its transform.
     stage: Stage | None = None  # The innermost stage that it belongs to.
-    follows_rate: bool = False  # Whether an earlier stage of ours applies a learning rate.
+    follows_rate: bool = False  # Whether an earlier stage may apply a learning rate.
 
     @property
     def is_ours(self) -> bool:
@@ -88,17 +89,19 @@ def assign_stages(
     by_path = {slot.path: part for part in found for slot in part.slots.values()}
     of_leaf = [by_path[s.path] for s in slots(state, params) for _ in jax.tree.leaves(s.node)]
 
-    def assign(stage: Stage, numbered: Any, follows_rate: bool) -> None:
+    def assign(stage: Stage, numbered: Any, earlier: list[Stage]) -> None:
+        # An optimizer applies its own rate, so only a sure one can have come before it.
+        least = Applies.RATE if stage.placement.applies >= Applies.RATE else Applies.UNKNOWN
+        follows_rate = applied_by(earlier) >= least
         for i in jax.tree.leaves(numbered):
             of_leaf[i].stage, of_leaf[i].follows_rate = stage, follows_rate
         for _, child, numbers in stage.inner_states(numbered):
-            assign(child, numbers, follows_rate)
-            if isinstance(stage, Chain):
-                follows_rate |= any("learning_rate" in held.settings for held in child.walk())
+            assign(child, numbers, earlier)
+            earlier = [*earlier, child] if isinstance(stage, Chain) else earlier
 
     structure = jax.tree.structure(stage_state)
     positions = range(len(of_leaf) - structure.num_leaves, len(of_leaf))
-    assign(stage, structure.unflatten(positions), False)
+    assign(stage, structure.unflatten(positions), [])
 
 
 def groups_in(node: Any, group: Group = ()) -> Iterator[tuple[Group, Any]]:
