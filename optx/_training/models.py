@@ -7,6 +7,7 @@ activation function of an Equinox module. Neither library is imported.
 import contextlib
 import dataclasses
 import sys
+import weakref
 from collections.abc import Generator, Mapping
 from typing import Any, NamedTuple
 
@@ -106,12 +107,52 @@ def taken_apart(model: Any) -> Parts:
     positions = tuple(at for at, x in enumerate(leaves) if is_nnx_module(x))
     modules, graph, variables = [leaves[at] for at in positions], None, None
     if modules:
-        nnx = sys.modules["flax.nnx"]
-        graph, trained, variables = nnx.split(modules, nnx.Param, ...)
+        graph, trained, variables = _split(modules)
         for i, at in enumerate(positions):
-            leaves[at] = trained[i] if i in trained else nnx.State({})
+            leaves[at] = trained[i] if i in trained else sys.modules["flax.nnx"].State({})
     params = structure.unflatten(None if isinstance(x, Static) else x for x in leaves)
     return Parts(Blueprint(structure, statics, positions, graph), params, variables, modules)
+
+
+# The last outline and split of each living model, by the id of its first module.
+_SPLITS: dict[int, tuple[Any, Any]] = {}
+
+
+def _split(modules: list[Any]) -> Any:
+    """NNX's graph, parameters and other variables of the modules.
+
+    `nnx.split` takes a third of a small step's time. Its result holds the modules' own variables,
+    so it stays true for as long as the modules have the same outline.
+    """
+    nnx, outline = sys.modules["flax.nnx"], _outline(modules)
+    if outline is None:
+        return nnx.split(modules, nnx.Param, ...)
+    if (key := id(modules[0])) not in _SPLITS:
+        weakref.finalize(modules[0], _SPLITS.pop, key, None)
+    elif _SPLITS[key][0] == outline:
+        return _SPLITS[key][1]
+    _SPLITS[key] = outline, nnx.split(modules, nnx.Param, ...)
+    return _SPLITS[key][1]
+
+
+def _outline(modules: list[Any]) -> Any:
+    """The modules' structure and settings, and which variable stands where.
+
+    It is None if they hold other data, such as a bare array or a module that is no pytree.
+    """
+    nnx, entered, repeats = sys.modules["flax.nnx"], set[int](), list[Any]()
+
+    def ends_here(node: Any) -> bool:
+        if not isinstance(node, nnx.Pytree):
+            return isinstance(node, nnx.Variable)
+        if is_repeat := id(node) in entered:  # A shared module is entered once, so a cycle ends.
+            repeats.append(node)
+        entered.add(id(node))
+        return is_repeat
+
+    leaves, structure = jax.tree.flatten(modules, ends_here)
+    is_whole = sum(isinstance(x, nnx.Variable) for x in leaves) + len(repeats) == len(leaves)
+    return (structure, list(map(id, leaves))) if is_whole else None
 
 
 def variables_after(call: str, modules: list[Any], before: Tree) -> Tree:

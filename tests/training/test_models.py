@@ -1,5 +1,9 @@
 """Whole NNX, Equinox and Linen models in `train_step`, `data_parallel` and `local_steps`."""
 
+import dataclasses
+import gc
+import weakref
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -87,6 +91,47 @@ def test_a_donated_nnx_model_is_updated_in_place_and_any_other_is_left_alone(don
     new, _, _ = step(old, init(old), X)
     assert bits(nnx.state(new)) != bits(nnx.state(Net()))
     assert_same_bits(nnx.state(old), nnx.state(new if donate else Net()))
+
+
+EDITS = {
+    "a value": lambda net: net.head.bias.set_value(jnp.full(8, 3.0)),
+    "a statistic": lambda net: net.norm.mean.set_value(jnp.full(8, 3.0)),
+    "a variable": lambda net: setattr(net.head, "bias", nnx.Param(jnp.full(8, 3.0))),
+    "a layer": lambda net: setattr(net, "norm", nnx.BatchNorm(8, rngs=nnx.Rngs(1))),
+    "a setting": lambda net: setattr(net.dropout, "rate", 0.1),
+    "a cycle": lambda net: setattr(net.head, "parent", net),
+    "a bare array": lambda net: setattr(net, "table", nnx.data(jnp.ones(2))),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_of_an_nnx_model_between_steps_counts(edit):
+    init, step = optx.train_step(call, optx.sgd(0.1), has_aux=True)
+    model, state, _ = step(Net(), init(Net()), X)
+    EDITS[edit](model)
+    expected = nnx.clone(model)
+    for _ in range(2):
+        grads = nnx.grad(call, has_aux=True)(expected, X)[0]
+        params = nnx.state(expected, nnx.Param)
+        nnx.update(expected, jax.tree.map(lambda p, g: p - 0.1 * g, params, grads))
+    for _ in range(2):
+        model, state, _ = step(model, state, X)
+    floats = lambda model: nnx.state(model, nnx.Not(nnx.RngKey))
+    assert_close(floats(model), floats(expected), atol=1e-5)
+
+
+def test_a_step_does_not_keep_a_model_alive():
+    @dataclasses.dataclass  # This makes it unhashable.
+    class Scale(nnx.Module):
+        w: nnx.Param = nnx.data()
+
+    init, step = optx.train_step(lambda model, x: jnp.sum(model.w * x), optx.sgd(0.1))
+    model = Scale(nnx.Param(jnp.ones(8)))
+    model = step(model, init(model), X)[0]
+    weights = weakref.ref(model.w.get_raw_value())
+    del model
+    gc.collect()
+    assert weights() is None
 
 
 def test_an_nnx_model_in_float16_with_micro_batches_compiles_once_for_each_mode():
