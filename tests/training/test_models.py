@@ -100,7 +100,7 @@ EDITS = {
     "a layer": lambda net: setattr(net, "norm", nnx.BatchNorm(8, rngs=nnx.Rngs(1))),
     "a setting": lambda net: setattr(net.dropout, "rate", 0.1),
     "a cycle": lambda net: setattr(net.head, "parent", net),
-    "a bare array": lambda net: setattr(net, "table", nnx.data(jnp.ones(2))),
+    "a bare array": lambda net: setattr(net, "table", nnx.data(np.ones(2))),
 }
 
 
@@ -123,7 +123,7 @@ def test_an_edit_of_an_nnx_model_between_steps_counts(edit):
 def test_a_step_does_not_keep_a_model_alive():
     @dataclasses.dataclass  # This makes it unhashable.
     class Scale(nnx.Module):
-        w: nnx.Param = nnx.data()
+        w: nnx.Param
 
     init, step = optx.train_step(lambda model, x: jnp.sum(model.w * x), optx.sgd(0.1))
     model = Scale(nnx.Param(jnp.ones(8)))
