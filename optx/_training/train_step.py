@@ -224,6 +224,12 @@ class _OneWorker(Trainer):
             state = shardings_of_state(_CALL, carry.state, shapes, self.spread_over, mesh)
             homes += [*map(_home, jax.tree.leaves(shapes))]
             homes += [None] * len(jax.tree.leaves(carry.model_states)) + jax.tree.leaves(state)
+        elif mesh and self.spread_over in mesh.auto_axes:
+            raise ValueError(
+                f"{_CALL}: spread_over must know how the parameters are sharded, and an automatic "
+                "mesh hides that under jit. Call init(params) or optx.state_shardings(init, "
+                "params) outside jit first."
+            )
 
         def by_rows(x: Any) -> NamedSharding | None:
             if mesh is None or not np.ndim(x):

@@ -40,7 +40,7 @@ def test_a_run_that_diverges_after_the_gate_gave_in(calls):
 
 def test_a_level_that_came_back_down_is_no_concern():
     state = after(optx.chain(optx.skip_spikes()), [1] * 50 + [9] * 20 + [1] * 10)
-    assert "recovered" in optx.explain(state, W)
+    assert "14 good steps ago" in optx.explain(state, W)
     assert "diverging" not in optx.explain(state, W)
 
 

@@ -107,6 +107,10 @@ def test_under_the_users_own_jit_the_shardings_stay_too(kind, traced_init):
     assert state.inner[0].mu["up"].addressable_shards[0].data.shape == (16, 256)
     homes = jax.tree.map(lambda x: x.sharding, (params, state))
     batch = jax.device_put(rows(0), jax.NamedSharding(mesh, P("data")))
+    if traced_init and kind == "automatic":
+        with pytest.raises(ValueError, match="spread_over must know how the parameters"):
+            jax.jit(step)(params, state, batch)
+        optx.state_shardings(init, params)
     assert lies_as(jax.jit(step)(params, state, batch)[:2], homes)
 
 
