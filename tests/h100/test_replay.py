@@ -104,7 +104,7 @@ def test_a_float32_gradient_that_passed_through_float16_is_one_value_for_all_sta
 
 def test_a_subnormal_float16_gradient_is_not_flushed():
     tx, grads = optx.chain(optx.scale(1)), np.float16([2.0**-24, 2.0**-15])
-    args = grads, tx.init(grads)
+    args = grads, tx.init(params := np.zeros(2, np.float32)), params
     assert_same_bits(replay(tx.update, *args)(*args)[0], np.float32(grads))
 
 

@@ -102,11 +102,10 @@ def test_inject_hyperparams_over_bfloat16_parameters():
     one = jnp.ones(2, jnp.bfloat16)
     with pytest.raises(ValueError, match=r"came as bfloat16.*hyperparam_dtype=jnp\.float32"):
         first_update(optax.inject_hyperparams(optx.adam)(), one)
-    tx = optax.inject_hyperparams(optx.adam, hyperparam_dtype=jnp.float32)()
-    assert_close(first_update(tx, one), [-1e-3] * 2, rtol=1e-4)
-    # Our chain shows it float32, and rounds the sum stochastically.
-    updates = first_update(optx.chain(optax.inject_hyperparams(optx.adam)()), jnp.tile(one, 5000))
-    assert_close(updates.mean(), -1e-3, rtol=0.05)
+    in_float32 = optax.inject_hyperparams(optx.adam, hyperparam_dtype=jnp.float32)()
+    in_a_chain = optx.chain(optax.inject_hyperparams(optx.adam)())  # That shows it float32.
+    for tx in in_float32, in_a_chain:  # Both round the sum stochastically.
+        assert_close(first_update(tx, jnp.tile(one, 5000)).mean(), -1e-3, rtol=0.05)
 
 
 def test_a_loss_scale_may_be_injected_only_outermost():

@@ -112,12 +112,12 @@ def test_a_fresh_install_runs_the_start_pages_program_and_resumes_it(source, tmp
         "env": {name: value for name, value in os.environ.items() if name != "PYTHONPATH"},
     }
     python("-m", "pip", "install", "--no-compile", target, f"jax=={jax.__version__}", **fresh)
-    (tmp_path / "train.py").write_text(program := snippets(ROOT / "docs" / "index.md")[0], "utf-8")
-    line = program[: program.index("jnp.log")].count("\n") + 1
+    (tmp_path / "train.py").write_text(snippets(ROOT / "docs" / "index.md")[0], "utf-8")
     first, again = (python("train.py", **fresh) for _ in range(2))
-    assert f"train.py:{line}, forward pass: log" in first
+    assert "The last skip was call 150" in first
     assert "299 steps taken, 1 skipped" in again
     assert again in first
+    assert again != first  # The second run has no step left to take, and prints no loss.
     typed = "import importlib.resources as r; print(*r.files('optx').glob('py.typed'))"
     assert python("-c", typed, **fresh).startswith(str(tmp_path / "env"))
     shutil.rmtree(tmp_path / "env")
