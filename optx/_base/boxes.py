@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import jax
 
-from optx._base.numerics import is_key, is_raw_key
+from optx._base.numerics import is_any_key
 from optx._base.trees import Path, Tree, names, paths
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def is_nnx_module(node: Any) -> bool:
 def random_state(tree: Tree, only_streams: bool = False) -> Tree:
     """A bool for each leaf: whether it belongs to a random stream of NNX's, or else is a key."""
     in_stream = lambda node: isinstance(node, loaded("flax.nnx", "RngState"))
-    is_random = lambda x: in_stream(x) or (not only_streams and (is_key(x) or is_raw_key(x)))
+    is_random = lambda x: in_stream(x) or (not only_streams and is_any_key(x))
     mark = lambda node: jax.tree.map(lambda _: bool(is_random(node)), node)
     return jax.tree.map(mark, tree, is_leaf=in_stream)
 

@@ -156,6 +156,11 @@ def is_raw_key(x: Any) -> bool:
     return getattr(x, "dtype", None) == jnp.uint32 and x.shape[-1:] == (2,)
 
 
+def is_any_key(x: Any) -> bool:
+    """Whether `x` holds random keys, typed or raw."""
+    return is_key(x) or is_raw_key(x)
+
+
 def as_numbers(x: Any) -> Any:
     return jax.random.key_data(x) if is_key(x) else x
 

@@ -14,9 +14,10 @@ from jax import lax
 
 from optx._base.checks import is_real_scalar
 from optx._base.meshes import constrained, layout_of, named_sharding, shard_count, spec_of
-from optx._base.numerics import cast, is_key, is_raw_key
+from optx._base.numerics import cast, is_any_key, is_key, is_raw_key
 from optx._base.trees import Path, Tree, leaf_name
 from optx._exchange.workers import Workers
+from optx._training.model_state import folded_in
 from optx._training.models import without_static
 
 
@@ -32,6 +33,11 @@ def rows_of(batch: Tree) -> Tree:
 def shared_of(batch: Tree) -> Tree:
     """`batch`, with None at the leaves that have rows."""
     return jax.tree.map(lambda x, rows: x if rows is None else None, batch, rows_of(batch))
+
+
+def with_own_keys(shared: Tree, number: Any) -> Tree:
+    """The shared leaves of a batch, with each key made different for each `number`."""
+    return jax.tree.map(lambda x: folded_in(x, number) if is_any_key(x) else x, shared)
 
 
 def check_rows(call: str, batch: Tree, workers: int, parts: int, axis: int = 0) -> None:
@@ -58,8 +64,7 @@ def micro_batches(call: str, batch: Tree, count: int, shardings: Tree = None) ->
 
     def split(path: Path, x: Any, rows: Any, sharding: Any) -> jax.Array:
         if rows is None:
-            is_random = is_key(x) or is_raw_key(x)
-            return jax.random.split(x, count) if is_random else lax.broadcast(x, (count,))
+            return jax.random.split(x, count) if is_any_key(x) else lax.broadcast(x, (count,))
         shape, typed = (count, len(x) // count, *x.shape[1:]), None
         if any(layout := layout_of(x)) and (before := named_sharding(x)):
             if shape[1] % (devices := shard_count(before.mesh, layout[0])):

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from optx._base.boxes import random_state
 from optx._base.checks import Check
 from optx._base.meshes import fetched
-from optx._base.numerics import abs_square, increment, is_key, is_raw_key, keep, widen, zero_count
+from optx._base.numerics import abs_square, increment, keep, widen, zero_count
 from optx._base.trees import Tree, drop, find, leaf_name, overlay, paths, trainable
 from optx._core import placement
 from optx._core.apply import apply_updates
@@ -24,8 +24,8 @@ from optx._core.report import guard_state
 from optx._core.rollback import rollback
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
-from optx._training.batches import rows_of, shared_of
-from optx._training.model_state import folded_in, merged
+from optx._training.batches import rows_of, shared_of, with_own_keys
+from optx._training.model_state import merged
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, Objective
 from optx._training.on_workers import OnWorkers
@@ -74,7 +74,8 @@ def local_steps(
         has_aux: Whether `loss_fn` also returns auxiliary output.
         has_state: As for `train_step`. Each worker's model state moves step by step, and is rolled
             back on a skip. After a round it is averaged over the workers that took part, and
-            integers and keys are those of the first of them. So it is within an NNX module.
+            integers and keys are those of the first of them. The same holds for the state
+            inside an NNX module.
         donate: As for `train_step`.
         patience: As for `train_step`, in steps. A run is stuck if all its workers are, or `outer`.
 
@@ -226,8 +227,7 @@ class Rounds(OnWorkers):
 
         def step(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
             number, rows = inputs
-            draw = lambda x: folded_in(x, number) if is_key(x) or is_raw_key(x) else x
-            batch = overlay(rows, jax.tree.map(draw, shared_of(batches)))
+            batch = overlay(rows, with_own_keys(shared_of(batches), number))
             carry = carry._replace(params=overlay(start.params, carry.params))
             carry, loss, aux = self.one_step(setting, carry, batch, extra)
             return carry._replace(params=self._moving(carry.params)), (loss, aux)

@@ -17,7 +17,7 @@ from optx._base.boxes import random_state
 from optx._base.checks import Check
 from optx._base.jaxprs import AnyJaxpr
 from optx._base.meshes import all_constrained
-from optx._base.numerics import cast, is_key, is_raw_key, keep, wide_zeros, widen
+from optx._base.numerics import cast, is_any_key, keep, wide_zeros, widen
 from optx._base.trees import (
     Path,
     Tree,
@@ -29,7 +29,7 @@ from optx._base.trees import (
     trainable,
 )
 from optx._exchange.workers import Workers
-from optx._training.batches import micro_batches, shared_of, shares_of
+from optx._training.batches import micro_batches, shared_of, shares_of, with_own_keys
 from optx._training.empty_workers import without_empty_workers
 from optx._training.model_state import folded_in, merged, weighted
 from optx._training.models import (
@@ -104,8 +104,7 @@ class Objective(NamedTuple):
     def evaluate(self, setting: Setting, carry: Carry, batch: Tree) -> Outcome:
         workers, count = setting.workers, self.micro_batches
         if setting.worker is not None:
-            draw = lambda x: folded_in(x, setting.worker) if is_key(x) or is_raw_key(x) else x
-            batch = overlay(batch, jax.tree.map(draw, shared_of(batch)))
+            batch = overlay(batch, with_own_keys(shared_of(batch), setting.worker))
         if count == 1:
             batches, first = jax.tree.map(lambda x: jnp.asarray(x)[None], batch), batch
         else:
@@ -166,11 +165,12 @@ class _TracedLoss:
 
         self.given, changing = dict(self.old), self.results[1].keys()
         if setting.worker is not None:
-            # A key that the loss leaves as it is draws the same on every step, and so is meant to.
-            # NNX's keys are the exception, since a count beside them changes.
+            # Each worker gets its own version of a key that the loss advances. A key that never
+            # changes stands for a fixed draw, such as a random projection, and stays shared. NNX
+            # advances a count in place of the key, so its keys are always made different.
             in_streams = jax.tree.leaves(random_state(model_states, only_streams=True))
             for i, x in self.old.items():
-                if (is_key(x) or is_raw_key(x)) and (i in changing or in_streams[i]):
+                if is_any_key(x) and (i in changing or in_streams[i]):
                     self.given[i] = folded_in(x, setting.worker)
         self.start = {i: self.given[i] for i in changing}
         if _has_float16(self.jaxpr) and find_scale(objective.call, carry.state) is None:

@@ -18,6 +18,7 @@ from optx._core.protocol import Stage
 from optx._core.record import SkipRecord
 from optx._storage.slots import Key, Slot, by_key
 from optx._training.convert.parts import COUNT, Part, Place, assign_stages, groups_in, parts
+from optx.transforms._partition import Freeze
 
 _SAME_RATES = "with the same decay rates"
 # What a caller must check before passing `same_rule=True`, by the kind of the moment.
@@ -55,7 +56,7 @@ class Matching:
         if staged:
             assign_stages(self.new, new, params, *staged)
         self.frozen = set(map(leaf_key, staged[0].frozen(params) if staged else ()))
-        self.can_freeze = bool(staged) and any(s.name == "freeze" for s in staged[0].walk())
+        self.can_freeze = bool(staged) and any(isinstance(s, Freeze) for s in staged[0].walk())
         self.old_groups, self.new_groups = dict(groups_in(old)), dict(groups_in(new))
         self.sources: dict[tuple[Part, Place], Slot] = {}
         self.counts: dict[Part, Any] = {}
@@ -136,10 +137,10 @@ class Matching:
         gone, or it is a `freeze` whose leaves have other labels now.
         """
         stateless = lambda groups: {group for group, state in groups.items() if is_stateless(state)}
-        gates = stateless(self.old_groups)
+        suspects = stateless(self.old_groups)
         if not self.can_freeze:
-            gates -= stateless(self.new_groups)
-        if not (old.facts.squares and any(gate[: len(old.group)] == old.group for gate in gates)):
+            suspects -= stateless(self.new_groups)
+        if not (old.facts.squares and any(x[: len(old.group)] == old.group for x in suspects)):
             return set()
         squares = list(filter(old.is_square, old.per_parameter))
         trained = {at[1] for at in squares if np.any(on_host(old.slots[at].array))}

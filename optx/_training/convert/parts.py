@@ -90,7 +90,8 @@ def assign_stages(
     of_leaf = [by_path[s.path] for s in slots(state, params) for _ in jax.tree.leaves(s.node)]
 
     def assign(stage: Stage, numbered: Any, earlier: list[Stage]) -> None:
-        # An optimizer applies its own rate, so only a sure one can have come before it.
+        # A stage before an optimizer is taken for a learning rate only if it declares itself one,
+        # since the optimizer has a rate of its own. Elsewhere any unknown stage may be the rate.
         least = Applies.RATE if stage.placement.applies >= Applies.RATE else Applies.UNKNOWN
         follows_rate = applied_by(earlier) >= least
         for i in jax.tree.leaves(numbered):
