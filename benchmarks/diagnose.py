@@ -14,7 +14,7 @@ from benchmarks import models
 from benchmarks.harness import main, print_table
 from benchmarks.steps import Contender
 from examples import gpt2, gpt2_files, llama
-from optx.amp._watch.watcher import Watcher
+from optx._inspect.watch.watcher import Watcher
 
 
 def measured(jitted, args):

@@ -3,19 +3,19 @@
 from optx import amp
 from optx import states as states
 from optx._core.apply import apply_updates
-from optx._core.explain import explain
 from optx._core.protocol import GradientTransformation
 from optx._core.report import Report, report
 from optx._core.rollback import rollback
 from optx._exchange.sparse import SparseGrad, top_k_magnitude
 from optx._exchange.workers import per_worker
+from optx._inspect.diagnose import Diagnosis, diagnose
+from optx._inspect.explain import explain
+from optx._inspect.metrics import metrics
 from optx._training.convert.convert import convert_state
 from optx._training.data_parallel import data_parallel
 from optx._training.local_steps import local_steps
-from optx._training.metrics import metrics
 from optx._training.state_shardings import state_shardings
 from optx._training.train_step import train_step
-from optx.amp._watch.diagnose import Diagnosis, diagnose
 from optx.transforms._accumulate import accumulate
 from optx.transforms._adam import AdamState, adam, adamw, scale_by_adam
 from optx.transforms._average import average_weights, averaged_params

@@ -23,7 +23,7 @@ from optx._core.arguments import (
 )
 from optx._core.chain import Chain, WholeStep
 from optx._core.forecast import check_first_step
-from optx._core.foreign import Foreign
+from optx._core.foreign.adapter import Foreign
 from optx._core.gate import LossScaleGate
 from optx._core.guard import Guard
 from optx._core.loss_gate import losses_in

@@ -16,9 +16,9 @@ from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from optx._base.checks import rate_at
 from optx._base.numerics import zero_count
+from optx._core.foreign.trial import largest_update
 from optx._core.protocol import Passes, Stage
 from optx._core.record import SETTINGS, Fault
-from optx._core.trial import largest_update
 
 
 def forecast(

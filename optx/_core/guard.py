@@ -14,13 +14,13 @@ from optx._core import placement
 from optx._core.arguments import with_unscaled_grad
 from optx._core.chain import Chain
 from optx._core.forecast import forecast
-from optx._core.foreign import Foreign
+from optx._core.foreign.adapter import Foreign
+from optx._core.foreign.trial import Trial, has_window, without_closed_windows
 from optx._core.gate import Evidence, Gate, LossScaleGate
 from optx._core.loss_gate import LossGate, losses_in
 from optx._core.norms import leaf_squares, norm_from
 from optx._core.protocol import Context, EmptyState, Flow, Stage
 from optx._core.record import VERDICT, Fault, GuardState, empty_record, fault_of, recorded
-from optx._core.trial import Trial, has_window, without_closed_windows
 from optx._core.weight_gate import WeightGate
 from optx._exchange.workers import Workers
 

@@ -18,7 +18,7 @@ from optx._base.checks import Rate
 from optx._base.numerics import all_of, keep, rescaled, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop
-from optx._core.trial import Trial, bounded
+from optx._core.foreign.trial import Trial, bounded
 from optx._exchange.shards import Shards
 from optx._exchange.workers import Workers
 

@@ -16,6 +16,7 @@ from optx._base.numerics import abs_square, increment, keep, widen, zero_count
 from optx._base.trees import Tree, drop, find, leaf_name, overlay, paths, trainable
 from optx._core import placement
 from optx._core.apply import apply_updates
+from optx._core.built_step import whole_step
 from optx._core.entry import as_stage, is_guarded
 from optx._core.local_state import LocalState
 from optx._core.protocol import Transform
@@ -30,7 +31,7 @@ from optx._training.models import Blueprint
 from optx._training.objective import Carry, Objective
 from optx._training.on_workers import OnWorkers
 from optx._training.team import Team
-from optx._training.trainer import Result, whole_step
+from optx._training.trainer import Result
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._master import master_params
 
@@ -125,7 +126,7 @@ class Rounds(OnWorkers):
         every: int,
     ) -> None:
         super().__init__(objective, inner, donate, patience, team)
-        self.outer, self.steps_per_call = outer, every
+        self.outer, self.outer_init, self.steps_per_call = outer, outer.init, every
         self.outer_stage = as_stage(_CALL, "outer", outer)
         self.outer_step = whole_step(self.outer_stage)
 
@@ -163,7 +164,7 @@ class Rounds(OnWorkers):
         return workers_differ(state.outer)
 
     def worker_state(self, params: Tree) -> LocalState:
-        inner, outer = self.tx.init(params), self.outer.init(self._moving(params))
+        inner, outer = self.tx.init(params), self.outer_init(self._moving(params))
         if placement.hides_exchange(self.outer_stage, outer):
             raise ValueError(
                 "local_steps: in outer, another library's stage hides a dgc with an axis_name, so "

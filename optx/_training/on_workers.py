@@ -30,7 +30,7 @@ class OnWorkers(Trainer):
         self, objective: Objective, tx: Transform, donate: bool, patience: Any, team: Team
     ) -> None:
         super().__init__(objective, tx, donate, patience)
-        self.team = team
+        self.team, self.mesh = team, team.mesh
         self._compiled_init = jax.jit(self._init, static_argnums=0)
 
     def worker_state(self, params: Tree) -> Any:

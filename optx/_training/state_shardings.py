@@ -7,10 +7,10 @@ import jax
 from optx._base.checks import Check
 from optx._base.meshes import on_device
 from optx._base.trees import Tree
+from optx._core.built_step import built_step_of
 from optx._core.entry import as_stage
 from optx._training.layouts import shardings_of_state
 from optx._training.models import taken_apart
-from optx._training.trainer import trainer_of
 
 
 def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) -> Any:
@@ -38,8 +38,8 @@ def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) ->
     check = Check("state_shardings")
     if not (spread_over is None or isinstance(spread_over, str)):
         raise TypeError(check.fault("spread_over", "a mesh axis or None", spread_over, "'data'"))
-    if trainer := trainer_of(tx):
-        return trainer.shardings(taken_apart(params).params, spread_over)
+    if built := built_step_of(tx):
+        return built.shardings(taken_apart(params).params, spread_over)
     as_stage(check.call, "tx", getattr(tx, "tx", tx))
     state = tx.opt_state if hasattr(tx, "tx") else _shapes(tx.init, params)
     return shardings_of_state(check.call, state, params, spread_over)

@@ -5,7 +5,6 @@ They differ only in where the arrays lie, and in how workers exchange.
 
 import contextlib
 import functools
-import inspect
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -13,16 +12,14 @@ import jax
 from jax.core import Tracer
 
 from optx._base.checks import REFUSALS, Check
-from optx._base.facts import facts_of
 from optx._base.trees import Tree, trainable
 from optx._core.apply import apply_updates
-from optx._core.chain import Chain, WholeStep
-from optx._core.entry import as_stage, is_guarded, transformation
-from optx._core.explain import explain
-from optx._core.protocol import EmptyState, Stage, Transform
-from optx._core.record import GuardState, with_record
+from optx._core.built_step import BuiltStep
+from optx._core.protocol import Transform
 from optx._core.report import guard_state
 from optx._core.rollback import rollback
+from optx._inspect.diagnose import diagnose
+from optx._inspect.explain import explain
 from optx._training.models import (
     Blueprint,
     check_only_parameters,
@@ -32,26 +29,22 @@ from optx._training.models import (
 )
 from optx._training.objective import Carry, Objective, Setting
 from optx._training.runs import Runs, each_used_once
-from optx.amp._watch.diagnose import diagnose
 
 Result = tuple[Carry, jax.Array, Tree]  # What a step has made, its loss and its aux.
 
 
-class Trainer:
+class Trainer(BuiltStep):
     """A subclass writes `first_state`, `shardings`, `arranged` and `traced_step`.
 
     Attributes:
-        given: The user's transform.
-        tx: The same, under a guard.
         steps_per_call: How many steps of `tx` one call takes.
     """
 
     steps_per_call = 1
 
     def __init__(self, objective: Objective, tx: Transform, donate: bool, patience: Any) -> None:
-        self.call, self.objective, self.given = objective.call, objective, tx
-        check, self.stage = Check(self.call), as_stage(self.call, "tx", tx)
-        self.tx = whole_step(in_chain(self.stage))
+        super().__init__(objective.call, tx)
+        self.objective, check = objective, Check(self.call)
         self.donate = check.flag("donate", donate)
         self.patience = None if patience is None else check.integer("patience", patience, 1, 100)
         self._runs = Runs(self.patience)
@@ -62,10 +55,6 @@ class Trainer:
 
     def first_state(self, params: Tree) -> Any:
         """The state for `params`, in its place on the devices."""
-        raise NotImplementedError
-
-    def shardings(self, params: Tree, spread_over: str | None) -> Any:
-        """What `state_shardings` returns."""
         raise NotImplementedError
 
     def arranged(self, carry: Carry, batch: Tree) -> tuple[Carry, Tree, Hashable, Any]:
@@ -121,22 +110,6 @@ class Trainer:
             model, _ = parts.blueprint.assembled(params, variables)
         loss = (loss, aux) if self.objective.has_aux else loss
         return model, without_static(model_state), state, loss
-
-    def checked_state(self, state: Any, params: Tree) -> Any:
-        """`state`, with a new skip record if it is that of an unguarded `tx`."""
-        if is_guarded(self.stage) or isinstance(state, GuardState) or _injects_into_a_chain(state):
-            return state
-        return with_record((state,), trainable(params))
-
-    def guarded_state(self, params: Tree) -> Any:
-        """The first state of the transform, for one worker."""
-        if not is_guarded(self.stage) and _injects_into_a_chain(state := self.given.init(params)):
-            return state
-        return self.tx.init(params)
-
-    def transform_for(self, state: Any) -> Transform:
-        """The transform that steps `state`."""
-        return self.given if _injects_into_a_chain(state) else self.tx
 
     def setting(self, blueprint: Blueprint, params: Tree, **rest: Any) -> Setting:
         frozen = self.stage.frozen(floats := trainable(params))
@@ -214,52 +187,3 @@ class Trainer:
             "The arguments of this call are untouched. To go on through long runs of skips, raise "
             "patience or pass patience=None.\n\n" + "\n\n".join(causes)
         )
-
-
-def _injects_into_a_chain(state: Any) -> bool:
-    """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
-    return bool(facts_of(state).schedules) and isinstance(state.inner_state, GuardState)
-
-
-def trainer_of(function: Any) -> Trainer | None:
-    """The trainer that returned `function` as its `init` or its `step`, if any did."""
-    owner = getattr(inspect.unwrap(function), "__self__", None)  # It may have been jitted.
-    return owner if isinstance(owner, Trainer) else None
-
-
-def state_in(holder: Any) -> Any:
-    """The optimizer's state within a Flax `TrainState` or `nnx.Optimizer`, or else `holder`."""
-    return holder.opt_state if hasattr(holder, "tx") else holder
-
-
-def staged(call: str, name: str, tx: Any, state: Any) -> tuple[Stage, Any]:
-    """The stage behind a transform or a trainer's `init`, and its part of a `state` that fits."""
-    trainer = trainer_of(tx)
-    stage = as_stage(call, name, trainer.transform_for(state) if trainer else tx)
-    if isinstance(state, GuardState):  # `data_parallel` or `decorate` may have added the guard.
-        stage, state = in_chain(stage) if type(state.inner) is tuple else stage, state.inner
-
-    def check(stage: Stage, state: Any) -> None:
-        fits = stage.state_type is EmptyState or isinstance(state, stage.state_type)
-        try:
-            held = list(stage.inner_states(state)) if fits else None
-        except (KeyError, ValueError):  # The state has other groups, or another number of stages.
-            held = None
-        if held is None:
-            raise TypeError(
-                f"{call}: this is not the state of {name}, since it has a {type(state).__name__} "
-                f"that does not fit {stage.name}. Check the order of the arguments."
-            )
-        for _, child, own in held:
-            check(child, own)
-
-    check(stage, state)
-    return stage, state
-
-
-def in_chain(stage: Stage) -> Stage:
-    return stage if is_guarded(stage) else Chain((stage,))
-
-
-def whole_step(stage: Stage) -> Transform:
-    return transformation(WholeStep(stage))

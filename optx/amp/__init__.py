@@ -1,5 +1,6 @@
 """Mixed precision: casting, loss scales and master weights."""
 
+from optx._inspect.ranges import ranges
 from optx.amp._cast.auto_cast import auto_cast
 from optx.amp._cast.describe import describe
 from optx.amp._cast.scopes import full_precision
@@ -8,7 +9,6 @@ from optx.amp._loss_scale import LossScaleState, dynamic_loss_scale, static_loss
 from optx.amp._master import master_params, master_weights
 from optx.amp._scaling import scale_loss, unscale, value_and_grad
 from optx.amp._state_dict import load_state_dict, state_dict
-from optx.amp._watch.ranges import ranges
 
 __all__ = [
     "LossScaleState",

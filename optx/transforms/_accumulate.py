@@ -13,6 +13,8 @@ from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, overlay
 from optx._core.arguments import LOSS_EXTRAS
 from optx._core.entry import as_stage, transformation
+from optx._core.foreign.trial import without_closed_windows
+from optx._core.foreign.withheld import Withheld
 from optx._core.placement import exchange_in
 from optx._core.protocol import (
     Context,
@@ -23,9 +25,7 @@ from optx._core.protocol import (
     Stage,
     Transform,
 )
-from optx._core.trial import without_closed_windows
 from optx._core.weight_gate import batch_weight
-from optx._core.withheld import Withheld
 from optx._exchange.workers import Workers, per_worker, tree_of, workers_differ
 
 

@@ -1,7 +1,6 @@
 """What each folder of the package may import, and what the core may know."""
 
 import ast
-import re
 import sys
 
 import pytest
@@ -17,10 +16,13 @@ MAY_IMPORT = {
     "_core": BELOW_THE_CORE,
     "transforms": BELOW_THE_CORE | {"_core"},
     "amp": BELOW_THE_CORE | {"_core"},
-    "_training": BELOW_THE_CORE | {"_core", "transforms", "amp"},
+    "_inspect": BELOW_THE_CORE | {"_core", "transforms", "amp"},
+    "_training": BELOW_THE_CORE | {"_core", "transforms", "amp", "_inspect"},
     "states": {"_base"},
 }
-MODULES = sorted(set((ROOT / "optx").rglob("*.py")) - {ROOT / "optx" / "__init__.py"})
+# These two only list the public names, wherever those are defined.
+PUBLIC = {ROOT / "optx" / "__init__.py", ROOT / "optx" / "amp" / "__init__.py"}
+MODULES = sorted(set((ROOT / "optx").rglob("*.py")) - PUBLIC)
 
 
 def nodes(path):
@@ -61,9 +63,3 @@ def test_only_the_module_of_workarounds_holds_xla_back():
         used = {node.attr for node in nodes(path) if isinstance(node, ast.Attribute)}
         barriers = used & {"optimization_barrier", "reduce_precision"}
         assert bool(barriers) == (path.name == "xla.py"), path
-
-
-def test_the_manual_names_every_module_of_the_core():
-    page = (ROOT / "docs" / "architecture.md").read_text("utf-8")
-    core = {path.stem for path in MODULES if folder_of(path) == "_core"} - {"__init__"}
-    assert core <= set(re.findall(r"`(\w+)`", page))

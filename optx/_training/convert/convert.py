@@ -11,13 +11,13 @@ from optx._base.facts import map_having
 from optx._base.labels import masked_out
 from optx._base.meshes import placed
 from optx._base.trees import Tree, is_record, paths, trainable
+from optx._core.built_step import built_step_of, stage_and_state, state_in
 from optx._core.entry import as_stage
 from optx._storage.slots import by_key, slots, with_nodes
 from optx._training.convert.matching import Matching
 from optx._training.convert.rounds import Target, carried_in_rounds
 from optx._training.convert.values import Values
 from optx._training.models import taken_apart
-from optx._training.trainer import staged, state_in, trainer_of
 
 _CALL = "convert_state"
 
@@ -79,7 +79,7 @@ def convert_state(
     same_rule, discard = check.flag("same_rule", same_rule), check.flag("discard", discard)
     if any(isinstance(x, Tracer | jax.ShapeDtypeStruct) for x in jax.tree.leaves((state, params))):
         raise TypeError("convert_state: it needs real arrays, so call it outside jit.")
-    if trainer_of(tx):
+    if built_step_of(tx):
         new, params = Target(tx(params), tx), taken_apart(params).params
     elif hasattr(tx, "tx"):
         new = Target(tx.opt_state, tx.tx)
@@ -92,12 +92,12 @@ def convert_state(
     faults, refusals = list[str](), list[str]()
 
     def carried(old: Any, new: Target) -> Any:
-        stages = new.tx and staged(_CALL, "tx", new.tx, new.state)
+        stages = new.tx and stage_and_state(_CALL, "tx", new.tx, new.state)
         matching = Matching(old, new.state, params, stages, same_rule)
         _check_readable(old, matching)
         faults.extend(matching.faults)
         refusals.extend(matching.refusals)
-        values = Values(matching, old, new.state, grown, keeps_workers=not trainer_of(tx))
+        values = Values(matching, old, new.state, grown, keeps_workers=not built_step_of(tx))
         nodes = {s.path: values.node(p, at) for p in matching.new for at, s in p.slots.items()}
         result = with_nodes(new.state, [nodes[slot.path] for slot in slots(new.state, params)])
         return map_having(_settled, "settled", result, new.state)

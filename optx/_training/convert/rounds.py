@@ -12,10 +12,10 @@ from optx._base.facts import all_having, is_open
 from optx._base.meshes import fetched, placed
 from optx._base.numerics import as_numbers, is_key
 from optx._base.trees import Tree, find, names, replace
+from optx._core.built_step import built_step_of
 from optx._core.local_state import LocalState
 from optx._storage.masters import MasterState
 from optx._storage.slots import Slot, slots
-from optx._training.trainer import trainer_of
 
 
 class Target(NamedTuple):
@@ -26,7 +26,7 @@ class Target(NamedTuple):
 
     def part(self, name: str, state: Any) -> "Target":
         """A state of the transform that `local_steps` holds under this name."""
-        return Target(state, getattr(trainer_of(self.tx), name, None))
+        return Target(state, getattr(built_step_of(self.tx), name, None))
 
 
 Carry = Callable[[Any, Target], Any]

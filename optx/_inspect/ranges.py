@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
+from optx._inspect.watch.readings import largest
+from optx._inspect.watch.subject import Subject, is_readable, steps
+from optx._inspect.watch.watcher import Watcher
 from optx.amp._cast.bodies import LOOPS
 from optx.amp._cast.policy import EXACT
 from optx.amp._cast.program import Program
 from optx.amp._cast.sites import is_transposed, user_line
 from optx.amp._cast.table import Table
-from optx.amp._watch.readings import largest
-from optx.amp._watch.subject import Subject, is_readable, steps
-from optx.amp._watch.watcher import Watcher
 
 _MOST_TURNS = 256  # The turns of a longer scan share their rows, as those of a `while` loop do.
 _FLOAT16_TOP = float(jnp.finfo(jnp.float16).max)

@@ -16,13 +16,12 @@ from optx._base.labels import is_function
 from optx._base.numerics import cast
 from optx._base.state_classes import OURS
 from optx._base.trees import find, names
-from optx._core.foreign import Foreign
+from optx._core.built_step import BuiltStep, built_step_of, stage_and_state, state_in
+from optx._core.foreign.adapter import Foreign
 from optx._core.local_state import LocalState, local_state
 from optx._core.protocol import Stage
 from optx._core.record import GuardState
 from optx._core.report import report
-from optx._training.local_steps import Rounds
-from optx._training.trainer import staged, state_in, trainer_of
 from optx.transforms._accumulate import AccumulateState
 from optx.transforms._partition import Freeze, Partition
 from optx.transforms._record_norms import NormsState
@@ -79,18 +78,18 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
         >>> int(found["steps"]), bool(found["updated"]), float(found["learning_rate"])
         (1, False, 0.5)
     """
-    trainer, local = trainer_of(tx), local_state(state)
-    if local and isinstance(trainer, Rounds):
+    built, local = built_step_of(tx), local_state(state)
+    if local and built and built.outer:
         # On an explicit mesh, a schedule's constants can be batched only within that mesh.
-        with jax.sharding.use_abstract_mesh(trainer.team.mesh.abstract_mesh):
-            return _of_rounds(trainer, local)
+        with jax.sharding.use_abstract_mesh(built.mesh.abstract_mesh):
+            return _of_rounds(built, local)
     if local:
         raise TypeError(
             "metrics: this state is from local_steps, which has two transforms. Pass the init that "
             "it returned: metrics(init, state)."
         )
     state = without_boxes(state_in(state))
-    stage, inner = staged("metrics", "tx", tx, state)
+    stage, inner = stage_and_state("metrics", "tx", tx, state)
     found = report(state)._asdict() if len(find(state, GuardState)) == 1 else {}
     counts = [found["steps"]] if found else update_counts(state)
     if any(map(np.ndim, counts)):
@@ -113,14 +112,16 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
 
 
 @jax.jit(static_argnums=0)
-def _of_rounds(rounds: Rounds, state: LocalState) -> dict[str, jax.Array]:
+def _of_rounds(rounds: BuiltStep, state: LocalState) -> dict[str, jax.Array]:
     each = jax.vmap(functools.partial(metrics, rounds.tx))(state.inner)
     each.pop("updated", None)  # Only `outer` moves the shared parameters.
     found = {key: x.mean() for key, x in each.items()} | report(state)._asdict()
     outer = metrics(rounds.outer, state.outer)
     outer.pop("updated", None)
     outer_state = without_boxes(state.outer)
-    if (updated := _updated(*staged("metrics", "outer", rounds.outer, outer_state))) is not None:
+    if (
+        updated := _updated(*stage_and_state("metrics", "outer", rounds.outer, outer_state))
+    ) is not None:
         has_taken_part = state.took_part.any() & (found["steps"] > 0)
         found["updated"] = has_taken_part & outer.get("finite", True) & updated
     found["missed_rounds"] = state.missed.sum(dtype=jnp.int32)

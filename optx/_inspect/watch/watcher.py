@@ -18,10 +18,10 @@ from optx._base import xla
 from optx._base.jaxprs import as_body, bind
 from optx._base.meshes import fetched
 from optx._base.numerics import varying_along
+from optx._inspect.watch import readings
+from optx._inspect.watch.subject import Subject, carries, steps
 from optx.amp._cast.policy import HALVES
 from optx.amp._cast.program import Op, Program, Value
-from optx.amp._watch import readings
-from optx.amp._watch.subject import Subject, carries, steps
 
 # A `while` loop may take any number of turns. It keeps so many records of the latest turns in which
 # some value changed its kind, as many in which one was worse than ever, and the maximum of all.

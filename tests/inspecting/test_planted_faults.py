@@ -13,7 +13,7 @@ from flax import linen, nnx
 import optx
 from examples import gpt2, llama
 from optx import amp, diagnose
-from tests.watch.lines import line
+from tests.inspecting.lines import line
 
 pytestmark = pytest.mark.lenient
 TOKENS = np.random.default_rng(0).integers(1, 32, (2, 9)).astype(np.int32)

@@ -11,9 +11,9 @@ from jax import P, lax
 
 import optx
 from optx import amp, diagnose
-from optx.amp._watch import readings
+from optx._inspect.watch import readings
+from tests.inspecting.lines import line
 from tests.training.meshes import KINDS, grid, placed, rows, token_loss, weights
-from tests.watch.lines import line
 
 pytestmark = pytest.mark.lenient
 X = np.float32([[1, 2, 3], [4, 0, 6]])

@@ -14,12 +14,12 @@ import numpy as np
 
 from optx._base.jaxprs import words
 from optx._core.record import VERDICT
+from optx._inspect.watch.readings import Kind, kind, kinds, peak_of_scalar
+from optx._inspect.watch.subject import Subject, carries, is_readable, operands, steps
+from optx._inspect.watch.watcher import Watcher
 from optx.amp._cast.bodies import LOOPS
 from optx.amp._cast.policy import EXACT, WHITE
 from optx.amp._cast.program import Op, Program, Value
-from optx.amp._watch.readings import Kind, kind, kinds, peak_of_scalar
-from optx.amp._watch.subject import Subject, carries, is_readable, operands, steps
-from optx.amp._watch.watcher import Watcher
 
 _SUMS = WHITE | words("reduce_sum reduce_window_sum cumsum psum psum_invariant reduce_scatter")
 # These never turn a -inf, as of a mask, into an inf. If they return an inf, they have overflowed.

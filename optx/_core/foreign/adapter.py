@@ -23,11 +23,11 @@ from optx._base.trees import (
 )
 from optx._core import placement
 from optx._core.arguments import per_example_error
+from optx._core.foreign.select_first import Program, Verdict
+from optx._core.foreign.trial import has_window
 from optx._core.protocol import Applies, Context, Flow, Placement, Stage, Step
 from optx._core.record import GuardState
-from optx._core.select_first import Program, Verdict
 from optx._core.state_check import remembering
-from optx._core.trial import has_window
 
 
 class Foreign(Stage):

@@ -32,7 +32,7 @@ from optx._base.boxes import loaded
 from optx._base.jaxprs import CALLS, AnyJaxpr, as_written, bind, opened, plain_call, words
 from optx._base.numerics import derivative_if, keep, varying_axes
 from optx._base.trees import Tree, is_trainable
-from optx._core.good_inputs import with_good_inputs
+from optx._core.foreign.good_inputs import with_good_inputs
 
 # These primitives are pure, and cost little more than reading their inputs.
 _CHEAP = CALLS | words("""

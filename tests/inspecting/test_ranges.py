@@ -9,7 +9,7 @@ import pytest
 from jax import P, lax
 
 from optx import amp
-from tests.watch.lines import line
+from tests.inspecting.lines import line
 
 RNG = np.random.default_rng(0)
 WIDE = np.float32(10.0 ** RNG.uniform(-10, 2, (16, 8)) * (RNG.random((16, 8)) < 0.8))

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 
 from optx._base.jaxprs import words
 from optx._base.trees import find, printable
+from optx._inspect.watch.blame import Origin, culprit
+from optx._inspect.watch.readings import Kind, first_element, kind, largest
+from optx._inspect.watch.subject import Subject, carries
 from optx.amp._cast.bodies import LOOPS
 from optx.amp._cast.program import Op
 from optx.amp._cast.sites import forward_ops, innermost_line, is_inexact, user_line
 from optx.amp._loss_scale import LossScaleState
-from optx.amp._watch.blame import Origin, culprit
-from optx.amp._watch.readings import Kind, first_element, kind, largest
-from optx.amp._watch.subject import Subject, carries
 
 # The ops that can fail on inputs of any size, with the cause and the remedy.
 _OUT_OF_DOMAIN = {
