@@ -21,7 +21,7 @@ from optx._training.model_state import folded_in
 from optx._training.models import without_static
 
 
-def rows_of(batch: Tree) -> Tree:
+def row_leaves(batch: Tree) -> Tree:
     """`batch`, with None at the scalars and the single keys."""
     leaves = jax.tree.leaves(batch)
     # Two uint32 are a key as `jax.random.PRNGKey` makes it, unless the batch has two rows.
@@ -30,12 +30,12 @@ def rows_of(batch: Tree) -> Tree:
     return jax.tree.map(lambda x: None if is_single(x) else x, batch)
 
 
-def shared_of(batch: Tree) -> Tree:
+def shared_leaves(batch: Tree) -> Tree:
     """`batch`, with None at the leaves that have rows."""
-    return jax.tree.map(lambda x, rows: x if rows is None else None, batch, rows_of(batch))
+    return jax.tree.map(lambda x, rows: x if rows is None else None, batch, row_leaves(batch))
 
 
-def with_own_keys(shared: Tree, number: Any) -> Tree:
+def with_folded_keys(shared: Tree, number: Any) -> Tree:
     """The shared leaves of a batch, with each key made different for each `number`."""
     return jax.tree.map(lambda x: folded_in(x, number) if is_any_key(x) else x, shared)
 
@@ -45,7 +45,7 @@ def check_rows(call: str, batch: Tree, workers: int, parts: int, axis: int = 0) 
     size, among = workers * parts, f"{parts} micro-batches"
     if workers > 1:
         among = f"{workers} workers" + f" of {among} each" * (parts > 1)
-    for path, x in jax.tree.leaves_with_path(rows_of(batch)):
+    for path, x in jax.tree.leaves_with_path(row_leaves(batch)):
         shape = np.shape(x)
         if not shape[axis] or shape[axis] % size:
             raise ValueError(
@@ -77,10 +77,10 @@ def micro_batches(call: str, batch: Tree, count: int, shardings: Tree = None) ->
         return constrained(x, sharding and sharding.update(spec=jax.P(None, *sharding.spec)))
 
     shardings = jax.tree.map(lambda _: None, batch) if shardings is None else shardings
-    return jax.tree.map_with_path(split, batch, rows_of(batch), shardings)
+    return jax.tree.map_with_path(split, batch, row_leaves(batch), shardings)
 
 
-def shares_of(
+def micro_batch_shares(
     call: str, weigh: Callable[[Tree], Any], workers: Workers, batches: Tree, count: int
 ) -> tuple[jax.Array, jax.Array]:
     """Each micro-batch's share, and the whole batch's weight. All shares sum to the workers' count.

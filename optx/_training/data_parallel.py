@@ -12,10 +12,10 @@ from optx._core import placement
 from optx._core.protocol import Transform
 from optx._exchange.workers import Workers, workers_differ
 from optx._training.models import Blueprint
-from optx._training.objective import Carry, Objective, Setting
+from optx._training.objective import Carry, LossSetup, Objective
 from optx._training.on_workers import OnWorkers
-from optx._training.team import Team
-from optx._training.trainer import Result
+from optx._training.trainer import StepResult
+from optx._training.worker_mesh import WorkerMesh
 
 _CALL = "data_parallel"
 
@@ -68,19 +68,19 @@ def data_parallel(
     """
     objective = Objective(_CALL, loss_fn, has_aux, has_state, micro_batches, batch_weight)
     objective = objective.checked("loss_fn, tx, mesh")
-    trainer = _EveryStep(objective, tx, donate, patience, Team(_CALL, mesh, axis_name))
-    placement.check_axis(_CALL, trainer.stage, trainer.team.axis)
+    trainer = _EveryStep(objective, tx, donate, patience, WorkerMesh(_CALL, mesh, axis_name))
+    placement.check_axis(_CALL, trainer.stage, trainer.worker_mesh.axis)
     return trainer.functions()
 
 
 class _EveryStep(OnWorkers):
     def on_worker(
         self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
-    ) -> Result:
-        setting = self.setting(blueprint, carry.params, workers=workers, worker=workers.number())
-        return self.one_step(setting, carry, batch, extra)
+    ) -> StepResult:
+        setup = self.loss_setup(blueprint, carry.params, workers=workers, worker=workers.number())
+        return self.one_step(setup, carry, batch, extra)
 
-    def exchanged(self, setting: Setting, grads: Tree, state: Any) -> Tree:
+    def exchange_gradients(self, setup: LossSetup, grads: Tree, state: Any) -> Tree:
         if workers_differ(state):  # A `dgc` in the transform does the exchange.
             return grads
-        return jax.tree.map(lambda g: setting.workers.mean(widen(g)), grads)
+        return jax.tree.map(lambda g: setup.workers.mean(widen(g)), grads)

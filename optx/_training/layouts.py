@@ -53,9 +53,9 @@ def shardings_of_state(
 
 def spread_sharding(param: Any, axis: str | None) -> NamedSharding | None:
     """The sharding of a parameter's moments if the state is spread over `axis`. None off a mesh."""
-    if axis is None or not (home := named_sharding(param)):
+    if axis is None or not (sharding := named_sharding(param)):
         return named_sharding(param)
-    return home.update(spec=spec_of(spread(param.shape, layout_of(param), home.mesh, axis)))
+    return sharding.update(spec=spec_of(spread(param.shape, layout_of(param), sharding.mesh, axis)))
 
 
 def state_layouts(

@@ -25,13 +25,13 @@ from optx._core.report import guard_state
 from optx._core.rollback import rollback
 from optx._exchange.workers import Workers, workers_differ
 from optx._storage.masters import MasterState
-from optx._training.batches import rows_of, shared_of, with_own_keys
+from optx._training.batches import row_leaves, shared_leaves, with_folded_keys
 from optx._training.model_state import merged
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, Objective
 from optx._training.on_workers import OnWorkers
-from optx._training.team import Team
-from optx._training.trainer import Result
+from optx._training.trainer import StepResult
+from optx._training.worker_mesh import WorkerMesh
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._master import master_params
 
@@ -105,11 +105,11 @@ def local_steps(
     """
     order = "loss_fn, inner, outer, mesh, every=..."
     objective = Objective(_CALL, loss_fn, has_aux, has_state).checked(order)
-    team, stage = Team(_CALL, mesh, axis_name), as_stage(_CALL, "inner", inner)
+    worker_mesh, stage = WorkerMesh(_CALL, mesh, axis_name), as_stage(_CALL, "inner", inner)
     placement.check_alone(_CALL, stage)
-    placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), team.axis)
+    placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), worker_mesh.axis)
     every = Check(_CALL).integer("every", every, 1, 15)
-    return Rounds(objective, inner, donate, patience, team, outer, every).functions()
+    return Rounds(objective, inner, donate, patience, worker_mesh, outer, every).functions()
 
 
 class Rounds(OnWorkers):
@@ -121,11 +121,11 @@ class Rounds(OnWorkers):
         inner: Transform,
         donate: bool,
         patience: Any,
-        team: Team,
+        worker_mesh: WorkerMesh,
         outer: Transform,
         every: int,
     ) -> None:
-        super().__init__(objective, inner, donate, patience, team)
+        super().__init__(objective, inner, donate, patience, worker_mesh)
         self.outer, self.outer_init, self.steps_per_call = outer, outer.init, every
         self.outer_stage = as_stage(_CALL, "outer", outer)
         self.outer_step = whole_step(self.outer_stage)
@@ -140,15 +140,15 @@ class Rounds(OnWorkers):
             )
         return state
 
-    def arranged(self, carry: Carry, batch: Tree) -> Any:
-        for path, x in jax.tree.leaves_with_path(rows_of(batch)):
+    def place_arguments(self, carry: Carry, batch: Tree) -> Any:
+        for path, x in jax.tree.leaves_with_path(row_leaves(batch)):
             if np.ndim(x) < 2 or len(x) != self.steps_per_call:
                 raise ValueError(
                     f"local_steps: {leaf_name(path)} of the batches has shape {np.shape(x)}, but a "
                     f"round takes (every, rows, ...), and every is {self.steps_per_call}. Stack "
                     "that many batches on a new first axis."
                 )
-        return super().arranged(carry, batch)
+        return super().place_arguments(carry, batch)
 
     def is_stuck(self, state: LocalState, patience: int) -> bool:
         rounds = -(-patience // self.steps_per_call)
@@ -185,7 +185,7 @@ class Rounds(OnWorkers):
 
     def on_worker(
         self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
-    ) -> Result:
+    ) -> StepResult:
         params, before, state = carry
         shared, start = self._moving(params), carry._replace(state=state.inner)
         (local, after, inner), (losses, aux) = self._alone(workers, blueprint, start, batch, extra)
@@ -224,16 +224,16 @@ class Rounds(OnWorkers):
     ) -> tuple[Carry, Any]:
         """This worker's moving parameters and states after its steps, and its losses and aux."""
         # The setting's workers are left at one alone, so nothing is averaged.
-        setting = self.setting(blueprint, start.params, worker=workers.number())
+        setup = self.loss_setup(blueprint, start.params, worker=workers.number())
 
         def step(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
             number, rows = inputs
-            batch = overlay(rows, with_own_keys(shared_of(batches), number))
+            batch = overlay(rows, with_folded_keys(shared_leaves(batches), number))
             carry = carry._replace(params=overlay(start.params, carry.params))
-            carry, loss, aux = self.one_step(setting, carry, batch, extra)
+            carry, loss, aux = self.one_step(setup, carry, batch, extra)
             return carry._replace(params=self._moving(carry.params)), (loss, aux)
 
-        inputs = jnp.arange(self.steps_per_call), rows_of(batches)
+        inputs = jnp.arange(self.steps_per_call), row_leaves(batches)
         return lax.scan(step, start._replace(params=self._moving(start.params)), inputs)
 
     def _moving(self, params: Tree) -> Tree:

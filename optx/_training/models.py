@@ -87,7 +87,7 @@ class Parts(NamedTuple):
     variables: Tree
     modules: list[Any]
 
-    def overwritten(self, params: Tree, variables: Tree) -> Any:
+    def updated_in_place(self, params: Tree, variables: Tree) -> Any:
         """The model with these arrays, which replace those of its NNX modules in place."""
         olds, news = map(self.blueprint.structure.flatten_up_to, (self.params, params))
         for at in self.blueprint.modules:

@@ -22,20 +22,20 @@ class Runs:
     def knows(self, leaves: list[Any]) -> bool:
         return id(leaves[-1]) in self.counts
 
-    def is_due(self, leaves: list[Any], steps: int) -> bool:
+    def is_check_due(self, leaves: list[Any], steps: int) -> bool:
         """Whether to look at this run now, before a call that takes so many more steps."""
         count = self.counts.pop(id(leaves[-1]), self.latest)
-        is_due = self.patience is not None and count >= self.patience
-        self.latest = steps + (0 if is_due else count)
-        return is_due
+        is_check_due = self.patience is not None and count >= self.patience
+        self.latest = steps + (0 if is_check_due else count)
+        return is_check_due
 
-    def note(self, leaves: list[Any]) -> None:
+    def remember(self, leaves: list[Any]) -> None:
         """Remember the run that the latest call has returned."""
         self.counts[id(leaves[-1])] = self.latest
         weakref.finalize(leaves[-1], self.counts.pop, id(leaves[-1]), None)
 
 
-def each_used_once(donated: list[Any], others: list[Any], by_address: bool) -> list[Any]:
+def copy_aliased_arrays(donated: list[Any], others: list[Any], by_address: bool) -> list[Any]:
     """`donated`, with a copy for each further use of an array, which JAX could not donate.
 
     Different arrays can share memory too, as those do that `device_put` makes of one. Reading the

@@ -1,6 +1,7 @@
-"""What `train_step`, `data_parallel` and `local_steps` share: the call, and one guarded step.
+"""The base class of `train_step`, `data_parallel` and `local_steps`.
 
-They differ only in where the arrays lie, and in how workers exchange.
+`Trainer` handles a call on the host, and defines one guarded optimizer step. Its subclasses differ
+only in how the arrays are sharded, and in how workers exchange gradients.
 """
 
 import contextlib
@@ -27,17 +28,20 @@ from optx._training.models import (
     with_static,
     without_static,
 )
-from optx._training.objective import Carry, Objective, Setting
-from optx._training.runs import Runs, each_used_once
+from optx._training.objective import Carry, LossSetup, Objective
+from optx._training.runs import Runs, copy_aliased_arrays
 
-Result = tuple[Carry, jax.Array, Tree]  # What a step has made, its loss and its aux.
+# The new parameters and states, the loss, and the auxiliary output of the loss function.
+StepResult = tuple[Carry, jax.Array, Tree]
 
 
 class Trainer(BuiltStep):
-    """A subclass writes `first_state`, `shardings`, `arranged` and `traced_step`.
+    """Holds a loss and a transform. Its methods are the `init` and `step` that the user gets.
+
+    A subclass implements `initial_state`, `shardings`, `place_arguments` and `traced_step`.
 
     Attributes:
-        steps_per_call: How many steps of `tx` one call takes.
+        steps_per_call: How many optimizer steps one call of `step` takes.
     """
 
     steps_per_call = 1
@@ -51,93 +55,115 @@ class Trainer(BuiltStep):
         self._compiled = functools.cache(self._compile)
 
     def functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
+        """The pair `(init, step)` for the user."""
         return self.init, self.step_with_state if self.objective.has_state else self.step
 
-    def first_state(self, params: Tree) -> Any:
-        """The state for `params`, in its place on the devices."""
+    def initial_state(self, params: Tree) -> Any:
+        """The initial optimizer state for `params`, already placed on the devices."""
         raise NotImplementedError
 
-    def arranged(self, carry: Carry, batch: Tree) -> tuple[Carry, Tree, Hashable, Any]:
-        """The arguments in their places, a plan for `traced_step`, and the carry's shardings.
+    def place_arguments(self, carry: Carry, batch: Tree) -> tuple[Carry, Tree, Hashable, Any]:
+        """Move the arguments of a step to the devices on which the compiled step expects them.
 
-        The shardings are a tuple with an entry for each leaf, or None to leave them to XLA.
+        Returns:
+            The carry, the batch, a plan, and the shardings of the new carry. The plan is a hashable
+            description of the placement, which `traced_step` receives as a static argument. The
+            shardings are a tuple with one entry for each leaf, or None to let XLA choose.
         """
         raise NotImplementedError
 
     def traced_step(
         self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
-    ) -> Result:
+    ) -> StepResult:
+        """The part of a call that runs under `jit`. It calls `one_step` once or several times."""
         raise NotImplementedError
 
     def is_stuck(self, state: Any, patience: int) -> bool:
+        """Whether the last `patience` steps were all skipped. This waits for the device."""
         return bool(guard_state(self.call, state).record.consecutive_skipped >= patience)
 
     def init(self, params: Any) -> Any:
+        """The optimizer state for a model: a tree of arrays, an Equinox or an NNX module."""
         params = taken_apart(params).params
         check_only_parameters(self.call, params)
-        return self.first_state(params)
+        return self.initial_state(params)
 
     def step(self, params: Any, state: Any, batch: Tree, **extra: Any) -> tuple[Any, Any, Any]:
+        """Train on one batch, and return the new model, the new optimizer state and the loss."""
         params, _, state, loss = self.step_with_state(params, None, state, batch, **extra)
         return params, state, loss
 
     def step_with_state(
         self, params: Any, model_state: Tree, state: Any, batch: Tree, **extra: Any
     ) -> tuple[Any, Tree, Any, Any]:
+        """Like `step`, but it also takes and returns the model's state, after the model."""
         parts = taken_apart(params)
         state = self.checked_state(state, parts.params)
         carry = Carry(parts.params, (parts.variables, with_static(model_state)), state)
-        carry, batch, plan, shardings = self.arranged(carry, with_static(batch))
+        carry, batch, plan, shardings = self.place_arguments(carry, with_static(batch))
         extra = with_static(extra)
-        (leaves, structure), inputs = jax.tree.flatten(carry), jax.tree.leaves((batch, extra))
+        leaves, structure = jax.tree.flatten(carry)
+        inputs = jax.tree.leaves((batch, extra))
+
+        # Under an outer jit, scan or vmap, the host can neither read nor donate the arrays.
         is_traced = any(isinstance(x, Tracer) for x in leaves + inputs)
-        donates, call = self.donate and not is_traced, (plan, parts.blueprint, carry, batch, extra)
+        donates = self.donate and not is_traced
         if not is_traced:
             self._check_not_donated(leaves)
-            is_known = self._runs.knows(leaves)
-            if self._runs.is_due(leaves, self.steps_per_call):
-                self._stop_if_stuck(*call)
-            leaves = each_used_once(leaves, inputs, not is_known) if donates else leaves
+            is_known_run = self._runs.knows(leaves)
+            if self._runs.is_check_due(leaves, self.steps_per_call):
+                self._stop_if_stuck(plan, parts.blueprint, carry, batch, extra)
+            if donates:
+                leaves = copy_aliased_arrays(leaves, inputs, by_address=not is_known_run)
         compiled = self._compiled(donates, shardings)
         leaves, loss, aux = compiled(plan, parts.blueprint, structure, leaves, batch, extra)
 
         if not isinstance(loss, Tracer):
-            self._runs.note(leaves)
+            self._runs.remember(leaves)
         params, (variables, model_state), state = structure.unflatten(leaves)
-        if donates and not isinstance(loss, Tracer):  # The old modules would hold deleted arrays.
-            model = parts.overwritten(params, variables)
+        if donates and not isinstance(loss, Tracer):
+            # The arrays of the caller's NNX modules were donated, so the modules get the new ones.
+            model = parts.updated_in_place(params, variables)
         else:
             model, _ = parts.blueprint.assembled(params, variables)
         loss = (loss, aux) if self.objective.has_aux else loss
         return model, without_static(model_state), state, loss
 
-    def setting(self, blueprint: Blueprint, params: Tree, **rest: Any) -> Setting:
-        frozen = self.stage.frozen(floats := trainable(params))
+    def loss_setup(self, blueprint: Blueprint, params: Tree, **rest: Any) -> LossSetup:
+        """The `LossSetup` for this transform. It refuses one that freezes every parameter."""
+        floats = trainable(params)
+        frozen = self.stage.frozen(floats)
         if frozen and len(frozen) == len(jax.tree.leaves(floats)):
             raise ValueError(
                 f"{self.call}: the transform freezes every parameter, so nothing would train. "
                 "Check its labels. A function that gives them sees NNX parameters as plain arrays."
             )
-        return Setting(blueprint, frozen, **rest)
+        return LossSetup(blueprint, frozen, **rest)
 
-    def exchanged(self, setting: Setting, grads: Tree, state: Any) -> Tree:
-        """The gradients as `update` should get them."""
+    def exchange_gradients(self, setup: LossSetup, grads: Tree, state: Any) -> Tree:
+        """Turn one worker's gradients into those that `update` gets, for example by averaging."""
         return grads
 
-    def one_step(self, setting: Setting, carry: Carry, batch: Tree, extra: Any) -> Result:
-        """The gradient, the guarded update and the model's state, on one worker."""
-        params, old, state = carry
-        grads, aux, loss, new, weight = self.objective.evaluate(setting, carry, batch)
-        offered = {
-            "loss": loss,
-            "value": loss,
-            **({} if weight is None else {"batch_weight": weight}),
-        }
-        grads, extra = self.exchanged(setting, grads, state), offered | without_static(extra)
+    def one_step(self, setup: LossSetup, carry: Carry, batch: Tree, extra: Any) -> StepResult:
+        """One optimizer step on one worker: differentiate the loss, update, and apply the updates.
+
+        If the step is skipped, the model's state is rolled back to its value before the step.
+        """
+        params, old_model_states, state = carry
+        grads, aux, loss, model_states, weight = self.objective.evaluate(setup, carry, batch)
+        grads = self.exchange_gradients(setup, grads, state)
+        # optax's stages call the loss `value`. The caller's extra arguments take precedence.
+        defaults = {"loss": loss, "value": loss}
+        if weight is not None:
+            defaults["batch_weight"] = weight
+        extra = defaults | without_static(extra)
         updates, state = self.transform_for(state).update(grads, state, params, **extra)
-        return Carry(apply_updates(params, updates), rollback(state, new, old), state), loss, aux
+        params = apply_updates(params, updates)
+        return Carry(params, rollback(state, model_states, old_model_states), state), loss, aux
 
     def _compile(self, donates: bool, shardings: Any) -> Callable[..., Any]:
+        """The jitted step. It takes the carry as a flat list, so that its leaves can be donated."""
+
         def step(plan: Any, blueprint: Blueprint, structure: Any, leaves: Any, *rest: Any) -> Any:
             carry, (batch, extra) = structure.unflatten(leaves), rest
             check_only_parameters(self.call, carry.params)
@@ -146,18 +172,27 @@ class Trainer(BuiltStep):
             return tuple(jax.tree.leaves(carry)), loss, aux
 
         options: dict[str, Any] = {"out_shardings": (shardings, None, None)} if shardings else {}
-        return jax.jit(step, static_argnums=(0, 1, 2), donate_argnums=(3,) * donates, **options)
+        donated = (3,) if donates else ()
+        return jax.jit(step, static_argnums=(0, 1, 2), donate_argnums=donated, **options)
 
     def _check_extras(self, extra: dict[str, Any]) -> None:
+        """Refuse an extra argument of `step` that no stage reads, since it would be ignored."""
         stages = list(self.stage.walk())
-        named = {"loss", "batch_weight"}.union(*(held.named_extras() for held in stages))
-        if not any(held.takes_any for held in stages) and (unread := sorted(extra.keys() - named)):
+        named = {"loss", "batch_weight"}.union(*(stage.named_extras() for stage in stages))
+        if not any(stage.takes_any for stage in stages) and (
+            unread := sorted(extra.keys() - named)
+        ):
             raise TypeError(
                 f"{self.call}: step got {unread[0]}, which no stage of tx reads. Extra arguments "
                 "go to update. What loss_fn needs belongs in the batch."
             )
 
     def _check_not_donated(self, leaves: list[Any]) -> None:
+        """Refuse arrays that an earlier step has donated.
+
+        To keep the check cheap, only two leaves are read: the first of the parameters and the last
+        of the optimizer state.
+        """
         ends = (x for x in (*leaves[:1], *leaves[-1:]) if isinstance(x, jax.Array))
         if any(x.is_deleted() for x in ends):
             raise ValueError(
@@ -168,19 +203,19 @@ class Trainer(BuiltStep):
     def _stop_if_stuck(
         self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
     ) -> None:
+        """If the run is stuck, raise an error that holds what `explain` and `diagnose` find."""
         if not (self.patience and self.is_stuck(carry.state, self.patience)):
             return
 
-        def again(params: Tree, variables: Tree, model_state: Tree, state: Any, batch: Tree) -> Any:
+        def rerun(params: Tree, variables: Tree, model_state: Tree, state: Any, batch: Tree) -> Any:
             carry = Carry(params, (variables, model_state), state)
             return self.traced_step(plan, blueprint, carry, batch, extra)
 
         causes = [explain(carry.state, carry.params)]
         # The stop must be reported even for a program that `diagnose` cannot follow.
         with contextlib.suppress(*REFUSALS):
-            if not (
-                found := diagnose(again, carry.params, *carry.model_states, carry.state, batch)
-            ).finite:
+            found = diagnose(rerun, carry.params, *carry.model_states, carry.state, batch)
+            if not found.finite:
                 causes.append(str(found))
         raise RuntimeError(
             f"{self.call}: the last {self.patience} steps were all skipped, so the run is stuck. "

@@ -30,7 +30,7 @@ from optx._training.layouts import state_layouts
 Layouts = tuple[Layout, ...]  # One for each leaf of the parameters, within a worker.
 
 
-class Team:
+class WorkerMesh:
     def __init__(self, call: str, mesh: Any, axis_name: Any) -> None:
         if not isinstance(mesh, Mesh) or mesh.empty:
             raise ValueError(
@@ -88,7 +88,7 @@ class Team:
         found = [((self.axis,), *layout[1:]) if own else layout for own, layout in pairs]
         return structure.unflatten(map(self._sharding, found))
 
-    def own_shardings(self, tree: Tree) -> Tree:
+    def replicated_shardings(self, tree: Tree) -> Tree:
         """As each leaf lies within a worker, and the same on all workers."""
         return jax.tree.map(lambda x: self._sharding(within(layout_of(x), self.others)), tree)
 
