@@ -1,7 +1,8 @@
-"""See through the boxes in which Flax keeps an array with its metadata, without importing Flax.
+"""Handle the boxes in which Flax keeps an array with its metadata, without importing Flax.
 
-Linen's box is `Partitioned` and NNX's is `Variable`. Each is a pytree node with one child, and may
-carry a sharding annotation: the name of a mesh axis, or None, for each axis of the array.
+Linen's box is `Partitioned` and NNX's is `Variable`. Each is a pytree node with one child. It may
+carry a sharding annotation, which gives the name of a mesh axis, or None, for each axis of the
+array.
 """
 
 import sys
@@ -17,11 +18,14 @@ T = TypeVar("T")
 
 
 class _NotLoaded(Exception):
-    """Stands for a class of a library that was never imported, and so has no instances."""
+    """A placeholder for a class of a library that is not imported. It has no instances."""
 
 
 def loaded(module: str, name: str) -> Any:
-    """A class of another library, for `isinstance` or `except`."""
+    """A class of another library, for `isinstance` or `except`, without importing that library.
+
+    If the program has not imported it either, no instance can exist, so a placeholder is returned.
+    """
     return getattr(sys.modules.get(module), name, _NotLoaded)
 
 
@@ -34,7 +38,10 @@ def is_nnx_module(node: Any) -> bool:
 
 
 def random_state(tree: Tree, only_streams: bool = False) -> Tree:
-    """A bool for each leaf: whether it belongs to a random stream of NNX's, or else is a key."""
+    """A bool for each leaf: whether it is a random key, or the key or count of an NNX stream.
+
+    With `only_streams`, a key outside an NNX stream gives False.
+    """
     in_stream = lambda node: isinstance(node, loaded("flax.nnx", "RngState"))
     is_random = lambda x: in_stream(x) or (not only_streams and is_any_key(x))
     mark = lambda node: jax.tree.map(lambda _: bool(is_random(node)), node)
@@ -42,6 +49,7 @@ def random_state(tree: Tree, only_streams: bool = False) -> Tree:
 
 
 def is_box(node: Any) -> bool:
+    """Whether `node` is a box of either NNX or Linen."""
     return is_nnx_box(node) or isinstance(node, loaded("flax.core.meta", "AxisMetadata"))
 
 
@@ -50,14 +58,15 @@ def _is_param(node: Any) -> bool:
 
 
 def contents(box: Any) -> Any:
+    """The one child of a box."""
     (inside,) = jax.tree.leaves(box, lambda node: node is not box)
     return inside
 
 
 def is_boxed_array(node: Any) -> bool:
-    """Whether `node` is a box around one array.
+    """Whether `node` is a box around a single array.
 
-    A box may also hold a whole tree, or None where `partition` gave the array to another group.
+    A box may instead hold a whole tree, or None if `partition` gave its array to another group.
     """
     return is_box(node) and jax.tree_util.all_leaves([contents(node)])
 
@@ -71,6 +80,7 @@ def without_nnx_boxes(tree: Tree) -> Tree:
 
 
 def without_boxes(tree: Tree) -> Tree:
+    """`tree` with each box, of NNX or Linen, replaced by its contents."""
     return jax.tree.map(lambda x: contents(x) if is_box(x) else x, tree, is_leaf=is_box)
 
 
@@ -78,24 +88,24 @@ def parameters_in(model: Tree) -> Tree:
     """The parameters among the variables of a Flax model. Any other tree is returned as it is."""
     if isinstance(model, Mapping) and "params" in model:
         return model["params"]
-    if is_nnx_module(model):  # As a tree, it would hold a shared parameter several times.
+    if is_nnx_module(model):  # `nnx.state` lists a shared parameter once, unlike `jax.tree`.
         return sys.modules["flax.nnx"].state(model, loaded("flax.nnx", "Param"))
     kept = lambda node: None if is_nnx_box(node) and not _is_param(node) else node
     return jax.tree.map(kept, model, is_leaf=is_nnx_box)
 
 
 def unboxed(node: T) -> T:
-    """A NamedTuple of arrays, with any box around a field removed."""
+    """A NamedTuple of arrays, with the box around each field removed."""
     return type(node)(*jax.tree.leaves(node))
 
 
 def boxed_like(model: Tree, bare: Tree) -> Tree:
-    """The arrays of `bare` in the structure of `model`, which differs from it only by boxes."""
+    """The arrays of `bare`, put into the boxes of `model`. The trees must differ only by boxes."""
     return jax.tree.unflatten(jax.tree.structure(model), jax.tree.leaves(bare))
 
 
 def leaf_key(path: Path) -> tuple[str, ...]:
-    """A leaf's path as names, the same whether the leaf is in a box or not."""
+    """A leaf's path as a tuple of strings, which is the same with or without a box around it."""
     return names(path[:-1] if path[-1:] == (jax.tree_util.GetAttrKey("value"),) else path)
 
 
@@ -105,12 +115,13 @@ def replicated_along(box: Any, axis: int) -> Any:
 
     def changes(metadata: Mapping[str, Any]) -> dict[str, Any]:
         specs = {key: metadata.get(key) for key in ("out_sharding", "optimizer_sharding")}
-        is_whole = lambda spec: isinstance(spec, jax.NamedSharding)
-        new = lambda x: x.update(spec=jax.P(*cleared(x.spec))) if is_whole(x) else cleared(x)
+        # An annotation is either a `NamedSharding` or a plain tuple of axis names.
+        is_named = lambda spec: isinstance(spec, jax.NamedSharding)
+        new = lambda x: x.update(spec=jax.P(*cleared(x.spec))) if is_named(x) else cleared(x)
         return {key: new(spec) for key, spec in specs.items() if spec}
 
     if is_nnx_box(box):
-        box = boxed_like(box, box)
+        box = boxed_like(box, box)  # This makes a copy, since `set_metadata` works in place.
         for pair in changes(box.get_metadata()).items():
             box.set_metadata(*pair)
         return box
@@ -122,7 +133,8 @@ def replicated_along(box: Any, axis: int) -> Any:
 def non_parameters(model: Tree) -> set[Path]:
     """The paths of the leaves that Flax marks as something other than parameters.
 
-    In NNX those are outside any `Param`, and in Linen they are in the collections beside "params".
+    In NNX these are the leaves outside any `Param`. In Linen they are the leaves of all collections
+    other than "params".
     """
     if isinstance(model, Mapping) and isinstance(model.get("params"), Mapping):
         return {path for path in paths(model) if path[0].key != "params"}
@@ -135,16 +147,22 @@ def non_parameters(model: Tree) -> set[Path]:
 
 
 def with_aliases(tree: Tree, chosen: set[Path]) -> set[Path]:
-    """`chosen`, and the other paths that lead to the same NNX variables."""
+    """The paths in `chosen`, and all other paths in `tree` that lead to the same NNX variables."""
     nodes = jax.tree.leaves_with_path(tree, is_nnx_box)
     inside = [(id(x), {at + path for path in paths(x)}) for at, x in nodes if is_nnx_box(x)]
-    reached = {box for box, own in inside if own & chosen}
-    return chosen.union(*(own for box, own in inside if box in reached))
+    reached = {box for box, box_paths in inside if box_paths & chosen}
+    return chosen.union(*(box_paths for box, box_paths in inside if box in reached))
 
 
 def shared_like(model: Tree, copy: Tree) -> Tree:
-    """`copy`, a `jax.tree.map` of `model`, with the NNX variables and modules shared again."""
-    made: dict[tuple[int, ...], tuple[Any, Any]] = {}  # Holding the old node keeps its id unique.
+    """Restore the sharing of NNX variables and modules in `copy`, a `jax.tree.map` of `model`.
+
+    If one object appears at several places in `model`, `jax.tree.map` makes a separate copy for
+    each. In the result, those places hold one object again.
+    """
+    # The values are pairs of an old node and its copy. The old node is kept alive so that Python
+    # cannot reuse its `id`.
+    made: dict[tuple[int, ...], tuple[Any, Any]] = {}
 
     def visit(old: Any, new: Any) -> Any:
         if is_nnx_box(old) or jax.tree_util.all_leaves([old]):

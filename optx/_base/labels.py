@@ -1,4 +1,8 @@
-"""Match labels and masks to the leaves of the parameters."""
+"""Match labels and masks to the leaves of the parameters.
+
+The user gives such a choice for each leaf as a "spec": a tree like the parameters, a prefix of that
+tree, or a function from the parameters to either.
+"""
 
 from typing import Any
 
@@ -22,7 +26,11 @@ def is_function(spec: Any) -> bool:
 
 
 def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
-    """Each leaf's entry in `spec`: a tree like `params`, a prefix of it, or a function of it."""
+    """The entry of `spec` that applies to each leaf of `params`, by the path of the leaf.
+
+    It raises if a leaf has no entry, or if an entry matches no leaf. The error names `spec` as the
+    argument `name` of the public function `call`.
+    """
     tree = spec
     if is_function(spec):
         remedy = " For a function f(path, leaf), pass functools.partial(jax.tree.map_with_path, f)."
@@ -30,21 +38,21 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     entries = {names(path): (path, entry) for path, entry in jax.tree.leaves_with_path(tree)}
     found = {}
     for path in paths(params):
-        owner = next((prefix for prefix in _prefixes(path) if prefix in entries), None)
-        if owner is None:
+        nearest = next((prefix for prefix in _prefixes(path) if prefix in entries), None)
+        if nearest is None:
             raise ValueError(
                 f"{call}: {name} has no entry for {leaf_name(path)}. Give a tree like the "
                 "parameters, a prefix of one, or a function from the parameters to either."
             )
-        found[path] = entries[owner][1]
+        found[path] = entries[nearest][1]
 
     # Refuse entries that match no parameter. Entries under a None are allowed, because `partition`
     # puts None in place of the subtrees that belong to other groups.
     nodes = jax.tree.leaves_with_path(params, is_none)
     known = {prefix for path, _ in nodes for prefix in _prefixes(path)}
-    holes = {names(path) for path, node in nodes if node is None}
+    none_paths = {names(path) for path, node in nodes if node is None}
     for key, (path, _) in entries.items():
-        if nodes and key not in known and holes.isdisjoint(_prefixes(path)):
+        if nodes and key not in known and none_paths.isdisjoint(_prefixes(path)):
             raise ValueError(
                 f"{call}: {name} has an entry for {leaf_name(path)}, but the parameters have no "
                 "such leaf. Remove it, or check its spelling."
@@ -53,7 +61,7 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
 
 
 def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Path]:
-    """The leaves for which `mask` is false."""
+    """The paths of the leaves for which `mask` is false. A mask of None excludes no leaf."""
     if mask is None:
         return set()
     entries = resolve(call, name, mask, params)
@@ -69,8 +77,8 @@ def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Pa
 def _prefixes(path: Path) -> list[tuple[str, ...]]:
     """The paths in a spec whose entry would apply to the leaf at `path`, longest first.
 
-    The first is `path` plus "value". A spec built from NNX's boxed parameters has that extra key,
-    while the parameters that reach `update` do not.
+    The longest is `path` followed by "value". A spec that was built from NNX's boxed parameters has
+    that extra key, while the parameters that reach `update` do not.
     """
     full = (*names(path), "value")
     return [full[:length] for length in range(len(full), -1, -1)]

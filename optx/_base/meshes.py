@@ -1,4 +1,9 @@
-"""Where an array lies on a mesh, as one tuple of mesh axes for each of its own axes."""
+"""Read and change how an array is sharded over a mesh.
+
+JAX has two kinds of mesh axes. Sharding over an explicit axis is part of an array's type, so it is
+visible under `jit`, and is changed with `reshard`. Sharding over an automatic axis is chosen by
+XLA, is not visible under `jit`, and can only be constrained.
+"""
 
 import math
 from collections.abc import Collection
@@ -12,39 +17,47 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from optx._base.trees import Tree, is_none
 
-# `P("a", None)` is `(("a",), ())`. Unlike a `PartitionSpec`, it has only one form.
+# For each axis of an array, the mesh axes that split it. So `P("a", None)` is `(("a",), ())`. One
+# sharding can be written as several `PartitionSpec`s, but has only one layout.
 Layout = tuple[tuple[str, ...], ...]
 
 
 def named_sharding(x: Any) -> NamedSharding | None:
-    """The sharding of an array or a shape, if it is on a mesh. Tracers show only explicit axes."""
+    """The sharding of an array or a shape, or None if it is on no mesh.
+
+    The sharding of a traced array shows only the explicit axes.
+    """
     sharding = jax.typeof(x).sharding if isinstance(x, Tracer) else getattr(x, "sharding", None)
     return sharding if isinstance(sharding, NamedSharding) and not sharding.mesh.empty else None
 
 
 def layout_of(x: Any) -> Layout:
+    """The layout of an array or a shape. One that is on no mesh counts as replicated."""
     sharding = named_sharding(x)
     return layout_from(sharding.spec if sharding else PartitionSpec(), np.ndim(x))
 
 
 def layout_from(spec: PartitionSpec, rank: int) -> Layout:
+    """`spec` as a layout, padded with unsplit axes up to `rank`."""
     axes = lambda entry: (entry,) if isinstance(entry, str) else tuple(entry or ())
     return (*map(axes, spec), *[()] * (rank - len(spec)))
 
 
 def within(layout: Layout, axes: Collection[str]) -> Layout:
-    """`layout`, replicated over all mesh axes but `axes`."""
-    return tuple(tuple(axis for axis in own if axis in axes) for own in layout)
+    """`layout` with only the mesh axes in `axes`, so that it is replicated over all others."""
+    return tuple(tuple(axis for axis in mesh_axes if axis in axes) for mesh_axes in layout)
 
 
 def spec_of(layout: Layout) -> PartitionSpec:
-    entries = [own[0] if len(own) == 1 else own or None for own in layout]
+    """The shortest `PartitionSpec` for a layout."""
+    entries = [mesh_axes[0] if len(mesh_axes) == 1 else mesh_axes or None for mesh_axes in layout]
     while entries and entries[-1] is None:
         entries.pop()
     return PartitionSpec(*entries)
 
 
 def shard_count(mesh: Any, axes: Collection[str]) -> int:
+    """The number of shards of an array axis that is split over these mesh axes."""
     return math.prod(mesh.shape[axis] for axis in axes)
 
 
@@ -53,67 +66,76 @@ def explicit_axes(x: Any) -> set[str]:
     sharding = named_sharding(x)
     if not (sharding and sharding.mesh.explicit_axes):
         return set()
-    return {axis for own in layout_of(x) for axis in own} & {*sharding.mesh.explicit_axes}
+    return {axis for mesh_axes in layout_of(x) for axis in mesh_axes} & {
+        *sharding.mesh.explicit_axes
+    }
 
 
 def split_like(x: jax.Array, other: Any) -> jax.Array:
-    """`x`, sharded like `other` if that is split over more explicit axes. No data moves."""
+    """`x`, sharded like `other` if `other` is split over the same explicit axes and more.
+
+    Each device then only drops a part of what it holds, so no data moves between devices.
+    """
     if explicit_axes(x) < explicit_axes(other):
         return jax.sharding.reshard(x, named_sharding(other))
     return x
 
 
 def constrained(x: jax.Array, sharding: Any) -> jax.Array:
-    """A traced `x`, held to `sharding` along the automatic axes of its mesh, if there are any."""
+    """Constrain a traced `x` to `sharding` along the automatic axes of its mesh, if it has any."""
     if not (isinstance(sharding, NamedSharding) and (axes := sharding.mesh.auto_axes)):
         return x
-    return jax.lax.with_sharding_constraint(x, _along(sharding, axes, x))
+    return jax.lax.with_sharding_constraint(x, _restricted(sharding, axes, x))
 
 
 def all_constrained(tree: Tree, shardings: Tree) -> Tree:
-    """`constrained` for each leaf of a tree that may have gaps. `shardings` may be None."""
+    """Apply `constrained` to each leaf of `tree` other than None. `shardings` may be None too."""
     each = lambda x, sharding: None if x is None else constrained(x, sharding)
     return tree if shardings is None else jax.tree.map(each, tree, shardings, is_leaf=is_none)
 
 
 def typed(x: jax.Array, sharding: Any) -> jax.Array:
-    """A traced `x`, moved to `sharding` along the explicit axes, which then shows in its type."""
+    """Reshard `x` to `sharding` along the explicit axes of its mesh, which changes its type."""
     if not (isinstance(sharding, NamedSharding) and (axes := sharding.mesh.explicit_axes)):
         return x
-    return jax.sharding.reshard(x, _along(sharding, axes, x))
+    return jax.sharding.reshard(x, _restricted(sharding, axes, x))
 
 
-def _along(sharding: NamedSharding, axes: Collection[str], x: Any) -> NamedSharding:
+def _restricted(sharding: NamedSharding, axes: Collection[str], x: Any) -> NamedSharding:
+    """`sharding` for the array `x`, with only the mesh axes in `axes`."""
     layout = within(layout_from(sharding.spec, np.ndim(x)), axes)
     return NamedSharding(sharding.mesh, spec_of(layout))
 
 
 def fetched(x: Any) -> np.ndarray:
-    """`x` on the host. If other processes hold a part of it, all of them must call this."""
+    """`x` as a NumPy array. If several processes hold parts of it, they must all call this."""
     if (sharding := named_sharding(x)) and not x.is_fully_addressable:
         x = jax.device_put(x, sharding.update(spec=PartitionSpec()))
     return np.asarray(x)
 
 
 def on_host(x: Any) -> Any:
-    """`x`, off its devices if they are all this process's, so that it can go to any others."""
+    """`x` as a NumPy array if this process holds all of it, and otherwise `x` unchanged.
+
+    A NumPy array can be combined with arrays on any devices, unlike one that is committed to some.
+    """
     return jax.device_get(x) if getattr(x, "is_fully_addressable", False) else x
 
 
 def on_device(x: Any) -> Any:
-    """`x` where arithmetic can read it, if it lies in a host's memory such as `pinned_host`."""
+    """`x` in device memory, since arithmetic cannot read host memory such as `pinned_host`."""
     space = jax.memory.Space
-    is_away = isinstance(x, jax.Array) and jax.typeof(x).memory_space == space.Host
-    return jax.device_put(x, space.Device) if is_away else x
+    is_in_host_memory = isinstance(x, jax.Array) and jax.typeof(x).memory_space == space.Host
+    return jax.device_put(x, space.Device) if is_in_host_memory else x
 
 
 def fitted(sharding: Any, shape: tuple[int, ...]) -> Any:
-    """`sharding`, replicated along any axis of `shape` that it does not divide."""
+    """`sharding`, but replicated along each axis of `shape` that it does not divide evenly."""
     if not isinstance(sharding, NamedSharding):
         return sharding
     pairs = list(zip(shape, layout_from(sharding.spec, len(shape)), strict=True))
-    layout = tuple(() if n % shard_count(sharding.mesh, own) else own for n, own in pairs)
-    fits = layout == tuple(own for _, own in pairs)
+    layout = tuple(() if n % shard_count(sharding.mesh, axes) else axes for n, axes in pairs)
+    fits = layout == tuple(axes for _, axes in pairs)
     return sharding if fits else sharding.update(spec=spec_of(layout))
 
 

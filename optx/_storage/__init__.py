@@ -1,1 +1,1 @@
-"""The formats that hold optimizer state in fewer bits than float32."""
+"""Formats that store optimizer state in fewer bits, and a way to list the arrays of a state."""

@@ -1,4 +1,7 @@
-"""Cut a leaf into small blocks along one axis, without cutting across its shards."""
+"""Divide an array into small blocks along one axis, in a way that suits sharded arrays.
+
+An int8 moment stores one float32 scale for each block.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -10,16 +13,20 @@ from jax.sharding import PartitionSpec
 from optx._base.meshes import layout_from, shard_count
 
 MIN_SIZE = 4096  # Smaller leaves stay in float32, since blocks would save little.
+# An axis is not halved into parts shorter than the first size. No block is longer than the second.
 _SHORTEST, _LONGEST = 64, 128
 
 
 class Blocks(NamedTuple):
-    """How one axis of a leaf is cut into blocks, each of which shares a scale.
+    """How one axis of a leaf is divided into blocks. The entries of a block share a scale.
 
     The axis is split into `parts` equal parts, and each part into `cuts` blocks of `length`
-    elements, of which the last may be shorter. An axis of 600 gives 8 parts of 75, with one block
-    each. `parts` is a power of two, so with 2, 4, 8... shards either a shard holds whole parts or a
-    part holds whole shards. Checkpoints depend on this layout, so it must not change.
+    entries. The last block of a part may be shorter. For example, an axis of 600 gives 8 parts of
+    75, with one block each.
+
+    `parts` is a power of two. So if the number of shards is a power of two as well, either a shard
+    holds whole parts or a part holds whole shards. Checkpoints depend on this layout, so it must
+    not change.
     """
 
     shape: tuple[int, ...]
@@ -30,6 +37,7 @@ class Blocks(NamedTuple):
 
     @classmethod
     def of(cls, shape: tuple[int, ...]) -> "Blocks":
+        """The blocks for a shape: along its last axis, or its longest if the last is too short."""
         axis = len(shape) - 1 if shape[-1] >= _SHORTEST else shape.index(max(shape))
         parts, part = 1, shape[axis]
         while part % 2 == 0 and part >= 2 * _SHORTEST:
@@ -40,8 +48,8 @@ class Blocks(NamedTuple):
     def shard_evenly(self, x: jax.Array) -> bool:
         """Whether every shard of `x` along the block axis will hold the same number of blocks.
 
-        The number of shards is known only on an explicit mesh. Otherwise the answer must hold for
-        every number that the devices allow.
+        The number of shards is known only on an explicit mesh. Elsewhere the result is true only if
+        this holds for every number of shards that the devices and the length of the axis allow.
         """
         length, sharding = self.shape[self.axis], jax.typeof(x).sharding
         if sharding.mesh.explicit_axes:
@@ -54,26 +62,28 @@ class Blocks(NamedTuple):
         """Reduce each block of `x` to one value with `fn(blocks, axis)`, padding with zeros."""
 
         def reduced(x: jax.Array) -> jax.Array:
-            x = x.reshape(self._with(self.parts, -1))
+            x = x.reshape(self._shape_with(self.parts, -1))
             padding = [(0, 0)] * x.ndim
             padding[self.axis + 1] = (0, self.cuts * self.length - x.shape[self.axis + 1])
             x = jnp.pad(x, padding) if any(padding[self.axis + 1]) else x
-            return fn(x.reshape(self._with(-1, self.length)), self.axis + 1)
+            return fn(x.reshape(self._shape_with(-1, self.length)), self.axis + 1)
 
         return self._sharded_like(x, reduced, self.parts)(x)
 
     def spread(self, values: jax.Array, like: jax.Array) -> jax.Array:
-        """Repeat each block's value over its elements, in an array with the sharding of `like`."""
+        """Repeat each block's value for all of its entries. The result is sharded like `like`."""
 
         def repeated(x: jax.Array) -> jax.Array:
-            x = jnp.broadcast_to(jnp.expand_dims(x, self.axis + 1), self._with(blocks, self.length))
-            x = x.reshape(self._with(self.parts, -1))
+            x = jnp.broadcast_to(
+                jnp.expand_dims(x, self.axis + 1), self._shape_with(blocks, self.length)
+            )
+            x = x.reshape(self._shape_with(self.parts, -1))
             return jax.lax.slice_in_dim(x, 0, part, axis=self.axis + 1).reshape(self.shape)
 
         blocks, part = self.parts * self.cuts, self.shape[self.axis] // self.parts
         return self._sharded_like(like, repeated, self.shape[self.axis])(values)
 
-    def _with(self, *sizes: int) -> tuple[int, ...]:
+    def _shape_with(self, *sizes: int) -> tuple[int, ...]:
         """The leaf's shape, with `sizes` in place of the block axis."""
         return (*self.shape[: self.axis], *sizes, *self.shape[self.axis + 1 :])
 
@@ -87,7 +97,7 @@ class Blocks(NamedTuple):
         """Wrap `fn` so that, on an explicit mesh, its result is sharded like `x`.
 
         XLA chooses the shardings of the reshapes inside `fn`. The block axis of the result is
-        replicated if its shards do not divide `size`.
+        replicated if the number of shards along it does not divide `size`.
         """
         sharding = jax.typeof(x).sharding
         if not sharding.mesh.explicit_axes:

@@ -1,10 +1,12 @@
-"""How a half-precision leaf keeps small updates: in a master weight, or by stochastic rounding.
+"""Keep updates that are too small for a half-precision parameter to represent.
 
-A master weight is stored as a float32 copy, or as an integer remainder.
+There are two ways. `step_at_random` rounds the new parameter stochastically, so that it is right on
+average. Or the state holds a master weight, which is a more precise value of the parameter.
 
-A remainder holds only the digits that the half-precision parameter `p` lacks. A remainder `r` of
-`b` bits stands for the master `p + r * gap / 2**b`, where `gap` is the distance from `p` to the
-next value of its dtype on the side of `r`. Below, `gap / 2**b` is called a unit.
+A master weight is stored either as a float32 copy or as an integer remainder. A remainder holds
+only the digits that the half-precision parameter `p` lacks. A remainder `r` of `b` bits stands for
+the master `p + r * gap / 2**b`, where `gap` is the distance from `p` to the next value of its
+dtype, in the direction of the sign of `r`. This module calls `gap / 2**b` a unit.
 """
 
 from typing import Any, NamedTuple
@@ -20,7 +22,8 @@ from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 from optx._storage.noise import noise, uniform
 
-DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}  # By extra_bits.
+# The dtype in which a master is stored, for each value of the argument `extra_bits`.
+DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}
 
 
 @state_class(
@@ -30,16 +33,26 @@ DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}
     set_by={"master": "extra_bits"},
 )
 class MasterState(NamedTuple):
-    moves: jax.Array  # The number of updates so far, which seeds the noise for `extra_bits=8`.
-    # A float32 copy or an integer remainder. None for leaves that are float32 or wider already,
-    # or that `inner` freezes.
+    """The state of `amp.master_weights`.
+
+    Attributes:
+        moves: The number of updates so far, which seeds the rounding noise for `extra_bits=8`.
+        master: For each parameter, a float32 copy or an integer remainder. It is None for a
+            parameter that is already float32 or wider, or that the wrapped transform freezes.
+        inner: The state of the wrapped transform.
+    """
+
+    moves: jax.Array
     master: Tree
     inner: Any
 
 
 @jax.jit(static_argnums=2)
 def stored_for(param: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array:
-    """The stored form of the master `value`. Where that does not round to `param`, `param` wins."""
+    """Encode the master weight `value` of `param` in `dtype`.
+
+    Where `value` does not round to `param`, the master is set to `param` instead.
+    """
     value = _master_or_param(param, cast(value, jnp.float32))
     if dtype == jnp.float32:
         return value
@@ -48,7 +61,7 @@ def stored_for(param: jax.Array, value: jax.Array, dtype: np.dtype) -> jax.Array
 
 @jax.jit
 def current(param: jax.Array, stored: jax.Array) -> jax.Array:
-    """The master in float32, decoded from what is stored."""
+    """Decode a stored master weight to float32."""
     if stored.dtype == jnp.float32:
         return _master_or_param(param, stored)
     return widen(param) + _offset(param, stored)
@@ -58,11 +71,13 @@ def current(param: jax.Array, stored: jax.Array) -> jax.Array:
 def move(
     param: jax.Array, stored: jax.Array, update: jax.Array, seed: Any, ok: jax.Array | None
 ) -> tuple[jax.Array, jax.Array]:
-    """Add `update` to the master. Returns the update for `param`, and what to store.
+    """Add `update` to a master weight.
 
-    The returned update takes `param` to the rounded master, so their sum is exact in half
-    precision. It then does no harm if the GPU compiler deletes the cast of that sum, as it may
-    between two steps in one program.
+    Returns:
+        The update for `param`, and the new stored master, which is `stored` itself if `ok` is
+        false. That update takes `param` exactly to the rounded master. The sum is therefore exact
+        in half precision, and stays right if the GPU compiler deletes its cast, as it may between
+        two steps of one program.
     """
     base, update = widen(param), cast(update, jnp.float32)
     finite = jnp.isfinite(base)  # An infinite parameter, as in an attention mask, stays as it is.
@@ -87,7 +102,8 @@ def step_at_random(param: jax.Array, update: jax.Array, seed: Any) -> jax.Array:
     """The update that takes `param` to `param + update`, rounded to its dtype without bias."""
     base, info = widen(param), jnp.finfo(param.dtype)
     total = saturated(base + update, param.dtype)
-    # The gap between the two values around the sum is a power of two, built from its exponent.
+    # `gap` is the distance between the two half-precision values around the sum. It is a power of
+    # two, so it is built from the exponent bits of the sum. `gaps` is the sum divided by it.
     exponent = (lax.bitcast_convert_type(total, jnp.int32) >> 23) & 0xFF
     exponent = jnp.maximum(jnp.maximum(exponent, info.minexp + 127) - info.nmant, 1)
     gap = lax.bitcast_convert_type(exponent << 23, jnp.float32)
@@ -98,7 +114,7 @@ def step_at_random(param: jax.Array, update: jax.Array, seed: Any) -> jax.Array:
 
 
 def _master_or_param(param: jax.Array, master: jax.Array) -> jax.Array:
-    """`master` where it still rounds to `param`. Elsewhere the user changed `param`, which wins."""
+    """`master` where it still rounds to `param`, and `param` where the user has changed that."""
     # Compare in half precision, because the GPU compiler deletes a cast down that is cast back up.
     return jnp.where(master.astype(param.dtype) == param, master, widen(param))
 
@@ -118,25 +134,26 @@ def _unit(value: jax.Array, side: jax.Array, half: Any, dtype: Any) -> jax.Array
 
 
 def _offset(param: jax.Array, stored: jax.Array) -> jax.Array:
-    """The master minus the parameter, decoded from a remainder."""
+    """The master weight minus the parameter, decoded from a remainder."""
     units = stored.astype(jnp.float32)
     return units * _unit(widen(param), units, param.dtype, stored.dtype)
 
 
 def _rounded_at_random(master: jax.Array, half: Any, draws: jax.Array) -> jax.Array:
-    """`master` rounded, without bias, to a value that a parameter and 8 extra bits can hold.
+    """Round `master` stochastically to a value that a parameter and 8 extra bits can represent.
 
-    Two half-precision values are 256 units apart, and an int8 remainder reaches 127 units from
-    each, so the midpoint at 128 cannot be stored. A master beyond 127 units is therefore rounded to
-    127 or to 129, which is -127 from the neighbour. If it were only clipped to 127, a weight whose
-    updates are below one unit would never get across.
+    Two neighbouring half-precision values are 256 units apart, and an int8 remainder reaches 127
+    units from each, so the midpoint at 128 cannot be stored. A master beyond 127 units is therefore
+    rounded either to 127 or to 129, which is -127 from the neighbour. If it were simply clipped to
+    127, a weight whose updates are below one unit could never cross the midpoint.
     """
     near = xla.rounded(master, half)
     offset = master - near
     unit = _unit(near, offset, half, jnp.int8)
     units = jnp.abs(offset) / unit
     low = jnp.minimum(jnp.floor(units), 127)
-    # On an explicit mesh, a `where` between two scalars would be replicated, and so gathered.
+    # The distance to the next storable value is 2 at 127, and 1 elsewhere. `where(low == 127, 2,
+    # 1)` would be replicated on an explicit mesh, which would gather `low`.
     gap = 1 + (low == 127).astype(jnp.float32)
     units = jnp.where(gap * draws < units - low, low + gap, low)
     has_units = (unit > 0) & jnp.isfinite(near)
@@ -144,7 +161,7 @@ def _rounded_at_random(master: jax.Array, half: Any, draws: jax.Array) -> jax.Ar
 
 
 def _remainder(master: jax.Array, param: jax.Array, half: Any, dtype: Any) -> jax.Array:
-    """`master - param` in units, rounded to nearest."""
+    """Encode `master - param` as a whole number of units, rounded to nearest."""
     offset = master - param
     unit = _unit(param, offset, half, dtype)
     units = jnp.round(jnp.where((unit > 0) & jnp.isfinite(param), offset / unit, 0))

@@ -1,6 +1,6 @@
-"""How a moment is stored: as it is, in bfloat16, or in 8 bits with a scale for each block.
+"""The formats of a moment: float32 or wider, bfloat16, or 8 bits with a scale for each block.
 
-A new format is one more subclass of `Format`, with an entry in `FORMATS`.
+To add a format, subclass `Format` and list it in `FORMATS`.
 """
 
 import functools
@@ -31,11 +31,12 @@ from optx._storage.blocks import MIN_SIZE, Blocks
 from optx._storage.noise import uniform
 
 _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
-# A moment that cannot be negative is never stored between zero and this code, which stands for 6e-8
-# of its block's scale. The levels under it are so far apart that rounding down to one would blow up
-# an update that divides by the moment. Rounding up makes the update too small, which is safe.
+# The smallest code for a positive entry of a second moment, which stands for 6e-8 of the block's
+# scale. The codes below it are so far apart that rounding down to one could make an update, which
+# divides by the moment, far too large. Rounding up only makes the update too small, which is safe.
 _FLOORS = {np.dtype("uint8"): 4, np.dtype("int8"): 2}
-_NEAREST = np.uint32(2**15)  # With this in place of noise, a value is rounded to nearest.
+# The middle of the range of the noise. Passed in place of noise, it rounds a value to nearest.
+_NEAREST = np.uint32(2**15)
 _NO_DERIVATIVE = (
     "optx: a derivative cannot pass from one step to the next through int8 state, since integers "
     "have none. Store the state in bfloat16, or put jax.lax.stop_gradient around it."
@@ -44,54 +45,64 @@ _NO_DERIVATIVE = (
 
 @state_class(is_array=True, by_blocks=True)
 class BlockMoment(NamedTuple):
-    """One leaf of a moment in 8 bits, which stand for `scale * sign(code) * (code / top)^4`.
+    """One leaf of a moment in 8 bits. An entry stands for `scale * sign(code) * (code / top)^4`.
 
     `top` is 127 for int8 codes, and 255 for the uint8 codes of Adam's second moment.
+
+    Attributes:
+        codes: One 8-bit integer for each entry of the parameter.
+        scale: One float32 for each block, which is at least the largest magnitude in that block.
     """
 
     codes: jax.Array
-    scale: jax.Array  # float32, one for each block: a bound on the magnitudes in it.
+    scale: jax.Array
 
 
 Stored = jax.Array | BlockMoment
 
 
 class Format:
-    """The format of a moment that is kept in float32 or wider, and the base of the others."""
+    """The base class of the formats. By itself, it stores a moment in float32 or wider."""
 
     name = "float32"
     min_size = 0  # A smaller leaf stays in float32.
 
     def holds(self, stored: Stored) -> bool:
+        """Whether `stored` is in this format."""
         return True
 
     def zeros(self, param: Any, signed: bool) -> Stored:
+        """A moment of zeros for `param`. `signed` is false for one that is never negative."""
         return jnp.zeros_like(param, wide_dtype(param) if signed else real_dtype(param))
 
     def in_boxes(self, node: Any, stored: Any) -> Any:
-        """`stored` in place of the array `node`, with its box and its sharding annotation."""
+        """`stored`, in the same Flax box as the parameter `node`, with its sharding annotation."""
         return boxed_like(node, stored)
 
     def load(self, stored: Any) -> jax.Array:
+        """Decode `stored` to float32 or wider."""
         return stored.astype(wide_dtype(stored))
 
     def store(self, value: jax.Array, old: Any, noise: Any, ok: Any, bound: Any = None) -> Stored:
-        """`value` in this format, rounded without bias. If `ok` is false, `old` itself.
+        """Encode `value`, rounded stochastically with `noise`. If `ok` is false, return `old`.
 
-        A caller who knows the new value of `bound` saves a pass over `value`.
+        A caller that already knows the result of `bound` for the new value can pass it in, which
+        saves a pass over `value`.
         """
         return keep(ok, value, old)
 
     def nearest(self, value: jax.Array, like: Any) -> Stored:
-        """`value` rounded once, to nearest, and stored as `like` is."""
+        """Encode `value` with the dtype of `like`, rounded to nearest."""
         return value.astype(like.dtype)
 
     def bound(self, stored: Any) -> jax.Array | None:
-        """A bound on the magnitudes in each of the `Blocks`, if the format keeps one."""
+        """An upper bound on the magnitudes in each block, or None if the format has no blocks."""
         return None
 
 
 class _BFloat16(Format):
+    """Stores a moment in bfloat16. Rounding is stochastic, or a slow average would stall."""
+
     name = "bfloat16"
 
     def holds(self, stored: Stored) -> bool:
@@ -106,6 +117,8 @@ class _BFloat16(Format):
 
 
 class _Int8(Format):
+    """Stores a moment as a `BlockMoment`."""
+
     name, min_size = "int8", MIN_SIZE
 
     def holds(self, stored: Stored) -> bool:
@@ -116,7 +129,7 @@ class _Int8(Format):
         return BlockMoment(codes, peaks(xla.unfolded(codes)))
 
     def in_boxes(self, node: Any, stored: BlockMoment) -> Any:
-        # One box around both arrays would not do: NNX cannot keep a NamedTuple in a box, and one
+        # Each of the two arrays gets a separate box. NNX cannot keep a NamedTuple in a box, and one
         # sharding annotation may not fit both shapes.
         blocks, scale = Blocks.of(stored.codes.shape), boxed_like(node, stored.scale)
         if is_boxed_array(node) and not blocks.shard_evenly(stored.codes):
@@ -139,12 +152,15 @@ class _Int8(Format):
         return stored.scale
 
 
-FORMATS = {own.name: own for own in (Format(), _BFloat16(), _Int8())}
+FORMATS = {fmt.name: fmt for fmt in (Format(), _BFloat16(), _Int8())}
 WIDE, *COMPACT = FORMATS.values()
 
 
 def format_named(call: str, argument: str, value: Any, allowed: Collection[Format]) -> Format:
-    """The format that a user gave as a dtype or a string. None stands for float32."""
+    """The format that a user named by a dtype or a string. None stands for float32.
+
+    It raises if the format is not in `allowed`, and names `argument` of `call` in the error.
+    """
     try:
         found = FORMATS.get(value) or (
             WIDE if value is None else FORMATS.get(jnp.dtype(value).name)
@@ -152,34 +168,35 @@ def format_named(call: str, argument: str, value: Any, allowed: Collection[Forma
     except TypeError:
         found = None
     if found is None or found not in allowed:
-        wanted = " or ".join(repr(own.name) for own in allowed)
+        wanted = " or ".join(repr(fmt.name) for fmt in allowed)
         raise ValueError(Check(call).fault(argument, wanted, value, "'bfloat16'"))
     return found
 
 
 def format_for(asked: Format, shape: tuple[int, ...]) -> Format:
+    """The format for a leaf of this shape: `asked`, or float32 if the leaf is too small for it."""
     return WIDE if math.prod(shape) < asked.min_size else asked
 
 
 def format_of(stored: Stored) -> Format:
-    return next((own for own in COMPACT if own.holds(stored)), WIDE)
+    return next((fmt for fmt in COMPACT if fmt.holds(stored)), WIDE)
 
 
 def zeros(asked: Format, params: Tree, signed: bool) -> Tree:
-    """A fresh moment for each parameter."""
+    """A moment of zeros for each parameter, in the format `asked` where its size allows that."""
 
     def for_leaf(node: Any) -> Any:
         (param,) = jax.tree.leaves(node)
-        own = format_for(asked, np.shape(param))
-        return own.in_boxes(node, own.zeros(param, signed))
+        chosen = format_for(asked, np.shape(param))
+        return chosen.in_boxes(node, chosen.zeros(param, signed))
 
     return jax.tree.map(for_leaf, params, is_leaf=is_boxed_array)
 
 
 def stored_leaves(moment: Tree) -> list[Stored]:
-    """What is stored for each parameter, with Flax's boxes removed."""
-    is_several = lambda node: facts_of(node).is_array
-    return [unboxed(x) if is_several(x) else x for x in jax.tree.leaves(moment, is_several)]
+    """The array or `BlockMoment` of each parameter, with Flax's boxes removed."""
+    is_composite = lambda node: facts_of(node).is_array
+    return [unboxed(x) if is_composite(x) else x for x in jax.tree.leaves(moment, is_composite)]
 
 
 @jax.jit
@@ -197,7 +214,7 @@ def _largest(x: jax.Array, axis: int) -> jax.Array:
 
 
 def _largest_folded(x: jax.Array, axis: int) -> jax.Array:
-    """`_largest` on a CPU, without a float32 copy of `x` in memory."""
+    """Like `_largest`, but written so that XLA on a CPU makes no float32 copy of `x`."""
     x = x.reshape(*x.shape[:axis], -1, 8, *x.shape[axis + 1 :]).astype(jnp.float32)
     return _largest(xla.fused_reduction(jnp.maximum, x, axis), axis)
 
@@ -210,27 +227,29 @@ def load(stored: Stored) -> jax.Array:
 
 @jax.jit
 def nearest(value: jax.Array, like: Stored) -> Stored:
+    """Encode `value` in the format of `like`, rounded to nearest."""
     return format_of(like).nearest(value, like)
 
 
 def _to_bfloat16(x: jax.Array, noise: Any, ok: jax.Array | None, old: jax.Array) -> jax.Array:
     """Round `x` stochastically to bfloat16, or keep `old` if `ok` is false.
 
-    Uniform noise is added to the 16 bits that are cut off. It carries into the other bits with the
-    probability that leaves no bias.
+    Uniform noise is added to the low 16 bits, which are then cut off. The addition carries into the
+    high bits with a probability proportional to the low bits, so the rounding has no bias.
     """
-    within = jnp.where(jnp.isinf(x), x, jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX))
-    bits = lax.bitcast_convert_type(within, jnp.uint32)
+    clipped = jnp.where(jnp.isinf(x), x, jnp.clip(x, -_BFLOAT16_MAX, _BFLOAT16_MAX))
+    bits = lax.bitcast_convert_type(clipped, jnp.uint32)
     bits = jnp.where(jnp.isnan(x), 0x7FC0, (bits + noise) >> 16)
     new = lax.bitcast_convert_type(bits.astype(jnp.uint16), jnp.bfloat16)
     return xla.materialized_on_cpu(xla.keep_bfloat16(ok, new, old))
 
 
 def _to_blocks(x: jax.Array, scale: jax.Array | None, dtype: Any, noise: Any) -> BlockMoment:
-    """Round `x` stochastically to one of the two nearest levels, without bias.
+    """Encode `x` in 8 bits, rounding each entry stochastically to one of the two nearest codes.
 
-    `scale` must be at least the largest magnitude in each block. Without it, nothing is known of
-    the moment, and a block that has no negative value is taken to be part of a second moment.
+    `scale` must be at least the largest magnitude in each block. If it is None, it is computed from
+    `x`. It is then not known whether `x` is a second moment, so every block without a negative
+    entry is treated as part of one, and gets the floor in `_FLOORS`.
     """
     blocks, top, floor = Blocks.of(x.shape), jnp.iinfo(dtype).max, _FLOORS[np.dtype(dtype)]
     if scale is None:
@@ -239,8 +258,8 @@ def _to_blocks(x: jax.Array, scale: jax.Array | None, dtype: Any, noise: Any) ->
         floor = blocks.spread(jnp.where(lowest < 0, 0, np.float32(floor)), x)
     elif dtype == jnp.int8:
         floor = None
-    share = jnp.abs(x) / blocks.spread(jnp.maximum(scale, np.finfo(np.float32).tiny), x)
-    power = share * float(top**4)  # The fourth power of the exact code.
+    ratio = jnp.abs(x) / blocks.spread(jnp.maximum(scale, np.finfo(np.float32).tiny), x)
+    power = ratio * float(top**4)  # The fourth power of the code, before rounding.
     low = jnp.floor(jnp.sqrt(jnp.sqrt(power)))
     below, above = (jnp.square(jnp.square(code)) for code in (low, low + 1))
     code = jnp.where(uniform(noise) * (above - below) < power - below, low + 1, low)

@@ -1,6 +1,7 @@
 """Noise for stochastic rounding.
 
-It is a hash of the step, the leaf and the position, so the state needs no PRNG key.
+The noise is a hash of the step, the leaf and the position within the leaf, so an optimizer state
+needs no random key.
 """
 
 import math
@@ -19,34 +20,43 @@ from optx._base.trees import Tree
 def seeds(
     tree: Tree, count: jax.Array, stream: int, shard_of: Callable[[Any], jax.Array | None]
 ) -> Tree:
-    """A `(step seed, leaf seed)` pair for each leaf. Each `stream` has noise of its own.
+    """A pair `(step seed, leaf seed)` for each leaf of `tree`, to pass to `noise`.
 
-    Inside a `shard_map`, positions start from 0 in every shard. So the seed also depends on
-    `shard_of(leaf)`, which is the number of the shard, or None for a whole leaf.
+    `count` is the number of the step. Callers that round different things in one step pass
+    different values of `stream`, so that their noise is independent.
+
+    Inside a `shard_map`, positions start from 0 in every shard, so all shards would get the same
+    noise. The seed therefore also depends on `shard_of(leaf)`, which is the index of the shard, or
+    None for a leaf that is not split.
     """
     step = _mix(jnp.asarray(count).astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
     leaves, structure = jax.tree.flatten(tree)
     offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(len(leaves))]
     step, offsets = xla.unknown((step, offsets), count)
-    own = lambda shard: step if shard is None else _mix(step ^ _mix(shard.astype(jnp.uint32)))
-    return structure.unflatten(zip((own(shard_of(x)) for x in leaves), offsets, strict=True))
+
+    def step_seed(leaf: Any) -> jax.Array:
+        shard = shard_of(leaf)
+        return step if shard is None else _mix(step ^ _mix(shard.astype(jnp.uint32)))
+
+    return structure.unflatten(zip(map(step_seed, leaves), offsets, strict=True))
 
 
 def noise(shape: tuple[int, ...], seed: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, jax.Array]:
     """Two independent uint32 arrays, uniform on [0, 2**16)."""
-    # Build the flat position from one iota per axis. With no reshape, each device can compute the
-    # noise of its own shard.
+    # The flat position is built from one iota for each axis. That needs no reshape, so each device
+    # can compute the noise for just the shard that it holds.
     x = jnp.asarray(seed[0] + seed[1])
     for axis in range(len(shape)):
         stride = np.uint32(math.prod(shape[axis + 1 :]) * 0x9E3779B1 % 2**32)
         x += lax.broadcasted_iota(jnp.uint32, shape, axis) * stride
-    # The seed is mixed already and the strides spread the position, so one more round is enough.
+    # One round of hashing is enough here, because the seed is already hashed, and the large strides
+    # spread the position over all 32 bits.
     x = (x ^ (x >> 15)) * np.uint32(0x85EBCA6B)
     return x >> 16, (x ^ (x >> 16)) & 0xFFFF
 
 
 def uniform(bits: jax.Array) -> jax.Array:
-    """16 bits of `noise` as a float32 strictly between 0 and 1."""
+    """Convert 16 bits from `noise` to a float32 that is strictly between 0 and 1."""
     return (bits.astype(jnp.int32).astype(jnp.float32) + 0.5) * 2.0**-16
 
 

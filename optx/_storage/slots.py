@@ -1,9 +1,10 @@
-"""List the arrays of anyone's optimizer state, each with its field and its parameter.
+"""List the arrays of any library's optimizer state, each with its field and its parameter.
 
-In `(ScaleByAdamState(count, mu={"v": x}, nu=...),)`, the array `x` lies in the field `mu` and
-belongs to the parameter `v`. A state does not say where the fields end and the parameters' names
-begin, so its class declares that. In a class that is unknown, the subtrees that mirror the
-parameters are found by their structure.
+For example, in `(ScaleByAdamState(count, mu={"v": x}, nu=...),)`, the array `x` is in the field
+`mu` and belongs to the parameter `v`. A subtree such as `mu`, which has the structure of the
+parameters, is said to mirror them. A path alone does not show where the fields end and the
+parameter's name begins, so each known state class declares which of its fields are mirrors. In an
+unknown class, the mirrors are recognized by their structure.
 """
 
 import dataclasses
@@ -20,27 +21,35 @@ from optx._base.facts import facts_of
 from optx._base.trees import Path, Tree, children, is_record, names
 from optx._storage.moments import Stored
 
-Key = tuple[str, ...]  # A parameter's path as names, without any box.
+Key = tuple[str, ...]  # The path of a parameter as strings, without the key that a box adds.
 
 
 class Slot(NamedTuple):
-    """One array of a state, or the two of a `BlockMoment`."""
+    """One array of a state. The two arrays of a `BlockMoment` count as one slot.
 
-    path: Path  # From the root of the state.
-    holders: tuple[Any, ...]  # The containers on that path, down to any mirror of the parameters.
-    param: Key | None  # None for what belongs to no parameter, such as a count.
-    node: Any  # As it lies in the state, with any boxes.
+    Attributes:
+        path: The path from the root of the state.
+        holders: The containers along that path. For an array in a mirror of the parameters, they
+            end just above the mirror.
+        param: The parameter that the array belongs to. None if there is none, as for a count.
+        node: The array as it appears in the state, in its Flax box if it has one.
+    """
+
+    path: Path
+    holders: tuple[Any, ...]
+    param: Key | None
+    node: Any
 
     @property
     def fields(self) -> Path:
-        """The part of the path that does not name a parameter."""
+        """The start of the path, up to where the name of the parameter begins."""
         return self.path[: len(self.holders)]
 
     @property
     def owner(self) -> tuple[Any, int]:
-        """The state that this is a field of, and the length of the path to that.
+        """The state of the stage that this slot belongs to, and the length of the path to it.
 
-        The state of a stage may also be a plain tree. Then None stands for it.
+        If that state is a plain tree and not an instance of a class, None is returned in its place.
         """
         start = 0
         for depth, node in reversed(list(enumerate(self.holders))):
@@ -50,39 +59,43 @@ class Slot(NamedTuple):
                     return node, depth
                 start = depth + 1 + (field == facts.groups)
                 break
-        # A plain state begins after the positions in the chains around it.
+        # The indices of the enclosing chains are not part of a plain state, so skip them.
         while start < len(self.holders) and isinstance(self.path[start], SequenceKey):
             start += 1
         return None, start
 
     @property
     def stored(self) -> Stored:
+        """The array or `BlockMoment`, without Flax's boxes."""
         return without_boxes(self.node)
 
     @property
     def array(self) -> Any:
-        """The array that has the value's shape, which for a `BlockMoment` is its codes."""
+        """The array with the shape of the stored value. For a `BlockMoment`, that is its codes."""
         return jax.tree.leaves(self.node)[0]
 
 
 def slots(state: Any, params: Tree) -> list[Slot]:
-    """Everything in `state`, in the order of its leaves."""
+    """All slots of `state`, in the order of its leaves."""
     shapes = {key: np.shape(x) for key, x in by_key(params).items()}
 
     def is_mirror(node: Any) -> bool:
+        """Whether a subtree that no class describes has the structure of the parameters."""
         if _is_slot(node):
             array = jax.tree.leaves(node)[0]
             shape, is_count = np.shape(array), jnp.result_type(array) == jnp.int32
-            # The parameters are one array, and a state may have a worker axis before its shape.
+            # A single array is a mirror only if the parameters are a single array of the same
+            # shape. The state's array may have a leading axis for the workers.
             return not is_count and shapes.get(()) in (shape, shape[1:] or shape)
         if not (type(node) is type(params) or all(isinstance(x, Mapping) for x in (node, params))):
             return False
-        # Compare ranks too, since a dict of hyperparameters and a model may both have a "b1".
+        # Equal keys are not enough: a dict of hyperparameters and a model may both have a "b1". So
+        # a scalar matches only a parameter that is a scalar too.
         arrays = by_key(node).items()
         return any(key in shapes and (np.ndim(x) or not shapes[key]) for key, x in arrays)
 
     def walk(node: Any, path: Path, holders: Any, mirrors: bool | None) -> Iterator[Slot]:
-        """`mirrors` says whether `node` mirrors the parameters, or is None if nothing says."""
+        """The slots under `node`. `mirrors` is whether it is a mirror, or None if undeclared."""
         facts = facts_of(node)
         if mirrors or (mirrors is None and (facts.is_array or not facts.kind) and is_mirror(node)):
             for rest, leaf in jax.tree.leaves_with_path(node, _is_slot):
@@ -100,17 +113,17 @@ def slots(state: Any, params: Tree) -> list[Slot]:
 
 
 def with_nodes(state: Any, nodes: Iterable[Any]) -> Any:
-    """`state` with `nodes` in its slots, in the order of `slots`."""
+    """`state`, with its slots replaced by `nodes`, which are in the order of `slots`."""
     return jax.tree.structure(state, _is_slot).unflatten(nodes)
 
 
 def by_key(tree: Tree) -> dict[Key, Any]:
-    """The array at each path of `tree`, out of its box."""
+    """The array at each path of `tree`, without its box. A `BlockMoment` gives its codes."""
     nodes = jax.tree.leaves_with_path(tree, _is_slot)
     return {names(path): jax.tree.leaves(node)[0] for path, node in nodes}
 
 
 def _is_slot(node: Any) -> bool:
-    if is_box(node):  # Version 1 kept a whole `BlockMoment` in one box.
+    if is_box(node):  # A state saved by optx 1 has a whole `BlockMoment` in one box.
         return is_boxed_array(node) or facts_of(contents(node)).is_array
     return facts_of(node).is_array or jax.tree_util.all_leaves([node])

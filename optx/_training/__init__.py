@@ -1,1 +1,1 @@
-"""Whole training steps, built from transforms and mixed precision."""
+"""Functions that work on a whole transform: training steps, shardings and state conversion."""

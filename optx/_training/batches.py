@@ -1,7 +1,8 @@
-"""Cut a batch into micro-batches, and weigh those.
+"""Split a batch into micro-batches, and compute the weight of each.
 
-A leaf of the batch is split along its first axis. A scalar is shared by all micro-batches, and a
-single random key is split so that each gets another.
+An array of the batch is split along its first axis, whose entries are called rows. Scalars and
+single random keys have no rows, and are called shared leaves. Every micro-batch gets the same
+scalar, and a different key.
 """
 
 from collections.abc import Callable
@@ -22,26 +23,27 @@ from optx._training.models import without_static
 
 
 def row_leaves(batch: Tree) -> Tree:
-    """`batch`, with None at the scalars and the single keys."""
+    """The leaves of `batch` that have rows, with None in place of scalars and single keys."""
     leaves = jax.tree.leaves(batch)
-    # Two uint32 are a key as `jax.random.PRNGKey` makes it, unless the batch has two rows.
+    # `jax.random.PRNGKey` makes a key of two uint32. Such an array counts as a key, unless the
+    # other arrays of the batch have exactly two rows.
     has_two_rows = {np.shape(x)[0] for x in leaves if np.ndim(x) and not is_raw_key(x)} == {2}
-    is_single = lambda x: np.ndim(x) == (is_raw_key(x) and not has_two_rows)
+    is_single = lambda x: np.ndim(x) == (1 if is_raw_key(x) and not has_two_rows else 0)
     return jax.tree.map(lambda x: None if is_single(x) else x, batch)
 
 
 def shared_leaves(batch: Tree) -> Tree:
-    """`batch`, with None at the leaves that have rows."""
+    """The scalars and single keys of `batch`, with None in place of the leaves that have rows."""
     return jax.tree.map(lambda x, rows: x if rows is None else None, batch, row_leaves(batch))
 
 
 def with_folded_keys(shared: Tree, number: Any) -> Tree:
-    """The shared leaves of a batch, with each key made different for each `number`."""
+    """The shared leaves of a batch, with `number` folded into each random key."""
     return jax.tree.map(lambda x: folded_in(x, number) if is_any_key(x) else x, shared)
 
 
 def check_rows(call: str, batch: Tree, workers: int, parts: int, axis: int = 0) -> None:
-    """Refuse a batch that does not give each worker `parts` equal parts."""
+    """Refuse a batch whose rows do not divide into `parts` micro-batches for each worker."""
     size, among = workers * parts, f"{parts} micro-batches"
     if workers > 1:
         among = f"{workers} workers" + f" of {among} each" * (parts > 1)
@@ -56,24 +58,24 @@ def check_rows(call: str, batch: Tree, workers: int, parts: int, axis: int = 0) 
 
 
 def micro_batches(call: str, batch: Tree, count: int, shardings: Tree = None) -> Tree:
-    """`batch`, with a new first axis for the micro-batches.
+    """`batch`, reshaped to have a leading axis of `count` micro-batches.
 
-    Each is spread over the devices as the whole batch was. An explicit mesh shows how that is, and
-    for an automatic one `shardings` says it.
+    Each micro-batch is sharded over the devices as the whole batch was. On an explicit mesh the
+    arrays show their sharding. On an automatic mesh they do not, so `shardings` gives it.
     """
 
     def split(path: Path, x: Any, rows: Any, sharding: Any) -> jax.Array:
         if rows is None:
             return jax.random.split(x, count) if is_any_key(x) else lax.broadcast(x, (count,))
-        shape, typed = (count, len(x) // count, *x.shape[1:]), None
+        shape, out_sharding = (count, len(x) // count, *x.shape[1:]), None
         if any(layout := layout_of(x)) and (before := named_sharding(x)):
             if shape[1] % (devices := shard_count(before.mesh, layout[0])):
                 raise ValueError(
                     f"{call}: a micro-batch has {shape[1]} rows of {leaf_name(path)}, which do not "
                     f"divide among its {devices} devices. Use fewer micro_batches, or more rows."
                 )
-            typed = before.update(spec=spec_of(((), *layout)))
-        x = lax.reshape(x, shape, out_sharding=typed)
+            out_sharding = before.update(spec=spec_of(((), *layout)))
+        x = lax.reshape(x, shape, out_sharding=out_sharding)
         return constrained(x, sharding and sharding.update(spec=jax.P(None, *sharding.spec)))
 
     shardings = jax.tree.map(lambda _: None, batch) if shardings is None else shardings
@@ -81,16 +83,17 @@ def micro_batches(call: str, batch: Tree, count: int, shardings: Tree = None) ->
 
 
 def micro_batch_shares(
-    call: str, weigh: Callable[[Tree], Any], workers: Workers, batches: Tree, count: int
+    call: str, weight_fn: Callable[[Tree], Any], workers: Workers, batches: Tree, count: int
 ) -> tuple[jax.Array, jax.Array]:
-    """Each micro-batch's share, and the whole batch's weight. All shares sum to the workers' count.
+    """The factor for the loss of each micro-batch, and the total weight of the whole batch.
 
-    A share must weigh the loss and not the gradient, since a collective in the loss mixes the
-    workers' gradients.
+    The factors of all micro-batches on all workers sum to the number of workers, so that the mean
+    over the workers is the weighted mean over the batch. A factor must multiply the loss and not
+    the gradient, because a collective in the loss mixes the workers' gradients.
     """
 
     def weight_of(batch: Tree) -> jax.Array:
-        if not is_real_scalar(weight := weigh(without_static(batch))):
+        if not is_real_scalar(weight := weight_fn(without_static(batch))):
             raise TypeError(
                 f"{call}: batch_weight must return one real number, got "
                 f"{jax.tree.map(np.shape, weight)} as shapes. Try lambda batch: mask.sum()."
@@ -98,6 +101,6 @@ def micro_batch_shares(
         return cast(weight, jnp.result_type(float))
 
     weights = jax.vmap(weight_of, axis_size=count)(batches)
-    # A negative weight becomes NaN, and so do the gradients, which skips the step.
+    # A negative weight makes the total NaN, and with it the gradients, so the step is skipped.
     total = workers.mean(jnp.where(weights >= 0, weights, jnp.nan).sum()) * workers.size
     return jnp.where(total == 0, 1 / count, weights / total * workers.size), total

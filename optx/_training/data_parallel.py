@@ -1,4 +1,4 @@
-"""A training step over a mesh of workers."""
+"""`data_parallel`: a training step in which each worker computes a separate gradient."""
 
 from collections.abc import Callable
 from typing import Any
@@ -33,29 +33,40 @@ def data_parallel(
     donate: bool = False,
     patience: int | None = 100,
 ) -> tuple[Callable[[Tree], Any], Callable[..., tuple[Any, ...]]]:
-    """Like `train_step`, but each worker along one axis of `mesh` has a gradient of its own.
+    """Build a training step in which each worker along a mesh axis computes a separate gradient.
 
-    Use it to exchange gradients by a `dgc`, or if the loss has collectives. Each worker
-    differentiates `loss_fn` on its part of the batch, and draws its own random numbers. The
-    gradients are exchanged once a step, by a `dgc` in `tx` or else densely. After a step, floating
-    model state is the workers' mean, and integers and keys are the first worker's.
+    Use it if `tx` compresses the gradients with `dgc`, or if the loss calls collectives such as
+    `jax.lax.pmean`. For ordinary data parallelism, `train_step` with a sharded batch is enough.
+
+    The rows of the batch are divided among the workers. Each worker differentiates `loss_fn` on its
+    rows, and draws different random numbers from the others. The gradients are exchanged once in
+    each step: by the `dgc` in `tx` if there is one, and otherwise as a plain mean. After a step,
+    floating-point model state is the mean over the workers, while integers and random keys are
+    taken from the first worker. In all other ways the step behaves like that of `train_step`.
 
     Args:
-        loss_fn: As for `train_step`. It may use collectives over `axis_name`.
-        tx: Any transform. If it holds no `chain`, it is put in one, so that bad steps are skipped.
-        mesh: A mesh of any number of axes, in one process or in several.
-        has_aux: As for `train_step`.
-        axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
-            and the parameters keep their sharding over the other axes.
-        has_state: As for `train_step`.
-        micro_batches: Into how many parts each worker splits its rows, to run one at a time.
-        batch_weight: As for `train_step`. It weighs the workers too.
-        donate: As for `train_step`.
-        patience: As for `train_step`.
+        loss_fn: `loss_fn(model, batch)` returns the mean loss over one worker's rows, as for
+            `train_step`. It may use collectives over `axis_name`.
+        tx: Any transform. If it contains no `optx.chain`, it is wrapped in one, so that bad steps
+            are skipped.
+        mesh: A `jax.sharding.Mesh` with any number of axes, in one process or in several.
+        has_aux: Whether `loss_fn` also returns auxiliary output.
+        axis_name: The mesh axis along which the workers lie. It is needed only if the mesh has
+            several axes. A worker is then a group of devices, and the parameters keep their
+            sharding over the other axes.
+        has_state: Whether the model's state is a separate argument, as for `train_step`.
+        micro_batches: The number of parts into which each worker splits its rows. They run one at a
+            time.
+        batch_weight: A function from a micro-batch to the number of items that its loss averages
+            over, as for `train_step`. The workers are weighted by it too.
+        donate: Whether the step reuses the memory of its arguments, as for `train_step`.
+        patience: After this many skipped steps in a row, the step raises a `RuntimeError`, as for
+            `train_step`.
 
     Returns:
-        `init` and `step`, as for `train_step`. The leaves of the state that `per_worker` marks have
-        a leading worker axis, and `aux` has a row for each micro-batch of each worker.
+        A pair of functions `init` and `step`, which are called like those of `train_step`. The
+        leaves of the state that `per_worker` marks have a leading axis for the workers. Each leaf
+        of `aux` has a row for each micro-batch of each worker.
 
     Examples:
         >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("workers",))
@@ -74,6 +85,8 @@ def data_parallel(
 
 
 class _EveryStep(OnWorkers):
+    """The trainer of `data_parallel`, whose workers exchange their gradients in every step."""
+
     def on_worker(
         self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
     ) -> StepResult:

@@ -1,6 +1,6 @@
-"""Work out where each array of a state should lie, from where the parameters do.
+"""Derive the sharding of each array of an optimizer state from that of the parameters.
 
-Only shapes and paths are read, so this serves any library's state.
+Only shapes and paths are read, so this works for the state of any library.
 """
 
 import itertools
@@ -30,7 +30,7 @@ Shape = tuple[int, ...]
 def shardings_of_state(
     call: str, state: Any, params: Tree, spread_over: str | None, mesh: Any = None
 ) -> Any:
-    """A sharding for each leaf of `state`, from those of the arrays or shapes in `params`."""
+    """A sharding for each leaf of `state`. `params` holds arrays, or shapes with shardings."""
     mesh = mesh or _mesh_of(call, params)
     if spread_over is not None and spread_over not in getattr(mesh, "axis_names", ()):
         raise ValueError(
@@ -39,7 +39,7 @@ def shardings_of_state(
             "one of its axes."
         )
     if mesh is None:
-        return _in_memory(
+        return _with_memory_kinds(
             state, params, [_one_device(call, params) for _ in jax.tree.leaves(state)]
         )
     params = trainable(params)
@@ -48,11 +48,13 @@ def shardings_of_state(
         shapes = {key: np.shape(x) for key, x in by_key(params).items()}
         layouts = {k: spread(shapes[k], x, mesh, spread_over) for k, x in layouts.items()}
     found = state_layouts(state, params, layouts, mesh)
-    return _in_memory(state, params, [NamedSharding(mesh, spec_of(layout)) for layout in found])
+    return _with_memory_kinds(
+        state, params, [NamedSharding(mesh, spec_of(layout)) for layout in found]
+    )
 
 
 def spread_sharding(param: Any, axis: str | None) -> NamedSharding | None:
-    """The sharding of a parameter's moments if the state is spread over `axis`. None off a mesh."""
+    """The sharding of a parameter's moments under `spread_over=axis`, or None without a mesh."""
     if axis is None or not (sharding := named_sharding(param)):
         return named_sharding(param)
     return sharding.update(spec=spec_of(spread(param.shape, layout_of(param), sharding.mesh, axis)))
@@ -61,18 +63,20 @@ def spread_sharding(param: Any, axis: str | None) -> NamedSharding | None:
 def state_layouts(
     state: Any, params: Tree, layouts: Mapping[Key, Layout], mesh: Any
 ) -> list[Layout]:
-    """A layout for each leaf of `state`, given that of each parameter."""
+    """A layout for each leaf of `state`, given the layout of each parameter in `layouts`."""
     shapes, found = {key: np.shape(x) for key, x in by_key(params).items()}, []
     for slot in slots(state, params):
         shape = np.shape(slot.array)
         if slot.param in shapes:
-            layout = _following(shape, shapes[slot.param], layouts[slot.param])
+            layout = _layout_from_param(shape, shapes[slot.param], layouts[slot.param])
         else:
-            # A state may hold its arrays in a list, with nothing but their shapes to go by.
+            # This array has no known parameter, as when a state keeps its arrays in a list. If it
+            # is large, and all parameters of its shape have the same layout, it gets that layout.
             alike = {layouts[key] for key in shapes if shapes[key] == shape}
             is_clear = len(alike) == 1 and math.prod(shape) >= MIN_SIZE
             layout = alike.pop() if is_clear else ((),) * len(shape)
-        # The scales of an int8 moment have its axes, but one of them is shorter.
+        # An axis that does not divide evenly is replicated. This can happen to the scales of an
+        # int8 moment, which have the same axes as the moment, but one of them shorter.
         for x in jax.tree.leaves(slot.node):
             sizes = zip(np.shape(x), layout, strict=True)
             found.append(tuple(() if n % shard_count(mesh, axes) else axes for n, axes in sizes))
@@ -80,45 +84,59 @@ def state_layouts(
 
 
 def spread(shape: Shape, layout: Layout, mesh: Any, axis: str) -> Layout:
-    """`layout`, also split over `axis`, on the first axis of the array that divides evenly."""
-    if any(axis in own for own in layout):
+    """`layout`, further split over the mesh axis `axis`.
+
+    The split goes to the first array axis that divides evenly, and axes that are not yet split are
+    tried first. If none divides, `layout` is returned unchanged.
+    """
+    if any(axis in axes for axes in layout):
         return layout
-    # On an explicit mesh, an axis that is split two ways could not meet its gradient's.
-    free = [i for i, own in enumerate(layout) if not own]
+    # An explicit mesh allows only the free axes. An array axis that is split over two mesh axes
+    # could not be combined with the gradient, which is split over one.
+    free = [i for i, axes in enumerate(layout) if not axes]
     for i in free + ([] if mesh.explicit_axes else list(range(len(shape)))):
         if shape[i] % shard_count(mesh, (*layout[i], axis)) == 0:
             return (*layout[:i], (*layout[i], axis), *layout[i + 1 :])
     return layout
 
 
-def _following(shape: Shape, param: Shape, layout: Layout) -> Layout:
-    """The layout of an array that belongs to a parameter. What is in doubt is replicated."""
+def _layout_from_param(shape: Shape, param: Shape, layout: Layout) -> Layout:
+    """The layout of a state's array, from the shape and the layout of its parameter.
+
+    The array is replicated if its axes cannot be matched to the parameter's without ambiguity.
+    """
     extra = len(shape) - len(param)
     if extra >= 0:  # Leading axes may count workers, or the past steps of L-BFGS.
         return ((),) * extra + layout if shape[extra:] == param else ((),) * len(shape)
-    # Some axes were summed away, as in Adafactor's factors.
+    # The array lacks some axes of the parameter, as Adafactor's factors do.
     kept = itertools.combinations(range(len(param)), len(shape))
     fitting = {
-        tuple(layout[i] for i in own) for own in kept if tuple(param[i] for i in own) == shape
+        tuple(layout[i] for i in axes) for axes in kept if tuple(param[i] for i in axes) == shape
     }
     return fitting.pop() if len(fitting) == 1 else ((),) * len(shape)
 
 
-def _in_memory(state: Any, params: Tree, shardings: list[Any]) -> Any:
-    """`shardings` in the tree of `state`, in a host's memory where an array or its parameter is."""
-    sharding = lambda x: None if isinstance(x, Tracer) else getattr(x, "sharding", None)
-    away = lambda x: (own := getattr(sharding(x), "memory_kind", None)) != "device" and own
-    of_params = {key: away(x) for key, x in by_key(params).items()}
-    pairs = ((x, slot.param) for slot in slots(state, params) for x in jax.tree.leaves(slot.node))
-    kinds = [away(x) or (key is not None and of_params.get(key)) for x, key in pairs]
-    moved = (
-        to.with_memory_kind(own) if own else to for to, own in zip(shardings, kinds, strict=True)
-    )
+def _with_memory_kinds(state: Any, params: Tree, shardings: list[Any]) -> Any:
+    """`shardings` as a tree like `state`, with the right kind of memory for each leaf.
+
+    A leaf is in host memory, such as `pinned_host`, if it is there now or if its parameter is.
+    """
+
+    def host_kind(x: Any) -> str | None:
+        sharding = None if isinstance(x, Tracer) else getattr(x, "sharding", None)
+        kind = getattr(sharding, "memory_kind", None)
+        return None if kind == "device" else kind
+
+    of_params = {key: host_kind(x) for key, x in by_key(params).items()}
+    leaves = ((x, slot.param) for slot in slots(state, params) for x in jax.tree.leaves(slot.node))
+    kinds = [host_kind(x) or (key is not None and of_params.get(key)) for x, key in leaves]
+    pairs = zip(shardings, kinds, strict=True)
+    moved = (sharding.with_memory_kind(kind) if kind else sharding for sharding, kind in pairs)
     return jax.tree.structure(state).unflatten(moved)
 
 
 def _mesh_of(call: str, params: Tree) -> Any:
-    """The one mesh that the parameters are on, or else that of `jax.set_mesh`, or None."""
+    """The mesh that all parameters are on. Without one, the mesh of `jax.set_mesh`, or None."""
     first = None
     for path, x in jax.tree.leaves_with_path(params):
         if not (sharding := named_sharding(x)):
@@ -138,13 +156,15 @@ def _mesh_of(call: str, params: Tree) -> Any:
         return first[1]
     if any(isinstance(x, Tracer) for x in jax.tree.leaves(params)):
         return first and first[1]
-    # Shapes from `jax.eval_shape` name a mesh without its devices, which Orbax needs.
+    # Shapes from `jax.eval_shape` have only an abstract mesh. Orbax needs the devices too, so the
+    # current mesh is used if it matches.
     current = jax.sharding.get_mesh()
     fits = not current.empty and (not first or current.abstract_mesh == first[1])
     return current if fits else first and first[1]
 
 
 def _one_device(call: str, params: Tree) -> Any:
+    """The sharding of the first parameter that has one, for parameters that are on no mesh."""
     for x in jax.tree.leaves(params):
         if not isinstance(x, Tracer) and (sharding := getattr(x, "sharding", None)):
             return sharding

@@ -1,4 +1,4 @@
-"""Training in rounds, where the workers step alone and then share how far they have moved."""
+"""`local_steps`: workers take several steps alone, and then combine their changes."""
 
 from collections.abc import Callable
 from typing import Any
@@ -51,43 +51,55 @@ def local_steps(
     donate: bool = False,
     patience: int | None = 100,
 ) -> tuple[Callable[[Tree], Any], Callable[..., Any]]:
-    """Train in rounds, with one exchange among the workers for `every` steps.
+    """Build a training step whose workers communicate only once in `every` optimizer steps.
 
-    In a round, each worker takes `every` steps of `inner` from the shared parameters, with its own
-    state, skips and loss scale, and with no traffic. Then `outer` steps the shared parameters. Its
-    gradient is the shared parameters minus the worker's, which is exchanged by a `dgc` in `outer`,
-    or else averaged densely.
+    Training proceeds in rounds, and each call of `step` runs one round. All workers start it from
+    the same shared parameters. Each worker takes `every` steps of `inner` on its part of the data,
+    without communicating, and keeps a separate optimizer state, loss scale and record of skips.
+    Then `outer` updates the shared parameters. The gradient that it gets from a worker is the
+    shared parameters minus that worker's parameters. These gradients are exchanged by the `dgc` in
+    `outer` if there is one, and otherwise as a plain mean.
 
-    A worker misses a round if it skipped every step, or if its parameters did not stay finite. Its
-    gradient then counts as zero. If all workers miss a round, `outer` does not step. `outer` is
-    guarded too. If it holds no `chain` to record that it skipped, all workers miss that round.
+    A worker misses a round if it skipped all of its steps, or if its parameters did not stay
+    finite. Its gradient then counts as zero. If all workers miss a round, `outer` takes no step. A
+    bad step of `outer` is skipped too. If `outer` contains no `optx.chain`, it has no record of
+    skips, so the round is instead recorded as missed by all workers.
 
     Args:
         loss_fn: `loss_fn(params, batch)` returns the mean loss, or `(loss, aux)` with `has_aux`.
-        inner: Any transform. If it holds no `chain`, it is put in one, so that bad steps are
-            skipped. Its schedules count a worker's steps. The leaves that it freezes are not sent.
-        outer: Any transform without a loss scale. Its schedules count rounds. If `inner` has
-            master weights, it needs them too. Another library's stage must not wrap its `dgc`.
-        mesh: A mesh of any number of axes.
-        every: The number of steps in a round.
-        axis_name: The workers' axis, if the mesh has several. A worker is then a group of devices,
-            and the parameters keep their sharding over the other axes.
+        inner: The transform of each worker. If it contains no `optx.chain`, it is wrapped in one,
+            so that bad steps are skipped. Its schedules count a worker's steps. The parameters that
+            it freezes are not exchanged.
+        outer: The transform of the shared parameters. Its schedules count rounds. It must not have
+            a loss scale, and it must have master weights if `inner` has them. If it has a `dgc`,
+            that must not be wrapped in another library's transform.
+        mesh: A `jax.sharding.Mesh` with any number of axes.
+        every: The number of steps of `inner` in a round.
+        axis_name: The mesh axis along which the workers lie. It is needed only if the mesh has
+            several axes. A worker is then a group of devices, and the parameters keep their
+            sharding over the other axes.
         has_aux: Whether `loss_fn` also returns auxiliary output.
-        has_state: As for `train_step`. Each worker's model state moves step by step, and is rolled
-            back on a skip. After a round it is averaged over the workers that took part, and
-            integers and keys are those of the first of them. The same holds for the state
-            inside an NNX module.
-        donate: As for `train_step`.
-        patience: As for `train_step`, in steps. A run is stuck if all its workers are, or `outer`.
+        has_state: Whether the model's state is a separate argument, as for `train_step`. Each
+            worker updates its copy of that state in every step, and rolls it back on a skip. After
+            a round, floating-point state is averaged over the workers that took part, while
+            integers and random keys are taken from the first of those workers. The state inside an
+            NNX module is treated in the same way.
+        donate: Whether the step reuses the memory of its arguments, as for `train_step`.
+        patience: As for `train_step`, counted in steps of `inner`. The step raises a `RuntimeError`
+            if all workers, or `outer`, have skipped for that long.
 
     Returns:
-        `init(params) -> state` and `step(params, state, batches) -> (params, state, losses)`, which
-        runs one round. Each leaf of `batches` has the shape `(every, rows, ...)`, and the rows are
-        dealt out among the workers. A scalar is shared, and a single key is split. `losses` has
-        each step's mean over the workers whose loss is finite, or NaN if none is. With `has_aux` it
-        is `(losses, aux)`, and the leaves of `aux` have the shape `(every, workers, ...)`. The
-        model may be of any kind that `train_step` takes. With `has_state`, `step` takes and returns
-        `model_state` after `params`.
+        A pair of functions, `init(params) -> state` and `step(params, state, batches) -> (params,
+        state, losses)`. `params` can be any kind of model that `train_step` takes. With
+        `has_state`, `step` takes and returns `model_state` after `params`.
+
+        Each array in `batches` has the shape `(every, rows, ...)`, and its rows are divided among
+        the workers. A scalar goes to all steps and workers, and a single random key is split into
+        one key for each.
+
+        `losses` has one entry for each step: the mean over the workers whose loss is finite, or NaN
+        if there are none. With `has_aux`, `(losses, aux)` takes its place, and the leaves of `aux`
+        have the shape `(every, workers, ...)`.
 
     Examples:
         >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("workers",))
@@ -113,6 +125,12 @@ def local_steps(
 
 
 class Rounds(OnWorkers):
+    """The trainer of `local_steps`. One call runs one round.
+
+    The base class holds `inner` as its transform. The batches have a leading axis for the steps, so
+    their rows are on axis 1.
+    """
+
     row_axis = 1
 
     def __init__(
@@ -155,7 +173,9 @@ class Rounds(OnWorkers):
         skips = fetched(guard_state(_CALL, state.inner).record.consecutive_skipped)
         if is_guarded(self.outer_stage):
             outer_fails = super().is_stuck(state.outer, rounds)
-        else:  # It has no record. If it skips, all workers miss the round, however well they did.
+        else:
+            # An unguarded `outer` has no record. Its skip shows as a round that all workers missed
+            # although none of them skipped a step.
             missed_latest = not fetched(state.took_part).any() and not skips.any()
             outer_fails = missed_latest and fetched(state.missed).min() >= rounds
         return bool(outer_fails or skips.min() >= patience)
@@ -164,7 +184,7 @@ class Rounds(OnWorkers):
         return workers_differ(state.outer)
 
     def worker_state(self, params: Tree) -> LocalState:
-        inner, outer = self.tx.init(params), self.outer_init(self._moving(params))
+        inner, outer = self.tx.init(params), self.outer_init(self._trained(params))
         if placement.hides_exchange(self.outer_stage, outer):
             raise ValueError(
                 "local_steps: in outer, another library's stage hides a dgc with an axis_name, so "
@@ -187,17 +207,20 @@ class Rounds(OnWorkers):
         self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
     ) -> StepResult:
         params, before, state = carry
-        shared, start = self._moving(params), carry._replace(state=state.inner)
-        (local, after, inner), (losses, aux) = self._alone(workers, blueprint, start, batch, extra)
-        full = lambda own, p: master_params(own, p) if _has_masters(own) else p
-        start, end = full(state.inner, shared), full(inner, local)
-        # An infinite parameter, as in an attention mask, has not moved.
+        shared, start = self._trained(params), carry._replace(state=state.inner)
+        (local, after, inner), (losses, aux) = self._inner_steps(
+            workers, blueprint, start, batch, extra
+        )
+        # The distance is measured between the master weights, where there are any.
+        precise = lambda state, p: master_params(state, p) if _has_masters(state) else p
+        start, end = precise(state.inner, shared), precise(inner, local)
+        # Equal values give 0, so that an infinite parameter, as in a mask, does not give NaN.
         grads = jax.tree.map(lambda a, b: jnp.where(a == b, 0, widen(a) - widen(b)), start, end)
 
         is_finite = jnp.array([jnp.isfinite(abs_square(g).sum()) for g in jax.tree.leaves(grads)])
         took_part = is_finite.all() & (inner.record.consecutive_skipped < self.steps_per_call)
         grads = jax.tree.map(lambda g: jnp.where(took_part, g, 0), grads)
-        anyone, losses = _agreed(workers, took_part, losses)
+        any_took_part, losses = _round_summary(workers, took_part, losses)
         if not workers_differ(state.outer):
             grads = jax.tree.map(workers.mean, grads)
         extra = dict.fromkeys(("loss", "value"), jnp.nanmean(losses))
@@ -205,25 +228,30 @@ class Rounds(OnWorkers):
             updates, outer = self.outer_step.update(grads, state.outer, shared, **extra)
             after = rollback(outer, after, before)
         else:
-            # The guard's record lasts for this round only. Its count seeds the rounding.
-            outer, calls = (
-                with_record(state.outer, shared),
-                inner.record.steps + inner.record.skipped,
-            )
+            # `outer` gets a temporary record of skips for this round. The step count in that record
+            # seeds stochastic rounding, so it is set to a number that grows from round to round.
+            outer = with_record(state.outer, shared)
+            calls = inner.record.steps + inner.record.skipped
             outer = outer._replace(record=outer.record._replace(steps=calls))
             updates, (record, _, outer) = self.outer_step.update(grads, outer, shared, **extra)
             took_part &= record.skipped == 0
-        shared, outer = keep(anyone, (apply_updates(shared, updates), outer), (shared, state.outer))
+        stepped = apply_updates(shared, updates), outer
+        shared, outer = keep(any_took_part, stepped, (shared, state.outer))
         missed = keep(took_part, state.missed, increment(state.missed))
-        model_states = _merged_over(workers, took_part, before, after)
+        model_states = _merged_model_states(workers, took_part, before, after)
         state = LocalState(inner, outer, took_part, missed)
         return Carry(overlay(params, shared), model_states, state), losses, aux
 
-    def _alone(
+    def _inner_steps(
         self, workers: Workers, blueprint: Blueprint, start: Carry, batches: Tree, extra: Any
     ) -> tuple[Carry, Any]:
-        """This worker's moving parameters and states after its steps, and its losses and aux."""
-        # The setting's workers are left at one alone, so nothing is averaged.
+        """Run one worker's steps of a round.
+
+        Returns:
+            The final carry, which holds only the trained parameters, and the pair `(losses, aux)`,
+            stacked by step.
+        """
+        # `workers` is not passed on, so the loss and the model's state are not averaged over them.
         setup = self.loss_setup(blueprint, start.params, worker=workers.number())
 
         def step(carry: Carry, inputs: Any) -> tuple[Carry, Any]:
@@ -231,19 +259,22 @@ class Rounds(OnWorkers):
             batch = overlay(rows, with_folded_keys(shared_leaves(batches), number))
             carry = carry._replace(params=overlay(start.params, carry.params))
             carry, loss, aux = self.one_step(setup, carry, batch, extra)
-            return carry._replace(params=self._moving(carry.params)), (loss, aux)
+            return carry._replace(params=self._trained(carry.params)), (loss, aux)
 
         inputs = jnp.arange(self.steps_per_call), row_leaves(batches)
-        return lax.scan(step, start._replace(params=self._moving(start.params)), inputs)
+        return lax.scan(step, start._replace(params=self._trained(start.params)), inputs)
 
-    def _moving(self, params: Tree) -> Tree:
-        """The leaves that `inner` trains, and None in place of the others."""
+    def _trained(self, params: Tree) -> Tree:
+        """The parameters that `inner` trains, with None in place of the others."""
         floats = trainable(params)
         return drop(floats, self.stage.frozen(floats))
 
 
-def _merged_over(workers: Workers, took_part: jax.Array, old: Tree, new: Tree) -> Tree:
-    """The model state of the workers that took part, as one. If none did, only keys move on."""
+def _merged_model_states(workers: Workers, took_part: jax.Array, old: Tree, new: Tree) -> Tree:
+    """Merge the model states of the workers that took part in a round.
+
+    If no worker took part, the result is `old`, except that its random state advances.
+    """
     flags = workers.gather(took_part)
     share = took_part.astype(float) / jnp.maximum(flags.mean(dtype=float), 1 / len(flags))
     kept = lambda is_random, old, new: new if is_random else keep(took_part, new, old)
@@ -252,13 +283,16 @@ def _merged_over(workers: Workers, took_part: jax.Array, old: Tree, new: Tree) -
 
 
 def _has_masters(state: Any) -> bool:
-    return any(paths(own.master) for own in find(state, MasterState))
+    return any(paths(node.master) for node in find(state, MasterState))
 
 
-def _agreed(
+def _round_summary(
     workers: Workers, took_part: jax.Array, losses: jax.Array
 ) -> tuple[jax.Array, jax.Array]:
-    """Whether any worker took part, and each step's mean finite loss, in one collective."""
+    """Whether any worker took part, and the mean of the finite losses of each step.
+
+    The losses and the flags are packed into one array, so that one collective gives both.
+    """
     finite = jnp.isfinite(losses)
     flags = jnp.append(finite, took_part).astype(losses.dtype)
     means = workers.mean(jnp.append(jnp.where(finite, losses, 0), flags))

@@ -1,6 +1,6 @@
-"""Take a model apart into trees of arrays, which a compiled step can take, and put it together.
+"""Split a model into trees of arrays, which a compiled step can take, and rebuild it from them.
 
-A model is any pytree. It may hold Flax NNX modules, and leaves that are no arrays, such as the
+A model is any pytree. It may hold Flax NNX modules, and leaves that are not arrays, such as the
 activation function of an Equinox module. Neither library is imported.
 """
 
@@ -24,15 +24,17 @@ _ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Static:
-    """A leaf that is no array. JAX takes it for a part of the tree's structure."""
+    """Wraps a leaf that is not an array, so that JAX treats it as part of the tree's structure."""
 
     value: Any = dataclasses.field(hash=False)
 
 
 def with_static(tree: Tree, is_leaf: Any = lambda _: False) -> Tree:
-    """`tree`, with `Static` around each leaf that JAX cannot trace, or should not.
+    """`tree`, with `Static` around each leaf that must not be traced.
 
-    Equinox keeps settings such as a dropout rate in Python numbers, and branches on them.
+    Those are all leaves other than arrays and Python numbers. Inside an Equinox module, Python
+    numbers are static too, because Equinox keeps settings such as a dropout rate in them, and
+    branches on them. Nodes for which `is_leaf` is true are left as they are.
     """
     is_equinox = lambda node: isinstance(node, loaded("equinox", "Module"))
 
@@ -45,41 +47,51 @@ def with_static(tree: Tree, is_leaf: Any = lambda _: False) -> Tree:
 
 
 def without_static(tree: Tree) -> Tree:
+    """The inverse of `with_static`."""
     is_static = lambda node: isinstance(node, Static)
     return jax.tree.map(lambda x: x.value if is_static(x) else x, tree, is_leaf=is_static)
 
 
 @dataclasses.dataclass(frozen=True)
 class Blueprint:
-    """All that there is to a model besides its arrays."""
+    """Everything about a model except its arrays. It is a static argument of the compiled step.
 
-    structure: Any  # That of the tree in which each NNX module is one leaf.
-    statics: tuple[Static | None, ...]  # For each of those leaves. It is None for the others.
-    modules: tuple[int, ...]  # The positions of the modules among those leaves.
-    graph: Any = dataclasses.field(hash=False)  # NNX's, of all modules, which may share variables.
+    Attributes:
+        structure: The tree structure of the model, with each NNX module as one leaf.
+        statics: For each of those leaves, its value if it is static, and otherwise None.
+        modules: The positions of the NNX modules among those leaves.
+        graph: NNX's graph definition of all the modules together, since they may share variables.
+    """
+
+    structure: Any
+    statics: tuple[Static | None, ...]
+    modules: tuple[int, ...]
+    graph: Any = dataclasses.field(hash=False)
 
     def assembled(self, params: Tree, variables: Tree) -> tuple[Any, list[Any]]:
-        """The model, and a list of the NNX modules in it, which are new."""
+        """Rebuild the model from its arrays. Returns it, and a list of its new NNX modules."""
         leaves, modules = self.structure.flatten_up_to(params), []
         if self.modules:
             nnx, states = sys.modules["flax.nnx"], (leaves[at] for at in self.modules)
             modules = nnx.merge(self.graph, nnx.State(dict(enumerate(states))), variables)
-        return self.around(leaves, modules), modules
+        return self.with_modules(leaves, modules), modules
 
-    def around(self, leaves: list[Any], modules: list[Any]) -> Any:
-        """The model that has these modules, and the other `leaves` of its parameters."""
+    def with_modules(self, leaves: list[Any], modules: list[Any]) -> Any:
+        """Rebuild the model from NNX `modules`, and from `leaves` at all other positions."""
         by_position = dict(enumerate(leaves)) | dict(zip(self.modules, modules, strict=True))
         pairs = zip(self.statics, by_position.values(), strict=True)
         return self.structure.unflatten(static.value if static else x for static, x in pairs)
 
 
 class Parts(NamedTuple):
-    """A model that was taken apart.
+    """A model, split into arrays and the rest by `taken_apart`.
 
     Attributes:
-        params: The tree that a transform sees. It has None at each leaf that is no array, and
-            `nnx.state(module, nnx.Param)` in place of each NNX module.
+        blueprint: Everything except the arrays.
+        params: The tree that a transform sees. It has None in place of each leaf that is not an
+            array, and `nnx.state(module, nnx.Param)` in place of each NNX module.
         variables: The other variables of those modules, such as BatchNorm's statistics.
+        modules: The NNX modules themselves, as the user passed them.
     """
 
     blueprint: Blueprint
@@ -88,19 +100,21 @@ class Parts(NamedTuple):
     modules: list[Any]
 
     def updated_in_place(self, params: Tree, variables: Tree) -> Any:
-        """The model with these arrays, which replace those of its NNX modules in place."""
+        """The model with new arrays. Its NNX modules are the original objects, updated in place."""
         olds, news = map(self.blueprint.structure.flatten_up_to, (self.params, params))
         for at in self.blueprint.modules:
-            # The boxes are the module's own. `nnx.update` would take as long as a small step.
+            # `self.params` holds the very variables of the module, so setting them updates it.
+            # `nnx.update` would do the same, but takes as long as a whole step of a small model.
             boxes = (jax.tree.leaves(state[at], is_nnx_box) for state in (olds, news))
             for old, new in zip(*boxes, strict=True):
                 old.set_raw_value(new.get_raw_value())
         if variables:
             sys.modules["flax.nnx"].update(self.modules, variables)
-        return self.blueprint.around(news, self.modules)
+        return self.blueprint.with_modules(news, self.modules)
 
 
 def taken_apart(model: Any) -> Parts:
+    """Split a model into its parameters, its other NNX variables, and a `Blueprint`."""
     is_leaf = lambda node: isinstance(node, Static) or is_nnx_module(node)
     leaves, structure = jax.tree.flatten(with_static(model, is_nnx_module), is_leaf)
     statics = tuple(x if isinstance(x, Static) else None for x in leaves)
@@ -114,49 +128,54 @@ def taken_apart(model: Any) -> Parts:
     return Parts(Blueprint(structure, statics, positions, graph), params, variables, modules)
 
 
-# The last outline and split of each living model, by the id of its first module.
+# The latest fingerprint and `nnx.split` of each live model, by the `id` of its first module.
 _SPLITS: dict[int, tuple[Any, Any]] = {}
 
 
 def _split(modules: list[Any]) -> Any:
-    """NNX's graph, parameters and other variables of the modules.
+    """`nnx.split` of the modules into a graph, parameters and other variables, with a cache.
 
-    `nnx.split` takes a third of a small step's time. Its result holds the modules' own variables,
-    so it stays true for as long as the modules have the same outline.
+    `nnx.split` takes a third of the time of a small step. Its result refers to the variables of the
+    modules and not to copies, so it stays valid while the modules have the same fingerprint.
     """
-    nnx, outline = sys.modules["flax.nnx"], _outline(modules)
-    if outline is None:
+    nnx, fingerprint = sys.modules["flax.nnx"], _fingerprint(modules)
+    if fingerprint is None:
         return nnx.split(modules, nnx.Param, ...)
     if (key := id(modules[0])) not in _SPLITS:
         weakref.finalize(modules[0], _SPLITS.pop, key, None)
-    elif _SPLITS[key][0] == outline:
+    elif _SPLITS[key][0] == fingerprint:
         return _SPLITS[key][1]
-    _SPLITS[key] = outline, nnx.split(modules, nnx.Param, ...)
+    _SPLITS[key] = fingerprint, nnx.split(modules, nnx.Param, ...)
     return _SPLITS[key][1]
 
 
-def _outline(modules: list[Any]) -> Any:
-    """The modules' structure and settings, and which variable stands where.
+def _fingerprint(modules: list[Any]) -> Any:
+    """The tree structure of the modules, with their settings, and the `id` of each variable.
 
-    It is None if they hold other data, such as a bare array or a module that is no pytree.
+    It is None if the modules hold data whose changes this would not show, such as a bare array or a
+    module that is not a pytree.
     """
     nnx, entered, repeats = sys.modules["flax.nnx"], set[int](), list[Any]()
 
-    def ends_here(node: Any) -> bool:
+    def is_leaf(node: Any) -> bool:
         if not isinstance(node, nnx.Pytree):
             return isinstance(node, nnx.Variable)
-        if is_repeat := id(node) in entered:  # A shared module is entered once, so a cycle ends.
+        # A module that was seen before counts as a leaf, so that a cycle does not recurse for ever.
+        if is_repeat := id(node) in entered:
             repeats.append(node)
         entered.add(id(node))
         return is_repeat
 
-    leaves, structure = jax.tree.flatten(modules, ends_here)
-    is_whole = sum(isinstance(x, nnx.Variable) for x in leaves) + len(repeats) == len(leaves)
-    return (structure, list(map(id, leaves))) if is_whole else None
+    leaves, structure = jax.tree.flatten(modules, is_leaf)
+    is_complete = sum(isinstance(x, nnx.Variable) for x in leaves) + len(repeats) == len(leaves)
+    return (structure, list(map(id, leaves))) if is_complete else None
 
 
 def variables_after(call: str, modules: list[Any], before: Tree) -> Tree:
-    """The variables of NNX modules other than their parameters, as a loss has left them."""
+    """The variables of NNX modules, other than parameters, after the loss function has run.
+
+    It raises if the loss function has added, removed or reshaped any of those in `before`.
+    """
     if not modules:
         return before
     nnx = sys.modules["flax.nnx"]
@@ -191,7 +210,7 @@ def refusing_changes(call: str, batch: Tree) -> Generator[None]:
 
 
 def check_only_parameters(call: str, params: Tree) -> None:
-    """Refuse what Flax marks as model state among the parameters, where it would be trained."""
+    """Refuse optimizer state or Flax's model state in `params`, where it would be trained."""
     remedy = "would be trained as a parameter."
     if find(params, GuardState):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""The shardings of a transform's state, from shapes alone."""
+"""`state_shardings`: how to shard a transform's state, computed without allocating it."""
 
 from typing import Any
 
@@ -14,19 +14,26 @@ from optx._training.models import taken_apart
 
 
 def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) -> Any:
-    """A tree like the state of `tx`, with a sharding at each leaf. Nothing is allocated.
+    """Compute a sharding for each array of an optimizer state, without allocating the state.
 
-    An array that belongs to a parameter is sharded like it, as far as its shape allows, and has its
-    kind of memory. Counts and the like are replicated. Pass the result as `out_shardings` to a
-    jitted `init` and step, or give it to Orbax to restore a checkpoint onto this mesh.
+    Pass the result as `out_shardings` to a jitted `init` or training step, or give it to Orbax to
+    restore a checkpoint onto the parameters' mesh.
+
+    An array that belongs to a parameter, such as a moment, is sharded like that parameter as far as
+    its shape allows, and is in the same kind of memory. Other arrays, such as counts, are
+    replicated.
 
     Args:
-        tx: Any transform, or the `init` of `train_step`, `data_parallel` or `local_steps`. For a
-            Flax `TrainState` or `nnx.Optimizer`, the result fits its `opt_state`.
-        params: Arrays on a mesh, or `jax.ShapeDtypeStruct`s that have a sharding.
-        spread_over: A mesh axis over which to split the state too, though the parameters are
-            replicated over it. Each of its N replicas then holds 1/N of the state (ZeRO-1). A
-            parameter none of whose axes divides by N keeps its state whole.
+        tx: Any transform, or the `init` function from `train_step`, `data_parallel` or
+            `local_steps`. It can also be a Flax `TrainState` or `nnx.Optimizer`, and the result is
+            then for its `opt_state`.
+        params: The parameters, as arrays on a mesh or as `jax.ShapeDtypeStruct`s with a sharding.
+        spread_over: The name of a mesh axis over which to shard the state, although the parameters
+            are replicated over that axis (ZeRO-1). With N devices along it, each then holds 1/N of
+            the state. The state of a parameter that has no axis divisible by N is not split.
+
+    Returns:
+        A tree with the structure of the state, and a `jax.sharding.Sharding` at each leaf.
 
     Examples:
         >>> mesh = jax.sharding.Mesh(jax.devices()[:2], ("data",))
@@ -46,8 +53,8 @@ def state_shardings(tx: Any, params: Tree, *, spread_over: str | None = None) ->
 
 
 def _shapes(init: Any, params: Tree) -> Any:
-    """The shapes of `init(params)`. Leaves that are not arrays, as in Equinox, are passed as is."""
+    """The shapes of `init(params)`. Non-array leaves, as Equinox has them, are not traced."""
     leaves, structure = jax.tree.flatten(params)
     arrays = {i: x for i, x in enumerate(leaves) if hasattr(x, "shape")}
-    rebuilt = lambda own: structure.unflatten(own.get(i, x) for i, x in enumerate(leaves))
-    return jax.eval_shape(lambda own: init(rebuilt(jax.tree.map(on_device, own))), arrays)
+    rebuilt = lambda traced: structure.unflatten(traced.get(i, x) for i, x in enumerate(leaves))
+    return jax.eval_shape(lambda traced: init(rebuilt(jax.tree.map(on_device, traced))), arrays)

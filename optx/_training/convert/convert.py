@@ -1,4 +1,4 @@
-"""Fill a new transform's state with the values of an old one."""
+"""`convert_state`: fill a new transform's state with the values of an old one."""
 
 from typing import Any
 
@@ -15,7 +15,7 @@ from optx._core.built_step import built_step_of, stage_and_state, state_in
 from optx._core.entry import as_stage
 from optx._storage.slots import by_key, slots, with_nodes
 from optx._training.convert.matching import Matching
-from optx._training.convert.rounds import Target, carried_in_rounds
+from optx._training.convert.rounds import Target, convert_with_workers
 from optx._training.convert.values import Values
 from optx._training.models import taken_apart
 
@@ -31,42 +31,54 @@ def convert_state(
     discard: bool = False,
     grow: Any = None,
 ) -> Any:
-    """A state for `tx` that goes on from `state`, which belongs to another transform.
+    """Convert an optimizer state, so that a run can continue under a different transform.
 
-    Moments, master weights and residuals are carried by the path of their parameter, and rounded to
-    the new format. Counts, the loss scale, the gates' statistics and the skip record are carried
-    too. Whatever is new starts as `tx.init` makes it. A value that could come from several places
-    is an error. So is the loss of a moment or of waiting gradients, unless `discard` allows it.
-    A leaf cannot join an Adam that is running, since all its leaves share one bias correction.
-    Give that leaf its own group of a `partition`.
+    Use it to add or remove a stage in the middle of a run, to store the moments in another dtype,
+    to move from optax to optx, or to change the number of workers.
 
-    Call it outside `jit`. `state` is left as it is, and shares no buffer with the result. An array
-    that lay on the parameters' devices keeps its sharding and its kind of memory. It calls
-    `tx.init`, and never steps a transform.
+    Moments, master weights and `dgc`'s residuals are matched by the path of their parameter, and
+    rounded to the new format. Step counts, the loss scale, the statistics of gates such as
+    `skip_spikes`, and the record of skips are carried over too. Anything that the old state lacks
+    starts as `tx.init` makes it.
+
+    The function raises an error rather than guess or lose data. That happens if a new value could
+    come from several old ones, or if a moment or accumulated gradients would be lost and `discard`
+    is not set. A new parameter also cannot join an Adam that has already taken steps, because all
+    parameters of an Adam share one bias correction. Put that parameter in a separate group of a
+    `partition`.
+
+    Call it outside `jit`. It calls `tx.init`, but never `update`. `state` is not changed, and
+    shares no buffer with the result. An array that was on the parameters' devices keeps its
+    sharding and its kind of memory.
 
     Args:
-        state: Any state of ours or of optax's, in the classes that its own `init` returned, or a
-            Flax `TrainState` or `nnx.Optimizer` that holds it.
-        tx: The new transform, or a fresh `TrainState` or `nnx.Optimizer`. For another number of
-            workers, pass the `init` that `data_parallel` or `local_steps` returned instead. Each
+        state: The old state, from optx or optax, or a Flax `TrainState` or `nnx.Optimizer` that
+            holds it. It must consist of the classes that the old transform's `init` returned, and
+            not of the plain dicts of a raw checkpoint.
+        tx: The new transform, or a fresh `TrainState` or `nnx.Optimizer`. To change the number of
+            workers, pass the `init` function from `data_parallel` or `local_steps` instead. Each
             worker then starts from the mean of the old residuals, and under `local_steps` from the
             inner state of one old worker.
-        params: The parameters as they are now, and as `tx.init` would get them.
-        same_rule: Pass True to confirm that each old moment means the same in the new transform.
-            This is needed if the old or the new stage is another library's or your own, since
-            their states do not show the rule. In optax, for example, Adam, Adamax and ADOPT
-            share a class, and a momentum may come before or after the learning rate.
-        discard: Go on even if moments, waiting micro-batches, residuals or a schedule's count are
-            lost. What cannot be carried then starts afresh, and a new Adam counts from 0.
-        grow: The leaves that may have gained entries at the end of an axis, as a vocabulary does:
-            True for all, a tree of bools, or a function from `params` to one. Old entries keep
-            their state. The second moment of a new entry starts from the largest old one along
-            that axis, so it damps the same gradients at least as much as any old row would.
+        params: The current parameters, in the form that `tx.init` takes.
+        same_rule: Pass True to confirm that each old moment has the same meaning in the new
+            transform. This is needed if the old or the new stage comes from another library or from
+            your own code, because its state does not show its update rule. In optax, for example,
+            Adam, Adamax and ADOPT share one state class, and a momentum may come before or after
+            the learning rate.
+        discard: Pass True to continue even if moments, accumulated micro-batches, residuals or a
+            schedule's count are lost. Whatever cannot be carried over then starts afresh, and a new
+            Adam counts from 0.
+        grow: The parameters that may have gained entries at the end of an axis, as an embedding
+            does when its vocabulary grows. Pass True for all, a tree of bools, or a function from
+            `params` to such a tree. The old entries keep their state. The second moment of a new
+            entry starts from the largest old one along that axis, so that a gradient is scaled down
+            there at least as much as in any old row.
 
     Returns:
-        What `tx.init` would return. For a `TrainState` or an `nnx.Optimizer`, that is its
-        `opt_state`, and Flax's own `step` is yours to copy. So in NNX, make a fresh optimizer `new`
-        and write `new.opt_state = convert_state(old, new, nnx.state(model, nnx.Param))`.
+        A state with the structure that `tx.init` returns. For a `TrainState` or an `nnx.Optimizer`,
+        it is the new `opt_state`, and you must copy Flax's `step` yourself. So in NNX, make a fresh
+        optimizer `new`, and write `new.opt_state = convert_state(old, new, nnx.state(model,
+        nnx.Param))`.
 
     Examples:
         >>> params, old = jnp.ones((64, 64)), optx.adam()
@@ -87,11 +99,14 @@ def convert_state(
         as_stage(_CALL, "tx", tx)
         new = Target(tx.init(params), tx)
     fixed = set(paths(params)) if grow is None else masked_out(_CALL, grow, params, "grow")
-    grown, params = set(map(leaf_key, set(paths(params)) - fixed)), trainable(params)
+    grown = set(map(leaf_key, set(paths(params)) - fixed))
+    params = trainable(params)
 
+    # Problems are collected, so that one error lists them all. `discard` waives only the faults.
     faults, refusals = list[str](), list[str]()
 
-    def carried(old: Any, new: Target) -> Any:
+    def convert(old: Any, new: Target) -> Any:
+        """Fill one fresh state from one old state. Neither is a state of `local_steps`."""
         stages = new.tx and stage_and_state(_CALL, "tx", new.tx, new.state)
         matching = Matching(old, new.state, params, stages, same_rule)
         _check_readable(old, matching)
@@ -102,24 +117,25 @@ def convert_state(
         result = with_nodes(new.state, [nodes[slot.path] for slot in slots(new.state, params)])
         return map_having(_settled, "settled", result, new.state)
 
-    result = carried_in_rounds(carried, state, new, params, faults)
+    result = convert_with_workers(convert, state, new, params, faults)
     if messages := refusals if discard else faults + refusals:
         listed = "".join(f"\n  {message}" for message in dict.fromkeys(messages))
-        way_out = "" if refusals else "\nTo start those parts afresh instead, pass discard=True."
+        remedy = "" if refusals else "\nTo start those parts afresh instead, pass discard=True."
         raise ValueError(
-            f"convert_state: the new state would not go on whole from the old one.{listed}{way_out}"
+            f"convert_state: the new state would not go on whole from the old one.{listed}{remedy}"
         )
     return result
 
 
 def _settled(node: Any, fresh: Any) -> Any:
+    """Let a converted state make its fields consistent, and keep their dtypes and shardings."""
     done = without_boxes(node).settled(without_boxes(fresh))
     same_or_placed = lambda new, old: new if new is old else placed(new, old)
     return jax.tree.map(same_or_placed, boxed_like(node, done), node)
 
 
 def _check_readable(state: Any, matching: Matching) -> None:
-    """Refuse a state in which nothing can be found, rather than start afresh without a word."""
+    """Refuse an old state from which nothing can be carried over, so no run restarts silently."""
     old_kinds, new_kinds = ({part.kind for part in side} for side in (matching.old, matching.new))
     has_classes = any(map(is_record, jax.tree.leaves(state, is_record)))
     if old_kinds == {type(None)} and not old_kinds & new_kinds and not has_classes:
@@ -129,8 +145,8 @@ def _check_readable(state: Any, matching: Matching) -> None:
             "the structure that the old transform's init(params) returns, and then convert it."
         )
     old_keys = {key for part in matching.old for _, key in part.slots if key}
-    beginnings = {key[:n] for key in old_keys for n in range(len(key) + 1)}
-    if old_keys and beginnings.isdisjoint(by_key(matching.params)):
+    prefixes = {key[:n] for key in old_keys for n in range(len(key) + 1)}
+    if old_keys and prefixes.isdisjoint(by_key(matching.params)):
         raise ValueError(
             f"convert_state: the state has arrays for {'/'.join(min(old_keys))}, but no path in it "
             "is one of params. Pass the parameters in the tree that the state was made for."

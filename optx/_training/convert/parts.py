@@ -1,4 +1,4 @@
-"""Split a state into the parts that its stages keep."""
+"""Split an optimizer state into parts, one for each stage that keeps any arrays."""
 
 import dataclasses
 import itertools
@@ -17,25 +17,39 @@ from optx._core.protocol import Applies, Stage
 from optx._storage.slots import Key, Slot, slots
 
 Group = tuple[str, ...]  # The labels of the partitions around a stage, from the outermost in.
-Place = tuple[tuple[str, ...], Key | None]  # A field within a part, and a parameter.
+# Identifies a slot within a part: the path of its field, and its parameter if it has one.
+Place = tuple[tuple[str, ...], Key | None]
 
+# The place of a stage's count of updates, whatever its class calls that field.
 COUNT: Place = ("the count of updates",), None
 
 
 @dataclasses.dataclass(eq=False)
 class Part:
-    """The state of one stage, without that of the stages that it holds."""
+    """The state of one stage, without the states of any stages that it wraps.
 
-    node: Any  # None for a state of plain tuples and dicts.
+    `stage` and `follows_rate` are set only in the new state, because the old state comes without
+    its transform.
+
+    Attributes:
+        node: The stage's state, or None if that consists of plain tuples and dicts.
+        path: The path to it from the root of the whole state.
+        holders: The containers along that path.
+        slots: Its arrays.
+        stage: The innermost stage that it belongs to.
+        follows_rate: Whether an earlier stage may apply a learning rate.
+    """
+
+    node: Any
     path: Path
-    around: tuple[Any, ...]  # The containers on that path.
+    holders: tuple[Any, ...]
     slots: dict[Place, Slot] = dataclasses.field(default_factory=dict)
-    # The next two are known only in the new state, since the old one comes without its transform.
-    stage: Stage | None = None  # The innermost stage that it belongs to.
-    follows_rate: bool = False  # Whether an earlier stage may apply a learning rate.
+    stage: Stage | None = None
+    follows_rate: bool = False
 
     @property
     def is_ours(self) -> bool:
+        """Whether the state's class is defined by optx."""
         return type(self.node) in OURS
 
     @property
@@ -44,23 +58,27 @@ class Part:
 
     @property
     def kind(self) -> Hashable:
+        """Only parts of the same kind are matched. An unknown class is a kind by itself."""
         return self.facts.kind or type(self.node)
 
     @property
     def name(self) -> str:
+        """How an error message refers to this part."""
         return f"state{jax.tree_util.keystr(self.path)}"
 
     @property
     def group(self) -> Group:
-        steps = itertools.pairwise(zip(self.around, names(self.path), strict=True))
+        """The labels of the `partition` groups that contain this part."""
+        steps = itertools.pairwise(zip(self.holders, names(self.path), strict=True))
         return tuple(label for (node, key), (_, label) in steps if key == facts_of(node).groups)
 
     @property
     def per_parameter(self) -> list[Place]:
+        """The places of the slots that belong to a parameter, such as those of a moment."""
         return [place for place in self.slots if place[1] is not None]
 
     def is_square(self, place: Place) -> bool:
-        """Whether a slot divides a step, as Adam's second moment does."""
+        """Whether the update is divided by this slot, as it is by Adam's second moment."""
         return bool(place[0]) and place[0][0] in self.facts.squares
 
     def runs_before(self, other: "Part") -> bool:
@@ -72,6 +90,7 @@ class Part:
 
 
 def parts(state: Any, params: Tree) -> list[Part]:
+    """The parts of `state`, in the order of its leaves."""
     found = dict[Path, Part]()
     for slot in slots(state, params):
         node, depth = slot.owner
@@ -85,30 +104,34 @@ def parts(state: Any, params: Tree) -> list[Part]:
 def assign_stages(
     found: list[Part], state: Any, params: Tree, stage: Stage, stage_state: Any
 ) -> None:
-    """Tell each part of `state` its stage. The leaves of `stage_state` come last in `state`."""
+    """Set `stage` and `follows_rate` in each of the parts `found` in `state`.
+
+    `stage_state` is the state of `stage`, and its leaves are the last leaves of `state`. Each leaf
+    is replaced by its index, so that walking the stages shows which leaves belong to which stage.
+    """
     by_path = {slot.path: part for part in found for slot in part.slots.values()}
-    of_leaf = [by_path[s.path] for s in slots(state, params) for _ in jax.tree.leaves(s.node)]
+    part_of_leaf = [by_path[s.path] for s in slots(state, params) for _ in jax.tree.leaves(s.node)]
 
     def assign(stage: Stage, numbered: Any, earlier: list[Stage]) -> None:
-        # A stage before an optimizer is taken for a learning rate only if it declares itself one,
-        # since the optimizer has a rate of its own. Elsewhere any unknown stage may be the rate.
+        # An optimizer applies a learning rate itself, so a stage before it counts as a rate only if
+        # it declares that it is one. Before any other stage, an unknown stage may be the rate too.
         least = Applies.RATE if stage.placement.applies >= Applies.RATE else Applies.UNKNOWN
         follows_rate = applied_by(earlier) >= least
         for i in jax.tree.leaves(numbered):
-            of_leaf[i].stage, of_leaf[i].follows_rate = stage, follows_rate
+            part_of_leaf[i].stage, part_of_leaf[i].follows_rate = stage, follows_rate
         for _, child, numbers in stage.inner_states(numbered):
             assign(child, numbers, earlier)
             earlier = [*earlier, child] if isinstance(stage, Chain) else earlier
 
     structure = jax.tree.structure(stage_state)
-    positions = range(len(of_leaf) - structure.num_leaves, len(of_leaf))
+    positions = range(len(part_of_leaf) - structure.num_leaves, len(part_of_leaf))
     assign(stage, structure.unflatten(positions), [])
 
 
 def groups_in(node: Any, group: Group = ()) -> Iterator[tuple[Group, Any]]:
     """Every group of every partition in a state, with the state of that group."""
-    is_split = lambda node: bool(facts_of(node).groups)
-    for split in filter(is_split, jax.tree.leaves(node, is_split)):
-        for label, group_state in getattr(split, str(facts_of(split).groups)).items():
+    is_partition = lambda node: bool(facts_of(node).groups)
+    for partition in filter(is_partition, jax.tree.leaves(node, is_partition)):
+        for label, group_state in getattr(partition, str(facts_of(partition).groups)).items():
             yield (*group, str(label)), group_state
             yield from groups_in(group_state, (*group, str(label)))

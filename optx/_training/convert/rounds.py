@@ -1,4 +1,4 @@
-"""Convert to or from the state of `local_steps`, one worker's inner state at a time."""
+"""Convert to or from the state of `local_steps`, which holds an inner state for each worker."""
 
 import operator
 from collections.abc import Callable
@@ -19,83 +19,102 @@ from optx._storage.slots import Slot, slots
 
 
 class Target(NamedTuple):
-    """The fresh state that is to be filled."""
+    """The fresh state that a conversion fills.
+
+    Attributes:
+        state: The state, as `init` returned it.
+        tx: The transform, or the `init` of a built step, that made it. None if that is not known.
+    """
 
     state: Any
-    tx: Any = None  # The transform or the trainer's `init` that it belongs to, if that is known.
+    tx: Any = None
 
     def part(self, name: str, state: Any) -> "Target":
-        """A state of the transform that `local_steps` holds under this name."""
+        """The target for one transform of `local_steps`: "tx" for the inner one, or "outer"."""
         return Target(state, getattr(built_step_of(self.tx), name, None))
 
 
-Carry = Callable[[Any, Target], Any]
+# A function that fills a target from an old state, where neither belongs to `local_steps`.
+Convert = Callable[[Any, Target], Any]
 
 
-def carried_in_rounds(carried: Carry, was: Any, new: Target, params: Tree, lost: list[str]) -> Any:
-    """`carried(was, new)`, where either may belong to `local_steps`. Losses go into `lost`.
+def convert_with_workers(
+    convert: Convert, old: Any, new: Target, params: Tree, faults: list[str]
+) -> Any:
+    """Like `convert(old, new)`, but either state may belong to `local_steps`.
 
-    A new worker takes over one old worker's inner state whole, since a mean of states need not be a
-    valid state. The state of a plain transform stands for one worker's.
+    Each new worker takes over the whole inner state of one old worker, because a mean of states
+    need not be a valid state. The state of a plain transform is treated as that of a single worker.
+    A message about anything that would be lost is appended to `faults`.
     """
-    now = new.state
-    was_local, is_local = isinstance(was, LocalState), isinstance(now, LocalState)
+    result = new.state
+    was_local, is_local = isinstance(old, LocalState), isinstance(result, LocalState)
     if not (was_local or is_local):
-        return carried(was, new)
-    workers = len(now.missed) if is_local else 1
-    inner = jax.tree.map(_fetched, was.inner) if was_local else None
-    took_part = fetched(was.took_part) if was_local else np.zeros(0, bool)
-    order = _successors(inner, took_part, workers, params) if was_local else [0]
-    rows = {i: _row(inner, i) for i in order} if was_local else {0: was}
+        return convert(old, new)
+    workers = len(result.missed) if is_local else 1
+    inner = jax.tree.map(_fetched, old.inner) if was_local else None
+    took_part = fetched(old.took_part) if was_local else np.zeros(0, bool)
+    order = _source_workers(inner, took_part, workers, params) if was_local else [0]
+    rows = {i: _of_worker(inner, i) for i in order} if was_local else {0: old}
     for i in np.flatnonzero(took_part).tolist():
-        if i not in order and any(map(is_open, all_having(_row(inner, i), "window"))):
-            lost.append(
+        if i not in order and any(map(is_open, all_having(_of_worker(inner, i), "window"))):
+            faults.append(
                 f"worker {i} has no successor, so its micro-batches are lost. Convert after a "
                 "round that ends with an update instead."
             )
     if not is_local:
-        if any(names(slot.fields)[-1:] != ("master",) for slot in _per_param(was.outer, params)):
-            lost.append("the outer optimizer's momentum or residual has no place in the new state.")
-        return _with_masters(carried, was.outer, carried(rows[order[0]], new))
+        if any(names(slot.fields)[-1:] != ("master",) for slot in _per_param(old.outer, params)):
+            faults.append(
+                "the outer optimizer's momentum or residual has no place in the new state."
+            )
+        return _with_masters(convert, old.outer, convert(rows[order[0]], new))
 
-    fresh = new.part("tx", _row(jax.tree.map(_fetched, now.inner), 0))
-    done = {i: jax.device_get(carried(row, fresh)) for i, row in rows.items()}
-    stacked = lambda like, *own: placed((jnp if is_key(like) else np).stack(own), like)
+    fresh = new.part("tx", _of_worker(jax.tree.map(_fetched, result.inner), 0))
+    done = {i: jax.device_get(convert(row, fresh)) for i, row in rows.items()}
+    stacked = lambda like, *rows: placed((jnp if is_key(like) else np).stack(rows), like)
     each = (done[i] for i in np.resize(order, workers))
-    now = now._replace(inner=jax.tree.map(stacked, now.inner, *each))
+    result = result._replace(inner=jax.tree.map(stacked, result.inner, *each))
     if not was_local:
-        return now._replace(outer=_with_masters(carried, was, now.outer))
-    return now._replace(
-        outer=carried(was.outer, new.part("outer", now.outer)),
-        took_part=placed(took_part[order], now.took_part),
-        missed=placed(fetched(was.missed)[order], now.missed),
+        return result._replace(outer=_with_masters(convert, old, result.outer))
+    return result._replace(
+        outer=convert(old.outer, new.part("outer", result.outer)),
+        took_part=placed(took_part[order], result.took_part),
+        missed=placed(fetched(old.missed)[order], result.missed),
     )
 
 
-def _successors(inner: Any, took_part: np.ndarray, workers: int, params: Tree) -> list[int]:
-    """The old worker that each new one goes on from.
+def _source_workers(inner: Any, took_part: np.ndarray, workers: int, params: Tree) -> list[int]:
+    """For each new worker, the index of the old worker whose state it takes over.
 
-    If their number stays, each goes on from itself, unless its state is what made it miss the last
-    round. Otherwise they share out those that took part.
+    If the number of workers is unchanged, each keeps its state. The exception is a worker that
+    missed the last round and whose state is not finite, which gets the state of the first worker
+    that took part. If the number changes, the workers that took part are assigned in turn.
     """
     good = np.flatnonzero(took_part) if took_part.any() else np.arange(len(took_part))
     if workers != len(took_part):
         return np.resize(good, workers).tolist()
-    arrays = lambda i: jax.tree.leaves([slot.node for slot in _per_param(_row(inner, i), params)])
-    is_sound = lambda i: took_part[i] or all(np.isfinite(x).all() for x in arrays(i))
-    return [i if is_sound(i) else int(good[0]) for i in range(workers)]
+
+    def is_usable(i: int) -> bool:
+        nodes = [slot.node for slot in _per_param(_of_worker(inner, i), params)]
+        return took_part[i] or all(np.isfinite(x).all() for x in jax.tree.leaves(nodes))
+
+    return [i if is_usable(i) else int(good[0]) for i in range(workers)]
 
 
-def _with_masters(carried: Carry, old: Any, new: Any) -> Any:
-    """`new` with the master weights of `old`. In rounds, the shared ones are those of `outer`."""
-    olds, news = ([own._replace(inner=None) for own in find(s, MasterState)] for s in (old, new))
+def _with_masters(convert: Convert, old: Any, new: Any) -> Any:
+    """`new` with the master weights of `old`.
+
+    Under `local_steps`, the masters of the shared parameters are in the state of `outer`.
+    """
+    olds, news = ([node._replace(inner=None) for node in find(s, MasterState)] for s in (old, new))
     if not (olds and news):
         return new
-    pairs = zip(find(new, MasterState), carried(olds, Target(news)), strict=True)
-    return replace(new, MasterState, [own._replace(master=done.master) for own, done in pairs])
+    pairs = zip(find(new, MasterState), convert(olds, Target(news)), strict=True)
+    return replace(new, MasterState, [node._replace(master=done.master) for node, done in pairs])
 
 
 def _fetched(x: Any) -> Any:
+    """`fetched`, extended to typed random keys."""
     if is_key(x):  # NumPy cannot hold a key.
         data = jnp.asarray(fetched(as_numbers(x)))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(x))
@@ -106,5 +125,6 @@ def _per_param(state: Any, params: Tree) -> list[Slot]:
     return [slot for slot in slots(state, params) if slot.param is not None]
 
 
-def _row(inner: Any, worker: int) -> Any:
+def _of_worker(inner: Any, worker: int) -> Any:
+    """One worker's state, out of the stacked states of all workers."""
     return jax.tree.map(operator.itemgetter(worker), inner)
