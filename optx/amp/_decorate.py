@@ -1,4 +1,4 @@
-"""Turn float32 parameters and their optimizer into half-precision ones."""
+"""`decorate`, which casts parameters to half precision and gives their optimizer masters."""
 
 from operator import le
 from typing import Any
@@ -33,29 +33,38 @@ def decorate(
     master_weights: bool = True,
     extra_bits: int | None = None,
 ) -> tuple[Tree, Any]:
-    """Prepare parameters and their transform for `auto_cast` at `level`.
+    """Prepare parameters and their transform for training under `auto_cast` at `level`.
 
-    At level "O1" parameters stay in float32 and `auto_cast` casts them where they are used, so
-    `params` come back unchanged. At "O2" the parameters are stored in `dtype`, and the
-    transform gets master weights. Its `init` starts those from the original values rather than the
-    rounded ones, so it keeps a copy of the originals on the host.
+    At level "O2" the parameters are cast to half precision, and the transform is given float32
+    master weights. The masters start from the original values, not from the rounded ones. For that
+    purpose the new transform keeps a copy of the originals on the host, which its `init` reads.
 
-    At both levels, the transform that is returned skips bad steps, even if `tx` holds no `chain`.
+    At level "O1" the parameters stay in float32, because `auto_cast` casts each one where it is
+    used. So `params` comes back unchanged.
+
+    At both levels the new transform skips bad steps, even if `tx` contains no `chain`.
 
     Args:
-        params: One model's parameters, or a list of them. float64 and integers are left alone.
-            Of a Flax model only the parameters are cast, and those that it shares stay shared.
-        tx: A transform, or a list with one for each model. If it has `master_weights` already,
-            those are used.
-        level: "O1" for float32 parameters, or "O2" for half-precision ones.
-        dtype: float16 or bfloat16. By default it is float16 if `tx` has a loss scale. Give
-            `auto_cast` the same dtype.
-        keep_float32: The leaves not to cast: a mask, or a predicate of `(path, leaf)`. By
-            default vectors, such as biases and the scales of norms. Layers that are
-            stacked for a `scan` have one more axis, so name theirs here.
-        master_weights: Whether to add master weights. Without them, the parameters are rounded
-            stochastically.
-        extra_bits: Store the master weights as remainders of 16 or 8 bits; see `master_weights`.
+        params: The parameters of one model, or a list with those of several models. float64 and
+            integer leaves are never cast. In a Flax model only the parameters are cast, not the
+            other variables, and shared parameters stay shared.
+        tx: A transform, or a list with one transform for each model. If it contains
+            `master_weights` already, those masters are used and no more are added.
+        level: "O1" for float32 parameters, or "O2" for half-precision parameters.
+        dtype: float16 or bfloat16. The default is float16 if `tx` has a loss scale, and otherwise
+            bfloat16. Give the same dtype to `auto_cast`.
+        keep_float32: The leaves that are not cast, as a tree of bools or a predicate of `(path,
+            leaf)`. By default these are the vectors, such as biases and the scales of norm layers.
+            In layers that are stacked for a `scan`, such leaves have one more axis and are no
+            longer vectors, so name them here.
+        master_weights: Whether to add master weights. Without them, the updated parameters are
+            rounded stochastically.
+        extra_bits: 16 or 8, to store each master weight as that many bits beside its parameter
+            instead of as a float32 copy. See `master_weights`.
+
+    Returns:
+        The pair `(params, tx)` to train with. Call the new transform's `init` on the new
+        parameters. If `tx` was a list, a list of transforms is returned.
 
     Examples:
         >>> params = {"w": jnp.full((1, 1), 1 / 3), "b": jnp.zeros(1)}
@@ -72,44 +81,56 @@ def decorate(
         raise ValueError(
             f"decorate: got {len(tx)} transforms, so params must be a list of as many models."
         )
-    stages = [as_stage("decorate", "tx", own) for own in (tx if several else [tx])]
+    transforms = tx if several else [tx]
+    stages = [as_stage("decorate", "tx", transform) for transform in transforms]
     half = _half_dtype(dtype, stages)
-    stored, held = master_dtype("decorate", extra_bits), (x for s in stages for x in s.walk())
-    differs = any(isinstance(own, Master) and own.dtype != stored for own in held)
-    if extra_bits and (level == "O1" or not master_weights or differs):
+    stored_dtype = master_dtype("decorate", extra_bits)
+    nested = (x for s in stages for x in s.walk())
+    has_other_masters = any(
+        isinstance(stage, Master) and stage.dtype != stored_dtype for stage in nested
+    )
+    if extra_bits and (level == "O1" or not master_weights or has_other_masters):
         raise ValueError(
             "decorate: extra_bits is for the master weights that it adds at level O2, but here it "
             "adds none. Leave extra_bits out, or give it to the master_weights that tx has."
         )
-    each = lambda txs: type(tx)(txs) if several else next(iter(txs))
+    like_tx = lambda txs: type(tx)(txs) if several else next(iter(txs))
     if level == "O1":
-        pairs = zip(tx if several else [tx], stages, strict=True)
-        return params, each(
-            own if is_guarded(s) else transformation(WholeStep(s)) for own, s in pairs
+        return params, like_tx(
+            transform if is_guarded(stage) else transformation(WholeStep(stage))
+            for transform, stage in zip(transforms, stages, strict=True)
         )
 
-    kept = with_aliases(params, _kept(trainable(params), keep_float32) | non_parameters(params))
-    narrow = jax.tree.map_with_path(lambda p, x: x if p in kept else _cast(p, x, half), params)
+    not_cast = with_aliases(
+        params, _paths_to_keep(trainable(params), keep_float32) | non_parameters(params)
+    )
+    narrow = jax.tree.map_with_path(
+        lambda p, x: x if p in not_cast else _cast_leaf(p, x, half), params
+    )
     narrow = shared_like(params, narrow)
     if not master_weights:
-        return narrow, each(transformation(WholeStep(stage)) for stage in stages)
-    originals = jax.tree.map(_original, params, narrow)
+        return narrow, like_tx(transformation(WholeStep(stage)) for stage in stages)
+    originals = jax.tree.map(_original_value, params, narrow)
     if several:
-        return narrow, each(_seeded(s, [o], stored) for s, o in zip(stages, originals, strict=True))
-    # One transform for a list of models may be initialised on the list, or on each in turn.
+        return narrow, like_tx(
+            _with_seeded_masters(s, [o], stored_dtype)
+            for s, o in zip(stages, originals, strict=True)
+        )
+    # With one transform for a list of models, the user may call `init` on the whole list or on each
+    # model in turn. The originals are kept in both forms, so that either call finds them.
     models = originals if type(params) in (list, tuple) else ()
-    return narrow, _seeded(stages[0], [originals, *models], stored)
+    return narrow, _with_seeded_masters(stages[0], [originals, *models], stored_dtype)
 
 
 def _half_dtype(dtype: DTypeLike | None, stages: list[Stage]) -> np.dtype:
-    """`dtype`, or else float16 if every transform has the loss scale that it needs."""
+    """`dtype` if given. The default is float16 if all stages have a loss scale, else bfloat16."""
     has_scale = lambda stage: any(isinstance(held, LossScaleGate) for held in stage.walk())
     default = jnp.float16 if all(map(has_scale, stages)) else jnp.bfloat16
     advice = "Under auto_cast with float8, use bfloat16 here."
     return half_dtype("decorate", default if dtype is None else dtype, advice)
 
 
-def _kept(params: Tree, keep_float32: Any) -> set[Path]:
+def _paths_to_keep(params: Tree, keep_float32: Any) -> set[Path]:
     """The paths of the leaves that `keep_float32` exempts from the cast."""
     mask = _is_vector if keep_float32 is None else keep_float32
     if is_function(mask):
@@ -119,12 +140,17 @@ def _kept(params: Tree, keep_float32: Any) -> set[Path]:
 
 
 def _is_vector(path: Path, leaf: Any) -> bool:
-    """Equinox pads a convolution's bias with axes of length 1, as in (16, 1) or (16, 1, 1)."""
+    """Whether a leaf is a vector, apart from any axes of length 1.
+
+    Equinox pads a convolution's bias with such axes, as in (16, 1) or (16, 1, 1). A shape like (16,
+    1) is also that of a layer with one output, so a matrix counts only if it is named "bias".
+    """
     may_be_padded = np.ndim(leaf) != 2 or leaf_key(path)[-1:] == ("bias",)
     return may_be_padded and sum(n != 1 for n in np.shape(leaf)) < 2
 
 
-def _cast(path: Path, x: Any, half: np.dtype) -> Any:
+def _cast_leaf(path: Path, x: Any, half: np.dtype) -> Any:
+    """Cast a float32 or half-precision leaf to `half`. Raise if a finite value overflows."""
     if not hasattr(x, "dtype") or x.dtype not in (FLOAT32, *HALVES):
         return x
     narrow = cast(x, half)
@@ -136,10 +162,10 @@ def _cast(path: Path, x: Any, half: np.dtype) -> Any:
     return narrow
 
 
-def _original(x: Any, narrow: Any) -> Any:
+def _original_value(x: Any, narrow: Any) -> Any:
     """The value to start a leaf's master from, or None if the leaf is not in half precision.
 
-    It is copied to the host where possible, so that it does not hold on to device memory.
+    The value is copied to the host where possible, so that it takes no device memory.
     """
     if not hasattr(narrow, "dtype") or narrow.dtype not in HALVES:
         return None
@@ -148,15 +174,18 @@ def _original(x: Any, narrow: Any) -> Any:
     return np.array(x)
 
 
-def _seeded(stage: Stage, trees: list[Tree], dtype: np.dtype) -> Any:
-    """`stage` with master weights, added if it has none, that start from the values in `trees`."""
+def _with_seeded_masters(stage: Stage, trees: list[Tree], dtype: np.dtype) -> Any:
+    """A transform that runs `stage` with master weights, which start from the values in `trees`.
+
+    Master weights are added unless `stage` has some already.
+    """
     if not any(isinstance(node, Master) for node in stage.walk()):
         stage = Master(stage, dtype)
-    return transformation(_Seeded(stage, trees))
+    return transformation(_SeededMasters(stage, trees))
 
 
-class _Seeded(WholeStep):
-    """A whole step whose `init` starts the masters from the values before the cast."""
+class _SeededMasters(WholeStep):
+    """Wraps a stage so that `init` starts its masters from the values before the cast."""
 
     def __init__(self, inner: Stage, trees: list[Tree]) -> None:
         super().__init__(inner)
@@ -172,13 +201,17 @@ class _Seeded(WholeStep):
                     "master_weights around all of tx, or pass master_weights=False."
                 )
         seed = lambda path, old: stored_for(
-            leaves[path], self._value(path, leaves[path]), old.dtype
+            leaves[path], self._starting_value(path, leaves[path]), old.dtype
         )
         seeded = lambda node: node._replace(master=jax.tree.map_with_path(seed, node.master))
         return replace(state, MasterState, map(seeded, find(state, MasterState)))
 
-    def _value(self, path: Path, param: jax.Array) -> jax.Array:
-        """The original that rounds to `param`, or `param` itself if it has changed or grown."""
+    def _starting_value(self, path: Path, param: jax.Array) -> jax.Array:
+        """The float32 value that the master of `param` starts from.
+
+        This is the original value, provided that it still rounds to `param`. If the user has
+        changed or enlarged the parameter since `decorate`, the master starts from `param` itself.
+        """
         found = [tree[leaf_key(path)] for tree in self.originals if leaf_key(path) in tree]
         if not any(x.ndim == param.ndim and all(map(le, x.shape, param.shape)) for x in found):
             raise ValueError(

@@ -16,11 +16,21 @@ from optx._base.numerics import cast, widen
 from optx._base.trees import Tree, children, find, is_record, is_trainable, overlay, trainable
 from optx._core.protocol import Flow
 from optx._core.record import GuardState
-from optx.amp._loss_scale import LossScaleState, inverse
+from optx.amp._loss_scale import LossScaleState, inverse_scale
 
 
 def scale_loss(loss: Any, state: Any) -> jax.Array:
-    """`loss` times the scale, in float32 or wider. Without a scale, the loss itself.
+    """Multiply a loss by the loss scale, so that its gradients do not underflow in float16.
+
+    Differentiate the result, and pass those gradients to `update`. `value_and_grad` does the
+    scaling and the differentiation in one call.
+
+    Args:
+        loss: The loss, as a floating array.
+        state: The optimizer state that will be passed to `update` with the gradients.
+
+    Returns:
+        `loss` times the scale, in float32 or wider. If `state` has no loss scale, `loss` itself.
 
     Examples:
         >>> state = optx.chain(optx.amp.static_loss_scale(2**16)).init(0.0)
@@ -38,14 +48,21 @@ def scale_loss(loss: Any, state: Any) -> jax.Array:
 def value_and_grad(
     fn: Callable[..., Any], state: Any, *, has_aux: bool = False
 ) -> Callable[..., tuple[Any, Tree]]:
-    """Like `jax.value_and_grad`, but the gradients are scaled, for `update`. The loss is not.
+    """Like `jax.value_and_grad`, but the gradients are multiplied by the loss scale.
+
+    Pass the gradients to `update` as they are, which unscales them. The loss that is returned is
+    not scaled.
 
     Args:
-        fn: Returns the loss, or `(loss, aux)` with `has_aux`. The gradient is with respect to its
-            first argument. It is float0 for integer leaves, and None for a leaf that is no number,
-            or that is a Python number in an Equinox module.
-        state: The state that the gradients will be passed to `update` with.
+        fn: A function that returns the loss, or `(loss, aux)` with `has_aux`. It is differentiated
+            with respect to its first argument.
+        state: The optimizer state that will be passed to `update` with the gradients.
         has_aux: Whether `fn` returns a pair.
+
+    Returns:
+        A function that takes the arguments of `fn`, and returns `(loss, grads)`, or `((loss, aux),
+        grads)` with `has_aux`. The gradient of an integer leaf has the dtype float0. It is None for
+        a leaf that is not a number, and for a Python number in an Equinox module.
 
     Examples:
         >>> state = optx.chain(optx.amp.static_loss_scale(8)).init(0.0)
@@ -60,7 +77,7 @@ def value_and_grad(
     has_aux = Check("value_and_grad").flag("has_aux", has_aux)
     scale = _scale_for_loss("value_and_grad", state)
 
-    def scaled(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
+    def scaled_fn(*args: Any, **kwargs: Any) -> tuple[jax.Array, Any]:
         before = jax.tree.leaves(args[0])
         out = fn(*args, **kwargs)
         if any(a is not b for a, b in zip(before, jax.tree.leaves(args[0]), strict=False)):
@@ -69,9 +86,9 @@ def value_and_grad(
                 "would be lost. Return the new values as aux. For an NNX module, apply nnx.grad "
                 "to a function that returns scale_loss(loss, state)."
             )
-        pair = isinstance(out, tuple | list) and len(out) == 2
-        loss = out[0] if has_aux and pair else out
-        if has_aux != pair or not is_trainable(loss):
+        is_pair = isinstance(out, tuple | list) and len(out) == 2
+        loss = out[0] if has_aux and is_pair else out
+        if has_aux != is_pair or not is_trainable(loss):
             raise TypeError(
                 f"value_and_grad: with has_aux={has_aux}, fn returned {_describe(out)}. It must "
                 "return a floating loss, or a pair (loss, aux) with has_aux=True."
@@ -79,32 +96,42 @@ def value_and_grad(
         return _scaled(loss, scale), out
 
     @functools.wraps(fn, updated=())
-    def both(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
+    def value_and_scaled_grad(*args: Any, **kwargs: Any) -> tuple[Any, Tree]:
         first, *rest = args
-        of_numbers = lambda numbers: scaled(overlay(first, numbers), *rest, **kwargs)
-        grads, out = jax.grad(of_numbers, has_aux=True, allow_int=True)(_numbers(first))
+        of_numbers = lambda numbers: scaled_fn(overlay(first, numbers), *rest, **kwargs)
+        grads, out = jax.grad(of_numbers, has_aux=True, allow_int=True)(
+            _differentiable_leaves(first)
+        )
         return out, grads
 
-    return both
+    return value_and_scaled_grad
 
 
-def _numbers(tree: Tree) -> Tree:
+def _differentiable_leaves(tree: Tree) -> Tree:
     """`tree` with None at the leaves that have no gradient, such as an activation function."""
     module = loaded("equinox", "Module")
-    array = lambda x: x if isinstance(x, jax.Array | np.ndarray | np.generic) else None
+    array_or_none = lambda x: x if isinstance(x, jax.Array | np.ndarray | np.generic) else None
 
     def of_node(node: Any) -> Any:
         if isinstance(node, module):
-            return jax.tree.map(array, node)
-        return node if isinstance(node, int | float | complex) else array(node)
+            return jax.tree.map(array_or_none, node)
+        return node if isinstance(node, int | float | complex) else array_or_none(node)
 
     return jax.tree.map(of_node, tree, is_leaf=lambda node: isinstance(node, module))
 
 
 def unscale(grads: Tree, state: Any) -> Tree:
-    """The unscaled gradients in float32 or wider, for inspection. `update` takes the scaled ones.
+    """Divide gradients by the loss scale, in order to log or inspect them.
 
-    Pass the state that scaled the loss, not the one that `update` returned.
+    Do not pass the result to `update`, which takes the scaled gradients and unscales them itself.
+
+    Args:
+        grads: The scaled gradients.
+        state: The state that the loss was scaled with. The state that `update` returned may have
+            another scale already.
+
+    Returns:
+        A tree like `grads`, with the unscaled gradients in float32 or wider.
 
     Examples:
         >>> state = optx.chain(optx.amp.static_loss_scale(8)).init(0.0)
@@ -116,22 +143,23 @@ def unscale(grads: Tree, state: Any) -> Tree:
             "unscale: got a state as the gradients. The order is unscale(grads, state)."
         )
     scale, floats = find_scale("unscale", state), xla.pinned(trainable(grads))
-    return overlay(grads, Flow(floats, scale and inverse(scale, floats)).values())
+    factor = None if scale is None else inverse_scale(scale, floats)
+    return overlay(grads, Flow(floats, factor).values())
 
 
 def find_scale(call: str, state: Any) -> LossScaleState | None:
     """The loss scale in `state`, or None if it has none.
 
-    Raise if this is not an optimizer state. Taking that for "no loss scale" would leave the loss
-    unscaled without a word.
+    Raise if `state` is not an optimizer state. To treat that mistake as "no loss scale" would
+    silently leave the loss unscaled.
     """
     found = find(state, LossScaleState)
     if len(found) > 1:
         raise ValueError(f"{call}: found {len(found)} loss scales. Pass the state of one chain.")
     if found:
         return unboxed(found[0])
-    # Tell a state from parameters passed by mistake: every state of ours or of optax has a
-    # NamedTuple in it, and parameters seldom do.
+    # The user may have passed the parameters or the transform by mistake. Every state of optx or of
+    # optax contains a NamedTuple, and parameters seldom do.
     nodes = jax.tree.leaves(state, is_record)
     if hasattr(state, "init") or (nodes and not any(map(is_record, nodes))):
         raise TypeError(
@@ -142,27 +170,33 @@ def find_scale(call: str, state: Any) -> LossScaleState | None:
 
 
 def _scale_for_loss(call: str, state: Any) -> LossScaleState | None:
-    """`find_scale`, once it is known that the gradients reach that scale first, and whole."""
+    """Like `find_scale`, but also raise if the loss scale is in a place where it cannot work.
+
+    The loss scale must be the first stage to see the gradients, and must see all of them. The loop
+    walks from the root of `state` down to the scale, and checks each container on the way.
+    """
     scale, node = find_scale(call, state), state
     while scale is not None and not isinstance(node, GuardState | LossScaleState):
-        held = list((children(node) or {}).values())
-        i = next(i for i, child in enumerate(held) if find(child, LossScaleState))
+        members = list((children(node) or {}).values())
+        i = next(i for i, child in enumerate(members) if find(child, LossScaleState))
         # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in a dict.
-        before = held[:i] if type(node) is tuple else held if isinstance(node, dict) else []
+        neighbours = (
+            members[:i] if type(node) is tuple else members if isinstance(node, dict) else []
+        )
         is_wrapper = facts_of(node).kind and not facts_of(node).is_transparent
-        if is_wrapper or any(_is_state(x) for x in before if x is not held[i]):
+        if is_wrapper or any(_is_state(x) for x in neighbours if x is not members[i]):
             raise ValueError(
                 f"{call}: the loss scale lies in another library's wrapper, or beside another "
                 "optimizer's state. Stages before or beside it would get scaled gradients, and a "
                 "wrapper could undo its backoff. Make optx.chain the outermost transform, with the "
                 "loss scale first, and pass the state of that alone."
             )
-        node = held[i]
+        node = members[i]
     return scale
 
 
 def _is_state(node: Any) -> bool:
-    """Whether `node` is a state of ours or of optax's, or a tuple of nothing else."""
+    """Whether `node` is a state of optx or of optax, or a tuple that holds only such states."""
     return all(map(_is_state, node)) if type(node) is tuple else bool(facts_of(node).kind)
 
 
@@ -174,4 +208,5 @@ def _scaled(loss: Any, scale: LossScaleState | None) -> jax.Array:
 
 
 def _describe(x: Any) -> str:
+    """The type of `x`, for an error message."""
     return f"{x.dtype}{list(jnp.shape(x))}" if hasattr(x, "dtype") else f"a {type(x).__name__}"

@@ -1,4 +1,4 @@
-"""A table of the dtypes in a traced program."""
+"""`describe`, which shows the dtype of each op in a traced program, and the reason for it."""
 
 import math
 import os
@@ -16,6 +16,7 @@ from optx.amp._cast.sites import model_line, widest_float
 from optx.amp._cast.table import Table
 from optx.amp._cast.tracing import Call, trace
 
+# The table leaves these ops out, because they only cast, move or compare values.
 _HIDDEN = EXACT | words("convert_element_type reduce_precision iota optimization_barrier")
 _OUTSIDE = "outside auto_cast"
 
@@ -26,7 +27,7 @@ class Row(NamedTuple):
     source: str
     dtype: str
     why: str
-    flops: int  # Of its matmuls and convolutions.
+    flops: int  # The FLOPs of the matmuls and convolutions among these ops.
     ops: dict[str, int]  # How often each primitive appears.
 
 
@@ -77,20 +78,21 @@ class Description(Table):
 
 
 def describe(fn: Callable[..., Any], *args: Any) -> Description:
-    """Show which ops of `fn(*args)` run in which dtype, why, and from which source line.
+    """Show the dtype of each op of `fn(*args)`, the reason for it, and the op's source line.
 
-    It reads the traced program and runs nothing. `fn` is a function from `auto_cast`, or anything
-    that calls one, so `describe(jax.grad(auto_cast(f)), ...)` includes the backward pass. Ops from
-    the same line share a row, so repeated layers add no rows. Casts, and ops that only move or
-    compare values, are left out.
+    The function is only traced, and nothing is run. Ops that come from the same source line share a
+    row, so repeated layers add no rows. Casts, and ops that only move or compare values, are left
+    out. To see the backward pass too, call `describe(jax.grad(auto_cast(f)), ...)`.
 
     Args:
-        fn: The function to trace.
-        *args: Its arguments. A `jax.ShapeDtypeStruct` can stand in for an array.
+        fn: A function from `auto_cast`, or any function that calls one.
+        *args: The arguments of `fn`. A `jax.ShapeDtypeStruct` can stand in for an array.
 
     Returns:
-        A table to print, with the attributes `rows`, `low_share` and `float8_share`. FLOPs count
-        every step of a `scan`, every branch of a `cond`, and one step of a `while_loop`.
+        A table to print. Its attribute `rows` has the rows as NamedTuples. `low_share` is the share
+        of matmul and convolution FLOPs that run in half precision or float8, and `float8_share` is
+        the share in float8. FLOPs are counted for every step of a `scan`, every branch of a `cond`,
+        and one step of a `while_loop`.
 
     Examples:
         >>> loss = lambda w, x: jnp.exp(x @ w).sum()
@@ -104,11 +106,19 @@ def describe(fn: Callable[..., Any], *args: Any) -> Description:
     """
     if not callable(fn):
         raise TypeError(f"describe: fn must be a function, got {fn!r}. Try describe(fn, *args).")
+    # For each source line, and each dtype and reason on it: the counts of the ops, and their FLOPs.
     lines: dict[str, dict[tuple[str, str], tuple[Counter[str], list[int]]]] = {}
     for op, around in all_ops(unfold(trace(Call(fn, args, {})).jaxpr)):
         name, dtype, reason = op.name, widest_float(op.inputs), marked_reason(op.name_stack)
-        listed = reason in ("custom_white", "custom_black") and name != "convert_element_type"
-        if op.bodies or dtype is None or reason == "constant" or (name in _HIDDEN and not listed):
+        in_custom_list = (
+            reason in ("custom_white", "custom_black") and name != "convert_element_type"
+        )
+        if (
+            op.bodies
+            or dtype is None
+            or reason == "constant"
+            or (name in _HIDDEN and not in_custom_list)
+        ):
             continue
         if reason == "float8" and name not in WHITE:  # The quantization is part of the matmul.
             continue

@@ -1,4 +1,4 @@
-"""What the equation of a matmul or a convolution says: its sizes, and the precision it asks for."""
+"""Read the sizes and the requested precision of a matmul or a convolution from its equation."""
 
 import math
 from typing import Any
@@ -9,9 +9,10 @@ from jax.extend.core import JaxprEqn
 from optx.amp._cast.policy import FLOAT32, HALVES, WHITE
 from optx.amp._cast.program import Need, Op, castable
 
-# A matmul with sums this short spends its time on memory traffic, so float32 costs it little.
-_SHORT = 128
-_DEFAULTS = None, jax.lax.Precision.DEFAULT, jax.lax.DotAlgorithmPreset.DEFAULT
+# A matmul that adds at most this many products for each entry spends its time on memory traffic, so
+# running it in float32 costs little.
+_SHORT_SUM = 128
+_DEFAULT_PRECISIONS = None, jax.lax.Precision.DEFAULT, jax.lax.DotAlgorithmPreset.DEFAULT
 
 
 def terms(eqn: JaxprEqn) -> int:
@@ -26,6 +27,7 @@ def terms(eqn: JaxprEqn) -> int:
 
 
 def flops(eqn: JaxprEqn) -> int:
+    """The floating-point operations of a matmul or a convolution, and 0 for any other equation."""
     if eqn.primitive.name not in WHITE:
         return 0
     return 2 * math.prod(getattr(eqn.outvars[0].aval, "shape", ())) * terms(eqn)
@@ -46,7 +48,10 @@ def smallest_size(eqn: JaxprEqn) -> float:
 def sets_precision(eqn: JaxprEqn) -> bool:
     """Whether the author asked for a precision or an algorithm."""
     precision = eqn.params["precision"]
-    return any(p not in _DEFAULTS for p in (precision if type(precision) is tuple else [precision]))
+    return any(
+        p not in _DEFAULT_PRECISIONS
+        for p in (precision if type(precision) is tuple else [precision])
+    )
 
 
 def widens(eqn: JaxprEqn) -> bool:
@@ -56,11 +61,11 @@ def widens(eqn: JaxprEqn) -> bool:
 
 
 def is_short_angle(op: Op) -> bool:
-    """Whether it computes an angle, as for Fourier features, and is cheap enough for float32.
+    """Whether a matmul computes an angle, as for Fourier features, and is cheap in float32.
 
-    An angle needs a small absolute error, so even rounding the operands can spoil a large one.
+    An angle needs a small absolute error, so even rounding the operands can spoil a large angle.
     """
-    return Need.ANGLE in op.outputs[0].needs and _size(terms(op.eqn)) <= _SHORT
+    return Need.ANGLE in op.outputs[0].needs and _size(terms(op.eqn)) <= _SHORT_SUM
 
 
 def _shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
@@ -68,5 +73,5 @@ def _shapes(eqn: JaxprEqn) -> list[tuple[int, ...]]:
 
 
 def _size(n: Any) -> float:
-    """A symbolic size, as `jax.export` has for a batch, is taken to be large."""
+    """`n`, or infinity for a symbolic size, such as the batch size under `jax.export`."""
     return math.inf if jax.export.is_symbolic_dim(n) else n

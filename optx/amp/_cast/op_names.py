@@ -1,4 +1,4 @@
-"""Turn the entries of a custom list, in JAX's, Paddle's or torch's words, into primitives."""
+"""Translate the op names in the custom lists, from JAX, Paddle or torch, to JAX primitives."""
 
 import difflib
 import textwrap
@@ -37,8 +37,8 @@ _SYNONYMS = {
     "reduce_window_max": "max_pool1d max_pool2d max_pool3d max_pool2d_with_index",
 }
 
-# The same for composite ops. Unrelated ops use their primitives too, so the white list refuses
-# them.
+# The same table for ops that JAX builds from several primitives. `custom_white_list` refuses these
+# names, because it would also narrow unrelated ops that use the same primitives.
 _COMPOSITES = {
     "exp reduce_sum": "softmax softmin",
     "exp log reduce_sum": """log_softmax logsumexp cross_entropy cross_entropy2
@@ -61,6 +61,7 @@ _CANNOT_NARROW = words("""
 
 
 def _by_alias(table: dict[str, str]) -> dict[str, frozenset[str]]:
+    """Invert one of the tables above, so that it maps each foreign name to its primitives."""
     return {alias: words(ops) for ops, aliases in table.items() for alias in aliases.split()}
 
 
@@ -90,7 +91,7 @@ def resolve(white: OpList, black: OpList) -> tuple[frozenset[str], frozenset[str
 
 
 def _expand(entries: OpList, argument: str) -> dict[str, str]:
-    """Maps each primitive's name to the entry that stands for it."""
+    """Map the name of each primitive that a custom list covers to the entry that named it."""
     if isinstance(entries, str) or not isinstance(entries, Iterable):
         raise ValueError(
             f"auto_cast: {argument} must be a list of op names or JAX primitives, got "
@@ -111,9 +112,10 @@ def _expand(entries: OpList, argument: str) -> dict[str, str]:
 
 
 def _look_up(entry: object, argument: str) -> frozenset[str]:
-    own = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
-    own |= WHITE | BLACK | ARITHMETIC | EXACT | _CANNOT_NARROW
-    known = {name: frozenset([name]) for name in own}
+    """The primitives that one name stands for. Raise with a suggestion if the name is unknown."""
+    jax_names = {p.name for p in vars(primitives).values() if isinstance(p, Primitive)}
+    jax_names |= WHITE | BLACK | ARITHMETIC | EXACT | _CANNOT_NARROW
+    known = {name: frozenset([name]) for name in jax_names}
     known |= _by_alias(_SYNONYMS) | _by_alias(_COMPOSITES)
     if isinstance(entry, str) and entry in known:
         return known[entry]

@@ -10,20 +10,28 @@ from optx.amp._cast.program import Op
 
 
 def picked_axis(op: Op) -> int | None:
-    """The axis from which a gather picks one entry for each row, as a cross-entropy does."""
+    """The axis along which a gather picks one entry of each row, as a cross-entropy does.
+
+    None if the gather does anything else.
+    """
     (x, indices), numbers = op.inputs, op.eqn.params["dimension_numbers"]
-    axis, *others = numbers.start_index_map or (0, 0)
-    rows = numbers.operand_batching_dims, numbers.start_indices_batching_dims
-    count = math.prod(x.aval.shape[i] for i in rows[0])
-    fits = x.aval.size == count * x.aval.shape[axis] and op.outputs[0].aval.size == count
-    is_ordered = all(list(own) == sorted(own) for own in rows)
-    return axis if fits and is_ordered and indices.aval.size == count != 1 and not others else None
+    axis, *other_axes = numbers.start_index_map or (0, 0)
+    batching_axes = numbers.operand_batching_dims, numbers.start_indices_batching_dims
+    n_rows = math.prod(x.aval.shape[i] for i in batching_axes[0])
+    fits = x.aval.size == n_rows * x.aval.shape[axis] and op.outputs[0].aval.size == n_rows
+    is_ordered = all(list(axes) == sorted(axes) for axes in batching_axes)
+    return (
+        axis
+        if fits and is_ordered and indices.aval.size == n_rows != 1 and not other_axes
+        else None
+    )
 
 
 def masked_sum(op: Op, axis: int, x: Any, indices: Any) -> Any:
-    """Such a gather, in a form whose backward pass joins the softmax's kernel.
+    """Compute a gather that `picked_axis` accepts, as a sum over `axis` under a one-hot mask.
 
-    The gather's own is a scatter, for which the logits' cotangent is written in float32.
+    XLA fuses the backward pass of this form into the kernel of the softmax. The backward pass of a
+    gather is a scatter, for which the cotangent of the logits is written to memory in float32.
     """
     length = x.shape[axis]
     wanted = indices.reshape(*x.shape[:axis], 1, *x.shape[axis + 1 :]).astype(int)

@@ -1,6 +1,6 @@
-"""The table of which JAX primitive runs in which dtype. Any other primitive runs as traced.
+"""The tables of which JAX primitive runs in which dtype. Any other primitive runs as traced.
 
-The white and black lists hold at both levels. The levels differ only in `ARITHMETIC`.
+The white and black lists hold at both levels, O1 and O2. The levels differ only in `ARITHMETIC`.
 """
 
 import contextlib
@@ -45,17 +45,18 @@ EXACT = words("""
 # These repeat values, so their backward pass is a sum, and is done in float32.
 REPEATING = words("broadcast_in_dim gather tile pvary")
 
-# These magnify the rounding error of their input, so nothing is rounded on the way to them.
+# These four groups magnify the rounding error of their input, so their input is not rounded, back
+# to the matmul that it comes from. A choice is an op with a discrete result.
 EXPONENTIALS = words("exp exp2 cumlogsumexp")
 LOGARITHMS = words("log log2 log1p log2p1 atanh acosh erf_inv asin acos")
 ANGLES = words("sin cos tan")
 CHOICES = words("argmax argmin top_k approx_top_k sort eq ne lt le gt ge floor ceil round")
 
-# These read raw bits or call foreign code, so they need the dtypes that they were written for.
+# These read raw bits or call code outside JAX, so they need the dtypes that they were written for.
 KERNELS = words("bitcast_convert_type nextafter pure_callback io_callback ffi_call pallas_call")
 
-# Why an op has the dtype that it has. The key travels in the op's name scope; `describe` shows
-# the text.
+# The reasons why an op has its dtype. The key is stored in the op's name scope, where `describe`
+# finds it and shows the text.
 REASONS = {
     "white": "white list",
     "black": "black list",
@@ -98,18 +99,32 @@ REASONS = {
 
 
 class Policy(NamedTuple):
-    """The settings of one `auto_cast`. The custom lists hold names of primitives."""
+    """The settings of one `auto_cast`, and what is known about the code that it is casting.
+
+    Attributes:
+        low: The half-precision dtype.
+        level: "O1" or "O2".
+        white: The names of the primitives in `custom_white_list`.
+        black: The names of the primitives in `custom_black_list`.
+        min_float8_dim: As for `auto_cast` if its dtype is "float8", and otherwise None.
+        in_rule: Whether the ops belong to a function with a custom derivative rule.
+        in_distance: Whether the ops belong to the derivative rule of a function that computes a
+            distance.
+        written_for_half: Whether the function was written for half precision. If so, any float32 in
+            it was asked for, and is respected. `source` sets this field.
+        traced_in_half: Whether the function had to be traced in a half-precision dtype that its ops
+            should not keep. `source` sets this field too.
+    """
 
     low: np.dtype
     level: str
     white: frozenset[str]
     black: frozenset[str]
-    min_float8_dim: int | None  # None unless the dtype is float8.
-    in_rule: bool = False  # The ops belong to a function with a custom derivative rule.
-    in_distance: bool = False  # They belong to the rule of a function that computes a distance.
-    # These two describe the trace, and `source` sets them.
-    for_half: bool = False  # It was written for half precision, and asked for any float32.
-    narrowed: bool = False  # It was traced in a half precision that its ops should not keep.
+    min_float8_dim: int | None
+    in_rule: bool = False
+    in_distance: bool = False
+    written_for_half: bool = False
+    traced_in_half: bool = False
 
 
 def check_level(call: str, level: str) -> None:
@@ -121,6 +136,7 @@ def check_level(call: str, level: str) -> None:
 
 
 def half_dtype(call: str, dtype: Any, advice: str) -> np.dtype:
+    """`dtype` as a NumPy dtype. Raise, with `advice`, unless it is float16 or bfloat16."""
     with contextlib.suppress(TypeError):
         if (found := jnp.dtype(dtype)) in HALVES:
             return found

@@ -1,8 +1,8 @@
 """A jaxpr as one flat list of ops, with plain `jit` calls inlined.
 
 Much of `jax.numpy` is jitted. Inlining those calls lets a value stay in half precision through
-`jnp.where`, and lets the plan see the constants that are passed to it. This is the one walk over a
-jaxpr: `auto_cast`, `describe`, `diagnose` and `ranges` all work from its result.
+`jnp.where`, and lets the plan see the constants that are passed to such a function. `auto_cast`,
+`describe`, `diagnose` and `ranges` all work from this list, and not from the jaxpr itself.
 """
 
 import enum
@@ -23,65 +23,88 @@ from optx.amp._cast.policy import FLOAT32, HALVES
 from optx.amp._cast.scopes import marked_reason
 
 JAX_FOLDER = os.path.dirname(jax.__file__) + os.sep
-LITERALS = int, float, np.generic, np.ndarray  # The constants whose values are on the host.
+# The types of constants whose values are on the host.
+LITERALS = int, float, np.generic, np.ndarray
 
 
 class Kind(NamedTuple):
-    """What is known about a value before the program runs."""
+    """What the plan knows about a value before the program runs.
 
-    dtype: np.dtype | None  # Its planned dtype. None unless float32 or half precision.
-    wide: bool = False  # It may not survive narrowing, so arithmetic on it stays in float32.
-    constant: tuple[float, ...] | None = None  # If known, all the numbers that it can hold.
-    # Where it comes from: "argument", "vector" (an argument with at most one axis longer than 1,
-    # such as a bias), "matmul" (one in half precision), or None for any other computation.
+    Attributes:
+        dtype: The planned dtype, if it is float32 or half precision, and otherwise None.
+        wide: Whether half precision could damage the value. Arithmetic on it then stays in float32.
+        constant: All the numbers that the value can hold, if they are known.
+        origin: Where the value comes from: "argument", "vector" (an argument with at most one axis
+            longer than 1, such as a bias), "matmul" (a matmul in half precision), or None for any
+            other computation.
+    """
+
+    dtype: np.dtype | None
+    wide: bool = False
+    constant: tuple[float, ...] | None = None
     origin: str | None = None
 
 
 class Need(enum.Flag):
-    """Where a value goes, as far as that bears on its dtype."""
+    """The later uses of a value that are a reason not to round it.
+
+    Attributes:
+        AMPLIFIED: The value reaches an op that magnifies rounding errors.
+        SOFTMAX: It reaches an exponential whose results are summed.
+        ANGLE: It reaches a sine, a cosine or a complex exponential.
+        RETURNED: It reaches an output, as logits do, and not by way of a residual connection.
+        KEPT: It reaches an output through elementwise ops, as a running statistic does.
+        CANCELS: It is a term of a sum that may nearly cancel, as in a distance.
+        POINT: It is an operand of a matmul whose result is such a term.
+    """
 
     NOTHING = 0
-    AMPLIFIED = enum.auto()  # To an op that magnifies rounding errors.
-    SOFTMAX = enum.auto()  # To an exponential whose results are summed.
-    ANGLE = enum.auto()  # To a sine, a cosine or a complex exponential.
-    RETURNED = enum.auto()  # To an output, as logits do, but not along a residual stream.
-    KEPT = enum.auto()  # To an output through elementwise ops, as a running statistic does.
-    CANCELS = enum.auto()  # To a sum that may nearly cancel, as the terms of a distance do.
-    POINT = enum.auto()  # To a matmul whose result is such a term.
+    AMPLIFIED = enum.auto()
+    SOFTMAX = enum.auto()
+    ANGLE = enum.auto()
+    RETURNED = enum.auto()
+    KEPT = enum.auto()
+    CANCELS = enum.auto()
+    POINT = enum.auto()
 
 
 class Squares(enum.IntEnum):
-    """How a value is made of squares. Where two marks meet in one op, the later one here wins."""
+    """How a value is made of squares, which `distances` calls the value's mark.
+
+    If the inputs of an op have different marks, the result gets the greatest.
+    """
 
     NONE = 0
     LENGTH = 1  # The root of a sum of squares.
     TERMS = 2  # Squares that have not been summed.
-    SUM = 3
+    SUM = 3  # A sum of squares.
 
 
 @dataclass(eq=False)
 class Value:
     """An input, a constant or the result of an op."""
 
-    aval: Any  # Its type as traced.
+    aval: Any  # The type of the value in the trace.
     kind: Kind
     needs: Need = Need.NOTHING
-    summed: bool = False  # A sum reads it.
+    summed: bool = False  # Whether a `reduce_sum` reads the value.
     squares: Squares = Squares.NONE
 
 
 @dataclass(eq=False)
 class Op:
-    """One equation, and then what the plan chose for it."""
+    """One equation. The plan fills in `dtype`, `reason` and `bodies`."""
 
     eqn: JaxprEqn
     inputs: list[Value]
     outputs: list[Value]
     name_stack: Any
     traceback: Any
-    # The tracebacks of the calls around it, innermost first. Its own ends where its trace began.
+    # The tracebacks of the calls around the op, innermost first. They are needed because
+    # `traceback` goes back only to the start of the innermost trace.
     callers: tuple[Any, ...]
-    written: JaxprEqn | None = None  # Its twin in the trace on the arguments' own dtypes.
+    # The matching equation in the trace on the arguments' real dtypes; see the module `written`.
+    written: JaxprEqn | None = None
     dtype: np.dtype | None = None  # The dtype to run in, or None to run as traced.
     # A key of `REASONS`. None if an inner `auto_cast` or `full_precision` has chosen the dtype.
     reason: str | None = None
@@ -116,7 +139,7 @@ def is_vector(aval: Any) -> bool:
 
 
 def is_jax_function(jaxpr: Jaxpr) -> bool:
-    """Whether JAX itself defines this function.
+    """Whether `jaxpr` is the trace of a function that JAX itself defines.
 
     JAX caches such a trace, so the tracebacks in it point at its first caller, not the current one.
     """
@@ -134,7 +157,10 @@ def flatten(jaxpr: AnyJaxpr, within: Op | None = None) -> Program:
 
 
 def unfold(jaxpr: AnyJaxpr, within: Op | None = None) -> Program:
-    """`flatten`, with the bodies of its ops at any depth, except for the combiner of a scatter."""
+    """Like `flatten`, but also fill in the bodies of the ops, at any depth.
+
+    The small function with which a scatter or a reduction combines two entries is left out.
+    """
     program = flatten(jaxpr, within)
     for op in program.ops:
         if not op.name.startswith(("scatter", "reduce", "select")):
@@ -158,7 +184,11 @@ def _append(
     caller: Any,
     callers: tuple[Any, ...],
 ) -> list[Value]:
-    """Add the ops of `closed` to `program`, inlining plain calls, and return its outputs."""
+    """Add the ops of `closed` to `program`, inlining plain calls, and return its outputs.
+
+    `stack` is the name scope around `closed`, and `callers` has the tracebacks of the calls around
+    it. `caller`, if not None, replaces the traceback of each op; see `is_jax_function`.
+    """
 
     def constant(atom: Any, array: Any) -> Value:
         program.constants[value := _value(atom)] = array
@@ -175,7 +205,7 @@ def _append(
         operands = [read(atom) for atom in eqn.invars]
         scope = stack + eqn.source_info.name_stack
         traceback = caller or eqn.source_info.traceback
-        # A call stays if its dtypes are already chosen.
+        # A call is not inlined if an inner `auto_cast` or `full_precision` has chosen its dtypes.
         if (body := plain_call(eqn)) is not None and not marked_reason(eqn.source_info.name_stack):
             site = traceback if is_jax_function(opened(body)) else caller
             scope = scope.extend(eqn.params.get("name", "call"))

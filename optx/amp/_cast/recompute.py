@@ -1,8 +1,9 @@
 """Find the stretches of a program to recompute in the backward pass.
 
-Left alone, autodiff would store the float32 intermediates of every softmax, norm and activation,
-and mixed precision would save little memory. Under `jax.checkpoint`, a stretch of cheap ops
-between two matmuls stores only its inputs, most of which are in half precision.
+Autodiff would normally store the float32 intermediates of every softmax, norm and activation, and
+mixed precision would then save little memory. A stretch is a run of consecutive ops. Under
+`jax.checkpoint`, a stretch of cheap ops between two matmuls stores only its inputs, most of which
+are in half precision.
 """
 
 from collections.abc import Iterator
@@ -12,7 +13,8 @@ from optx._base.jaxprs import words
 from optx.amp._cast.policy import ARITHMETIC, BLACK, EXACT, FLOAT32, HALVES, WHITE
 from optx.amp._cast.program import Op, Program, Value
 
-# Communication is not cheap, and a `checkpoint_name` must stay visible to the user's own policy.
+# These ops are cheap enough to run twice. Communication between devices is not. A `checkpoint_name`
+# is left out so that the policy of a user's checkpoint can still see it.
 _CHEAP = (ARITHMETIC | BLACK | EXACT | words("convert_element_type iota and or not")) - words("""
     psum psum_invariant reduce_scatter all_gather all_to_all ppermute pmax pmin
     device_put sharding_constraint reshard top_k name
@@ -30,7 +32,8 @@ class Stretch(NamedTuple):
     inputs: list[Value]
     outputs: list[Value]
     narrowed: list[Value]  # The float32 outputs that a half-precision matmul reads.
-    low_inputs: list[Value]  # The computed inputs that every reader here narrows.
+    # The computed inputs that every op of the stretch reads in half precision only.
+    low_inputs: list[Value]
 
 
 def stretches(program: Program) -> Iterator[Stretch]:
@@ -38,51 +41,57 @@ def stretches(program: Program) -> Iterator[Stretch]:
     groups = list(_groups(program.ops))
     last_read = {value: i for i, ops in enumerate(groups) for op in ops for value in op.inputs}
     last_read |= dict.fromkeys(program.outputs, len(groups))
-    low = [op for op in program.ops if op.name in WHITE and op.dtype in HALVES]
-    read_low = {value for op in low for value in op.inputs if value.kind.dtype == FLOAT32}
+    low_matmuls = [op for op in program.ops if op.name in WHITE and op.dtype in HALVES]
+    low_operands = {
+        value for op in low_matmuls for value in op.inputs if value.kind.dtype == FLOAT32
+    }
     for i, ops in enumerate(groups):
-        made = dict.fromkeys(value for op in ops for value in op.outputs)
+        produced = dict.fromkeys(value for op in ops for value in op.outputs)
         read = dict.fromkeys(value for op in ops for value in op.inputs)
-        kept = {value for op in ops for value in op.inputs if not _narrows(op, value)}
+        read_unnarrowed = {value for op in ops for value in op.inputs if not _narrows(op, value)}
         yield Stretch(
             ops,
             recompute=_is_cheap(ops[0]) and any(map(_stores_float32, ops)),
-            inputs=[value for value in read if value not in made],
-            outputs=[value for value in made if last_read.get(value, -1) > i],
-            narrowed=[value for value in made if value in read_low],
-            low_inputs=[value for value in read if value not in made and value not in kept],
+            inputs=[value for value in read if value not in produced],
+            outputs=[value for value in produced if last_read.get(value, -1) > i],
+            narrowed=[value for value in produced if value in low_operands],
+            low_inputs=[
+                value for value in read if value not in produced and value not in read_unnarrowed
+            ],
         )
 
 
 def _groups(ops: list[Op]) -> Iterator[list[Op]]:
-    """Runs of cheap ops, and each other op by itself, ahead of a run that it does not read.
+    """Group the ops into runs of cheap ops. Each other op forms a group by itself.
 
-    In `silu(x @ a) * (x @ b)`, both matmuls thus come first. The second would otherwise cut the
-    arithmetic in two, and a float32 array would pass through memory at the cut.
+    Such an op is moved ahead of the current run if it reads no result of that run. In `silu(x @ a)
+    * (x @ b)`, both matmuls thus come first. The second would otherwise cut the arithmetic in two,
+    and a float32 array would pass through memory at the cut.
     """
-    waiting: list[Op] = []
-    made: set[Value] = set()
+    run: list[Op] = []
+    produced: set[Value] = set()
     for op in ops:
-        is_free = made.isdisjoint(op.inputs)
-        if _is_cheap(op) and not (is_free and op.name in _VIEWS):
-            waiting.append(op)
-            made.update(op.outputs)
+        is_independent = produced.isdisjoint(op.inputs)
+        if _is_cheap(op) and not (is_independent and op.name in _VIEWS):
+            run.append(op)
+            produced.update(op.outputs)
             continue
-        if not is_free:
-            yield waiting
-            waiting, made = [], set()
+        if not is_independent:
+            yield run
+            run, produced = [], set()
         yield [op]
-    if waiting:
-        yield waiting
+    if run:
+        yield run
 
 
 def _narrows(op: Op, value: Value) -> bool:
-    """Whether `op` narrows a computed input as it is, with no broadcast that comes first."""
+    """Whether `value` is a computed float32 array that `op` narrows without broadcasting it."""
     is_computed = value.kind.origin is None and value.kind.dtype == FLOAT32
     return op.reason == "level" and is_computed and value.aval.shape == op.outputs[0].aval.shape
 
 
 def _is_cheap(op: Op) -> bool:
+    """Whether `op` may be run again in the backward pass."""
     if op.reason is None or op.eqn.effects:
         return False
     if op.name == "custom_jvp_call" and op.bodies:

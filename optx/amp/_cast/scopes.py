@@ -16,23 +16,27 @@ _MARK = re.compile(re.escape(_PREFIX) + r"(\w+)")
 
 
 def mark(reason: str) -> str:
-    """The name of the scope for a key of `REASONS`."""
+    """The name of the scope that records `reason`, which is a key of `REASONS`."""
     return _PREFIX + reason
 
 
 def marked_reason(name_stack: Any) -> str | None:
-    """The innermost mark among an op's name scopes, if there is one."""
+    """The reason in the innermost mark among an op's name scopes, or None if there is no mark."""
     found = _MARK.findall(str(name_stack))
     return found[-1] if found else None
 
 
 @contextlib.contextmanager
 def full_precision() -> Generator[None]:
-    """Keep a region as written: `auto_cast` changes no dtype in it, forward or backward.
+    """Stop `auto_cast` from changing any dtype in a region of code.
 
-    Use it as a context manager, or as the decorator `@full_precision()`. Values that `auto_cast`
-    has narrowed are cast back as they enter the region. Outside `auto_cast` it has no effect on any
+    Use it as a context manager, or as the decorator `@full_precision()`. The region runs as it is
+    written, in the forward and the backward pass. Values that `auto_cast` has cast to half
+    precision are cast back as they enter the region. Outside `auto_cast` it has no effect on any
     result.
+
+    Returns:
+        A context manager, which also works as a decorator.
 
     Examples:
         >>> def scores(q, k):

@@ -1,8 +1,8 @@
 """Choose the dtypes to trace a function in.
 
-The first choice is float32 for every argument. A model traced on half-precision parameters would
-round its own constants: in float16, -1e9 becomes -inf and 1e-12 becomes 0. JAX also refuses to
-convolve a float32 image with a half-precision kernel.
+The first choice is float32 for every argument, for two reasons. A model that is traced on
+half-precision parameters rounds its constants: in float16, -1e9 becomes -inf and 1e-12 becomes 0.
+And JAX refuses to convolve a float32 image with a half-precision kernel.
 """
 
 import contextlib
@@ -25,44 +25,55 @@ from optx.amp._cast.written import has_half_constant, has_kernel, is_for_half, s
 # The half-precision dtype of the `auto_cast` that is tracing its function, if any. It is part of
 # the key of JAX's caches, so a trace that depends on it is never reused under another dtype.
 enclosing_dtype = jax.make_user_context(default_value=None)
-# JAX's own attention, once for each trace that is under way with a replacement for it.
+# `tracing_for` replaces `jax.nn.dot_product_attention`. This list holds the original function, once
+# for each trace that is under way, so the last trace to end knows that it must restore it.
 _originals: list[Callable[..., Any]] = []
 _lock = threading.Lock()
 
 
 class Source(NamedTuple):
-    """What `auto_cast` works from."""
+    """The trace that `auto_cast` casts, and a policy that says how that trace was made."""
 
     traced: Traced
-    written: AnyJaxpr | None  # The trace on the arguments' own dtypes, if it matters.
+    # The trace on the arguments' real dtypes, or None if the plan does not need it.
+    written: AnyJaxpr | None
     policy: Policy
 
 
 def source(call: Call, policy: Policy) -> Source:
+    """Trace `call` in the dtypes that suit it best."""
     with tracing_for(policy.low):
         return _source(call, policy)
 
 
 def _source(call: Call, policy: Policy) -> Source:
+    """Trace in float32, and in other dtypes too where that is not enough.
+
+    If the function refuses float32, it is traced on the arguments as given, or else in
+    `policy.low`. If it accepts float32 but was written for half precision or contains a kernel, it
+    is traced on the arguments as given too, and both traces are kept if they have the same ops.
+    """
     dtypes = {jax.typeof(x).dtype for x in jax.tree.leaves(call) if is_float(x)}
     has_half = not dtypes.isdisjoint(HALVES)
     all_half = has_half and FLOAT32 not in dtypes
-    knowing = lambda given: policy._replace(for_half=all_half and is_for_half(given.jaxpr))
+    policy_for = lambda given: policy._replace(
+        written_for_half=all_half and is_for_half(given.jaxpr)
+    )
     # A trace on float16 arguments casts back to float16, where cotangents need a loss scale.
     # Under bfloat16 there is none, so the plan leaves those casts out.
-    narrowed = FLOAT16 in dtypes and policy.low != FLOAT16
+    traced_in_half = FLOAT16 in dtypes and policy.low != FLOAT16
 
     def as_given(given: Traced) -> Source:
-        return Source(given, given.jaxpr, knowing(given)._replace(narrowed=narrowed))
+        return Source(given, given.jaxpr, policy_for(given)._replace(traced_in_half=traced_in_half))
 
     try:
         wide = trace(call, FLOAT32)
     except REFUSALS as error:
-        if has_half and (given := _attempt(call)):
+        if has_half and (given := _try_trace(call)):
             return as_given(given)
-        narrow = _attempt(call, policy.low) if FLOAT32 in dtypes else None
+        narrow = _try_trace(call, policy.low) if FLOAT32 in dtypes else None
         if narrow and not has_half_constant(narrow.jaxpr):
-            return Source(narrow, None, policy._replace(narrowed=True))
+            return Source(narrow, None, policy._replace(traced_in_half=True))
         if narrow or any(word in str(error) for word in ("fp16", "float16")):
             error.add_note(
                 "auto_cast traces in float32, so as not to round the function's constants. If a "
@@ -70,20 +81,21 @@ def _source(call: Call, policy: Policy) -> Source:
                 "and pass it its arrays as arguments, or cast those arrays with astype."
             )
         raise
-    needs_own_dtypes = has_half and any(map(has_kernel, wide.jaxpr.eqns))
-    if not (all_half or needs_own_dtypes) or (given := _attempt(call)) is None:
+    needs_given_dtypes = has_half and any(map(has_kernel, wide.jaxpr.eqns))
+    if not (all_half or needs_given_dtypes) or (given := _try_trace(call)) is None:
         return Source(wide, None, policy)
-    policy = knowing(given)
-    if not (policy.for_half or needs_own_dtypes):
+    policy = policy_for(given)
+    if not (policy.written_for_half or needs_given_dtypes):
         return Source(wide, None, policy)
     if same_ops(wide.jaxpr, given.jaxpr):
         return Source(wide, given.jaxpr, policy)
     return as_given(given)
 
 
-def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
-    """Another trace of a call that has been traced once, or None if it refuses these dtypes."""
-    # The first trace has raised the function's own warnings, and this one may overflow constants.
+def _try_trace(call: Call, dtype: np.dtype | None = None) -> Traced | None:
+    """Trace `call` once more, in `dtype` or as given. None if the function refuses the dtypes."""
+    # Warnings are silenced. The first trace has shown those of the function already, and this trace
+    # may add false ones about constants that overflow.
     with warnings.catch_warnings(action="ignore"), contextlib.suppress(*REFUSALS):
         return trace(call, dtype)
 
@@ -92,10 +104,11 @@ def _attempt(call: Call, dtype: np.dtype | None = None) -> Traced | None:
 def tracing_for(low: np.dtype) -> Generator[None]:
     """The context in which an `auto_cast` to `low` traces the user's code.
 
-    An inner `auto_cast` takes `low` as its default, and `jax.nn.dot_product_attention` casts its
-    inputs to `low` when it uses cuDNN. That function checks their dtype in Python, before any op is
-    traced, so no rewrite of a trace can step in. The one other way is to trace the whole model in
-    half precision, which rounds its constants.
+    Inside it, an inner `auto_cast` takes `low` as its default dtype. Also,
+    `jax.nn.dot_product_attention` is replaced by a wrapper that casts its inputs to `low` when it
+    uses cuDNN. The replacement is needed because that function checks the dtypes in Python, before
+    any op is traced, so it cannot be fixed by rewriting the trace. The only alternative is to trace
+    the whole model in half precision, which rounds the model's constants.
 
     A thread outside `auto_cast` sees no difference, because `enclosing_dtype` is None there. The
     replacement stays until the last thread that needs it is done, and no thread waits for another.

@@ -9,7 +9,11 @@ Cells = tuple[str, ...]
 
 
 class Table:
-    """A subclass gives the header, the cells of each row, and a sentence to put below them."""
+    """The base class of the tables that `describe` and `ranges` return.
+
+    Each subclass gives the header, the cells of each row, and a summary to put below them. The
+    first cell of a row is its source line.
+    """
 
     _header: Cells
 
@@ -20,6 +24,7 @@ class Table:
         raise NotImplementedError
 
     def _shown(self) -> Iterator[Cells]:
+        """The rows as they are printed, where a repeated source line is left blank."""
         previous = None
         for source, *rest in self._cells():
             yield "" if source == previous else printable(source), *rest

@@ -1,4 +1,8 @@
-"""Trace a call whose arguments and results are any pytrees, and keep its changes to arguments."""
+"""Trace a call whose arguments and results are any pytrees.
+
+If the function changes an argument in place, as an NNX module does, the change is traced as an
+extra output, and is applied to the caller's object afterwards.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -47,12 +51,16 @@ def is_float(x: Any) -> bool:
 def trace(
     call: Call, dtype: np.dtype | None = None, *, on: Callable[[Any], bool] = is_float
 ) -> Traced:
-    """Trace `call` on the leaves that `on` picks, in `dtype` if given. Others pass as they are."""
+    """Trace `call` with respect to the leaves for which `on` is true.
+
+    Those leaves are traced in `dtype`, if it is given. All other leaves reach the function as they
+    are.
+    """
     leaves, structure = jax.tree.flatten(call)
     chosen = [i for i, x in enumerate(leaves) if on(x) or type(x) is jax.ShapeDtypeStruct]
-    found: dict[str, Any] = {}
+    output_layout: dict[str, Any] = {}  # `flat_fn` fills this in, and `finish` reads it.
 
-    def flat(*inputs: Any) -> list[Any]:
+    def flat_fn(*inputs: Any) -> list[Any]:
         before = _replaced(leaves, chosen, inputs)
         copy = jax.tree.unflatten(structure, before)
         result = _checked_call(copy)
@@ -62,24 +70,27 @@ def trace(
             _refuse("added or removed entries of its arguments, or changed a static field")
         outputs, tree = jax.tree.flatten((result, {i: after[i] for i in changed}))
         arrays = [i for i, y in enumerate(outputs) if isinstance(y, Tracer)]
-        found.update(tree=tree, arrays=arrays, rest=_replaced(outputs, arrays, [0] * len(arrays)))
+        output_layout.update(
+            tree=tree, arrays=arrays, rest=_replaced(outputs, arrays, [0] * len(arrays))
+        )
         return [outputs[i] for i in arrays]
 
     def finish(outputs: Sequence[Any]) -> Any:
         # A literal or a NumPy argument may come straight through the jaxpr.
         outputs = [y if isinstance(y, jax.Array) else jnp.asarray(y) for y in outputs]
-        filled = _replaced(found["rest"], found["arrays"], outputs)
-        result, changed = jax.tree.unflatten(found["tree"], filled)
+        filled = _replaced(output_layout["rest"], output_layout["arrays"], outputs)
+        result, changed = jax.tree.unflatten(output_layout["tree"], filled)
         if changed:
             _write_back(call, changed)
         return result
 
     inputs = [leaves[i] for i in chosen]
     types = [x if dtype is None else jax.typeof(x).update(dtype=dtype) for x in inputs]
-    return Traced(jax.make_jaxpr(flat)(*types), inputs, finish)
+    return Traced(jax.make_jaxpr(flat_fn)(*types), inputs, finish)
 
 
 def _replaced(items: Sequence[Any], positions: Sequence[int], new: Sequence[Any]) -> list[Any]:
+    """A copy of `items`, with the entries at `positions` replaced by those of `new`."""
     return list((dict(enumerate(items)) | dict(zip(positions, new, strict=True))).values())
 
 
@@ -105,7 +116,10 @@ def _checked_call(call: Call) -> Any:
 
 
 def _write_back(call: Call, changed: dict[int, Any]) -> None:
-    """Repeat on the caller's containers what the function did to our copies of them."""
+    """Apply to the caller's containers the changes that the function made to their copies.
+
+    `changed` maps the position of each changed leaf of `call` to its new value.
+    """
     entries = jax.tree.leaves_with_path(call)
     slots = []
     for i, new in changed.items():
@@ -119,7 +133,7 @@ def _write_back(call: Call, changed: dict[int, Any]) -> None:
         widened = is_float(old) and is_float(new) and old.dtype in HALVES
         slots.append((parent, path[-1], new.astype(old.dtype) if widened else new))
     for parent, key, new in slots:
-        if is_nnx_box(parent):  # Its hooks have run already.
+        if is_nnx_box(parent):  # The variable's hooks ran during the trace, and must not run again.
             parent.set_raw_value(new)
         elif isinstance(key, GetAttrKey):
             setattr(parent, key.name, new)

@@ -1,9 +1,10 @@
 """Match the ops of two traces of one function, which differ in the dtypes of its arguments.
 
-A function of half-precision arguments is traced with float32 in their place, which keeps its
-constants exact. But in that trace, `x.astype(float32)` leaves no mark, and a custom kernel gets
-float32. A second trace, on the arguments as they are, shows what the author wrote. Apart from their
-casts, the two nearly always have the same ops in the same order.
+If a function is given half-precision arguments, it is traced with float32 in their place, which
+keeps its constants exact. But in that trace, `x.astype(float32)` leaves no op, and a custom kernel
+gets float32. A second trace, on the arguments as they are, shows what the author wrote, and is
+called the written trace. Apart from their casts, the two nearly always have the same ops in the
+same order. The op that matches an op of the other trace is called its twin.
 """
 
 from typing import Any
@@ -23,13 +24,14 @@ _CASTS = words("convert_element_type copy stage")
 def same_ops(wide: AnyJaxpr, written: AnyJaxpr) -> bool:
     """Whether two traces differ only in float dtypes, casts, rounding and the insides of kernels.
 
-    They do not if the function looks at its dtypes, if only for a constant such as `finfo().min`.
+    They differ in more if the function depends on its dtypes, even just through a constant such as
+    `finfo(x.dtype).min`.
     """
     first, second = flatten(wide), flatten(written)
     ops, twins = _without_casts(first), _without_casts(second)
     if list(map(_outline, ops)) != list(map(_outline, twins)):
         return False
-    numbers = _numbers(first) | _numbers(second)
+    numbers = _known_scalars(first) | _known_scalars(second)
     for op, twin in zip(ops, twins, strict=True):
         for a, b in zip(op.inputs, twin.inputs, strict=True):
             if (
@@ -47,8 +49,9 @@ def same_ops(wide: AnyJaxpr, written: AnyJaxpr) -> bool:
 def is_for_half(written: AnyJaxpr) -> bool:
     """Whether a function that was given only half precision was also written for it.
 
-    It was not if all its matmuls read float32 and it widens nothing. A trace does not tell type
-    promotion from a cast that the author wrote, so both count as asking for float32.
+    The answer is no only if it has matmuls, all of them read float32, and it never casts half
+    precision to float32. A trace does not tell type promotion from a cast that the author wrote, so
+    both count as such a cast.
     """
     equations = [inner for eqn in opened(written).eqns for inner in all_equations(eqn)]
     matmuls = [eqn for eqn in equations if eqn.primitive.name in WHITE]
@@ -72,13 +75,13 @@ def has_half_constant(jaxpr: AnyJaxpr) -> bool:
     return found or any(has_half_constant(body) for eqn in calls for body in bodies_of(eqn))
 
 
-def pair(program: Program, written: AnyJaxpr) -> None:
+def pair_with_written(program: Program, written: AnyJaxpr) -> None:
     """Give each op of `program` its twin from `written`, a trace with the same ops."""
     for op, twin in zip(_without_casts(program), _without_casts(flatten(written)), strict=True):
         op.written = twin.eqn
 
 
-def adopt(op: Op) -> None:
+def use_written_equation(op: Op) -> None:
     """Replace the equation of `op` by its twin, so that running it as traced runs it as written."""
     op.eqn = op.written or op.eqn
     for value, var in zip(op.outputs, op.eqn.outvars, strict=True):
@@ -102,10 +105,15 @@ def _without_casts(program: Program) -> list[Op]:
 
 
 def _outline(op: Op) -> tuple[Any, ...]:
-    return op.name, len(bodies_of(op.eqn)), [_type(value.aval) for value in op.inputs + op.outputs]
+    """What must be equal in an op and its twin: the name, the number of bodies, and the shapes."""
+    return (
+        op.name,
+        len(bodies_of(op.eqn)),
+        [_type_without_float_dtype(value.aval) for value in op.inputs + op.outputs],
+    )
 
 
-def _numbers(program: Program) -> dict[Value, float]:
+def _known_scalars(program: Program) -> dict[Value, float]:
     """The floating scalars whose values are known."""
     is_number = lambda v, x: castable(v.aval) is not None and not isinstance(x, Tracer)
     found = {
@@ -118,11 +126,12 @@ def _numbers(program: Program) -> dict[Value, float]:
 
 
 def _rounds_to(wide: float, written: float, dtype: Any) -> bool:
+    """Whether two constants are the same number, apart from rounding to `dtype`."""
     with np.errstate(all="ignore"):
         a, b = np.array([wide, written]).astype(dtype).astype(float)
         return bool(np.isclose(a, b, rtol=2**-5, atol=0, equal_nan=True))
 
 
-def _type(aval: Any) -> tuple[Any, str]:
+def _type_without_float_dtype(aval: Any) -> tuple[Any, str]:
     dtype = "" if castable(aval) is not None else str(getattr(aval, "dtype", ""))
     return getattr(aval, "shape", None), dtype
