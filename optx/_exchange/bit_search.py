@@ -49,7 +49,7 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
     heights = [len(x) for x in groups]
     k = np.repeat(ks, heights).astype(np.int32)
     widths = np.repeat([x.shape[1] // _TILE for x in padded], heights)
-    row_of = np.repeat(np.arange(len(k), dtype=np.int32), widths)  # The row that each tile is in.
+    row_of = np.repeat(np.arange(len(k), dtype=np.int32), widths)  # The row of each tile.
 
     def reaching(threshold: jax.Array) -> jax.Array:
         counts = (tiles >= take(threshold, row_of)[:, None, None]).sum((1, 2), dtype=jnp.int32)
@@ -62,11 +62,12 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
         # On a GPU, another kernel launch costs more than trying 15 values in one pass.
         default=functools.partial(find, bits=4),
     )
-    first = _exclusive_cumsum(widths) * WORD  # The first word of each row.
-    words, starts = _chosen(tiles, kth, row_of, first, k)
+    first_word = _exclusive_cumsum(widths) * WORD  # The number of each row's first word.
+    words, starts = _chosen(tiles, kth, row_of, first_word, k)
     word, bit = set_bits(words, starts, int(k.sum()))
     # Words are numbered across all rows, so subtract the row's first word to get an index in it.
-    indices = (word - take(jnp.asarray(first[row_of]), lax.div(word, np.int32(WORD)))) * WORD + bit
+    row_start = take(jnp.asarray(first_word[row_of]), lax.div(word, np.int32(WORD)))
+    indices = (word - row_start) * WORD + bit
     parts = lax.split(
         xla.materialized_indices(indices),
         [height * k for height, k in zip(heights, ks, strict=True)],
@@ -76,26 +77,31 @@ def search(groups: Sequence[jax.Array], ks: Sequence[int]) -> list[jax.Array]:
 
 @jax.jit(static_argnums=1)
 def search_in_place(x: jax.Array, widths: tuple[int, ...], k: jax.Array) -> jax.Array:
-    """Mark the k largest magnitudes in each part of `x`, a matrix with 32 floats in a row.
+    """Mark the k largest magnitudes in each part of `x`, a matrix with 32 floats in each row.
 
-    The parts lie one after another, and `widths` has their numbers of rows. This is slower than
-    `search`, but copies nothing, and `k` may be traced. It returns a packed mask, with one word for
-    each row.
+    The parts lie one after another, and `widths` has the number of rows in each. The result is a
+    packed mask, with one word for each row of `x`. This function is slower than `search`, but it
+    copies nothing, and `k` may be traced.
     """
     spread = functools.partial(repeated, counts=widths)
 
-    def counted(words: jax.Array) -> jax.Array:
+    def count_per_part(words: jax.Array) -> jax.Array:
         runs = in_runs(popcount(words), widths)
-        return jnp.concatenate([own.sum(1, dtype=jnp.int32) for own in runs])
+        return jnp.concatenate([run.sum(1, dtype=jnp.int32) for run in runs])
 
     def reaching(threshold: jax.Array) -> jax.Array:
-        return counted(packed(keys(xla.unhoisted(x, threshold)) >= spread(threshold)[:, None]))
+        return count_per_part(
+            packed(keys(xla.unhoisted(x, threshold)) >= spread(threshold)[:, None])
+        )
 
-    # With several trials in a pass, a GPU would hold a mask for each.
+    # Each pass finds only one bit. With several trials in a pass, a GPU would store a mask for
+    # each.
     bound = spread(_kth(reaching, k, jnp.zeros_like(keys(x[: len(k), 0])), bits=1))[:, None]
     above, ties = packed(keys(x) > bound), packed(keys(x) == bound)
-    passed = counts_before(ties)
-    wanted = spread(passed[_exclusive_cumsum(np.array(widths))] - counted(above) + k) - passed
+    ties_before = counts_before(ties)
+    # `wanted` is the number of ties that a part still needs when it gets to each word.
+    ties_before_part = ties_before[_exclusive_cumsum(np.array(widths))]
+    wanted = spread(ties_before_part - count_per_part(above) + k) - ties_before
     return above | _lowest(ties, wanted)
 
 
@@ -128,11 +134,11 @@ def _kth(
 
 
 def _chosen(
-    tiles: jax.Array, kth: jax.Array, row_of: np.ndarray, first: np.ndarray, k: np.ndarray
+    tiles: jax.Array, kth: jax.Array, row_of: np.ndarray, first_word: np.ndarray, k: np.ndarray
 ) -> tuple[jax.Array, jax.Array]:
     """The mask of chosen entries, packed into words, and the number chosen before each word.
 
-    `row_of` is the row of each tile, and `first` is the first word of each row.
+    `row_of` is the row of each tile, and `first_word` is the first word of each row.
     """
     spread = lambda per_row: jnp.repeat(take(per_row, row_of), WORD)
     bound = take(kth, row_of)[:, None, None]
@@ -142,7 +148,7 @@ def _chosen(
     # `base` is both counts at the start of each row, and `top` is the first count at its end.
     ends = jnp.cumsum(counts, axis=1, dtype=jnp.int32)
     starts = ends - counts
-    base, top = starts[:, first], ends[0, np.r_[first[1:], len(above)] - 1]
+    base, top = starts[:, first_word], ends[0, np.r_[first_word[1:], len(above)] - 1]
 
     # The number of ties that the row still needs when it gets to each word. A word gives all its
     # ties, or only the lowest `wanted`. Once that is negative, it counts the ties passed over.
@@ -159,4 +165,5 @@ def _lowest(words: jax.Array, count: jax.Array) -> jax.Array:
 
 
 def _exclusive_cumsum(counts: np.ndarray) -> np.ndarray:
+    """For each count, the sum of the counts before it."""
     return (np.cumsum(counts) - counts).astype(np.int32)

@@ -12,11 +12,12 @@ _BITS = np.uint32(1) << np.arange(WORD, dtype=np.uint32)
 
 
 def words_for(bits: int) -> int:
+    """The number of words that it takes to hold this many bits."""
     return -(-bits // WORD)
 
 
 def packed(mask: jax.Array) -> jax.Array:
-    """The words of a boolean array, in the order of its `ravel`. The last is padded with zeros."""
+    """Pack a boolean array into words, in the order of `ravel`. The last word is zero-padded."""
     if mask.shape[-1] != WORD:
         mask = jnp.pad(mask.ravel(), (0, -mask.size % WORD)).reshape(-1, WORD)
     bits = np.expand_dims(_BITS, tuple(range(mask.ndim - 1)))
@@ -36,7 +37,7 @@ def with_bits_at(places: jax.Array, size: int) -> jax.Array:
 
 
 def set_bits(words: jax.Array, starts: jax.Array, count: int) -> tuple[jax.Array, jax.Array]:
-    """The word and the position in it of each of the `count` set bits of a packed mask.
+    """Find the `count` set bits of a packed mask: the word of each, and its position in the word.
 
     `starts` is the number of set bits before each word.
     """
@@ -57,6 +58,7 @@ def nth_set_bit(words: jax.Array, rank: jax.Array) -> jax.Array:
 
 
 def popcount(words: jax.Array) -> jax.Array:
+    """The number of set bits in each word."""
     return lax.population_count(words).astype(jnp.int32)
 
 

@@ -1,7 +1,8 @@
-"""Deal matrices out over a mesh, so that each device works on whole ones and none is done twice.
+"""Distribute a stack of matrices over a mesh, so that each device works on different whole ones.
 
-On an automatic mesh a trace does not show how an array is split. So the route is given by sharding
-constraints that leave the matrices' own axes open, and XLA fills in the collectives.
+On an automatic mesh a trace does not show how an array is split. So this module only gives sharding
+constraints for the stack's first axis, which leave the rows and columns open, and XLA chooses the
+collectives. To bound the memory, a large stack is processed in several turns.
 """
 
 import collections
@@ -16,16 +17,18 @@ from jax.sharding import NamedSharding
 
 from optx._base.meshes import Layout
 
-_MOST = 2**26  # The most entries that a device works on at once, unless one matrix has more.
+# The most entries that a device works on in one turn, unless a single matrix has more.
+_MOST = 2**26
 
 Axes = tuple[str, ...]
 
 
 def stacks(batches: list[jax.Array], layouts: list[Layout]) -> Iterator[list[int]]:
-    """The positions of the batches to stack: of one shape, and no more than one turn takes.
+    """Group the batches that can be stacked, and yield the positions of each group.
 
-    A batch has the shape (count, rows, columns). `layouts` has what is known of their shardings. A
-    batch whose first axis is split stays by itself, since stacking would move it.
+    A batch has the shape (count, rows, columns), and `layouts` has what is known of the sharding of
+    each. The batches of a group have matrices of one shape, dtype and layout, and together fit in
+    one turn. A batch whose first axis is sharded stays alone, since stacking would move its data.
     """
     alike = collections.defaultdict(list)
     for i, x in enumerate(batches):
@@ -33,7 +36,7 @@ def stacks(batches: list[jax.Array], layouts: list[Layout]) -> Iterator[list[int
     for members in alike.values():
         stack, count = [], 0
         for i in members:
-            if stack and count + len(batches[i]) > _in_a_turn(batches[i]):
+            if stack and count + len(batches[i]) > _matrices_per_turn(batches[i]):
                 yield stack
                 stack, count = [], 0
             stack.append(i)
@@ -42,18 +45,21 @@ def stacks(batches: list[jax.Array], layouts: list[Layout]) -> Iterator[list[int
 
 
 def dealt_out(fn: Callable[[jax.Array], jax.Array], stack: jax.Array, split: Axes) -> jax.Array:
-    """`fn(stack)`, for an `fn` that keeps the shape and treats each matrix apart.
+    """`fn(stack)`, with the matrices of `stack` divided among the devices.
 
-    `split` has the mesh axes that are known to split the stack's first axis already.
+    `fn` must keep the shape, and treat each matrix independently. `split` has the mesh axes that
+    are known to split the stack's first axis already.
     """
-    (mesh, devices), count = _devices(stack), len(stack)
-    # The mesh axes move to the stack's first axis one at a time, and minor ones first. XLA makes an
-    # all-to-all of each such move, but would gather the whole stack for several at once.
+    (mesh, devices), count = _mesh_and_size(stack), len(stack)
+    # The route is the list of shardings that the stack passes through. It adds one mesh axis at a
+    # time to the stack's first axis, minor axes first. XLA turns each such step into an all-to-all,
+    # but would gather the whole stack if several axes moved at once.
     axes = *split, *(axis for axis in mesh.auto_axes[::-1] if axis not in split and count > 1)
     open_axes = jax.P.UNCONSTRAINED, jax.P.UNCONSTRAINED
     route = [jax.P(axes[:n] or None, *open_axes) for n in range(len(split), len(axes))]
 
     def turn(x: jax.Array, route: list[Any]) -> jax.Array:
+        """Reshard `x` along `route`, apply `fn`, and reshard the result back the same way."""
         if not route:
             return fn(x)
         x = lax.with_sharding_constraint(x, NamedSharding(mesh, route[0]))
@@ -61,27 +67,34 @@ def dealt_out(fn: Callable[[jax.Array], jax.Array], stack: jax.Array, split: Axe
         return lying_like(y, x)
 
     route = [*route, jax.P(axes or None)] if devices > 1 else []
-    turns, ways = -(-count // _in_a_turn(stack)), math.prod(mesh.shape[axis] for axis in axes)
-    each = -(-count // (turns * ways)) * ways
-    x = jnp.pad(stack, ((0, turns * each - count), (0, 0), (0, 0)))
+    turns = -(-count // _matrices_per_turn(stack))
+    n_devices = math.prod(mesh.shape[axis] for axis in axes)
+    # The stack is padded with zeros, so that each device gets equally many matrices in every turn.
+    per_turn = -(-count // (turns * n_devices)) * n_devices
+    x = jnp.pad(stack, ((0, turns * per_turn - count), (0, 0), (0, 0)))
     if turns == 1:
         return turn(x, route)[:count]
-    in_place = lambda i, x: x.at[:, i].set(turn(x[:, i], route))
-    done = lax.fori_loop(0, turns, in_place, x.reshape(each, turns, *x.shape[1:]))
+    run_turn = lambda i, x: x.at[:, i].set(turn(x[:, i], route))
+    done = lax.fori_loop(0, turns, run_turn, x.reshape(per_turn, turns, *x.shape[1:]))
     return done.reshape(x.shape)[:count]
 
 
 def lying_like(y: jax.Array, x: jax.Array) -> jax.Array:
-    """`y`, sharded like `x`. XLA shards a select's operands alike, and then drops this select."""
-    return jnp.where(False, x, y) if _devices(x)[1] > 1 else y
+    """`y`, with the sharding of `x`, even if the trace does not show that sharding.
+
+    XLA gives the operands of a select the same sharding. It then removes this select, whose
+    condition is constant.
+    """
+    return jnp.where(False, x, y) if _mesh_and_size(x)[1] > 1 else y
 
 
-def _devices(x: jax.Array) -> tuple[Any, int]:
+def _mesh_and_size(x: jax.Array) -> tuple[Any, int]:
     """The mesh to deal `x` out over, and the number of devices along its automatic axes."""
     mesh = jax.typeof(x).sharding.mesh
     mesh = jax.sharding.get_abstract_mesh() if mesh.empty else mesh
     return mesh, math.prod(mesh.shape[axis] for axis in mesh.auto_axes)
 
 
-def _in_a_turn(x: jax.Array) -> int:
-    return max(_MOST // math.prod(x.shape[1:]), 1) * _devices(x)[1]
+def _matrices_per_turn(x: jax.Array) -> int:
+    """How many matrices of the batch `x` all devices together work on in one turn."""
+    return max(_MOST // math.prod(x.shape[1:]), 1) * _mesh_and_size(x)[1]

@@ -1,4 +1,9 @@
-"""The compressor that sends the largest entries of each leaf."""
+"""The compressor that sends the largest entries of each leaf.
+
+It can select the entries in two ways, with the same result. Selection by index lists their
+positions, and is fast if they are few. Selection by mask marks them with one bit for each entry of
+the leaf, and needs less memory if they are many.
+"""
 
 import functools
 import itertools
@@ -20,45 +25,59 @@ from optx._exchange.top_k import largest
 from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
 
-FAST_BY_INDEX = 0.125  # Up to this density, `largest` saves time by working in blocks.
-LEAN_BY_INDEX = 0.01  # Up to this one, its scratch memory is about a byte a parameter or less.
+# The density is the fraction of entries that are sent. Up to this density, `largest` saves time by
+# working in blocks.
+FAST_BY_INDEX = 0.125
+# Up to this density, `largest` needs at most about one byte of scratch memory for each parameter.
+LEAN_BY_INDEX = 0.01
 
 
 class Kept(NamedTuple):
-    """What stays with a worker of one leaf."""
+    """What a worker keeps of one leaf after it has sent the largest entries."""
 
     residual: jax.Array  # The leaf minus what was sent of it.
     cleared: Callable[[jax.Array], jax.Array]  # Zeroes an array at the positions that were sent.
 
 
 class Marks(NamedTuple):
-    """The entries of a bucket that were sent, with a bit for each."""
+    """Which entries of a bucket were sent, as a packed mask."""
 
     words: jax.Array
-    levels: jax.Array | None  # What the wire rounded them to, with a column for each leaf.
+    # The magnitudes that the wire format rounded the entries to, with a column for each leaf. None
+    # if the format has no such levels.
+    levels: jax.Array | None
 
     @classmethod
     def none(cls, bucket: Bucket, wire: Wire) -> "Marks":
+        """Marks for a step that sends nothing. They have the same shapes as those of any step."""
         ones = (1,) * len(bucket.sizes)
         levels = jax.eval_shape(lambda: wire.levels(jnp.zeros((len(ones), 1), bucket.dtype), ones))
         return cls(jnp.zeros(bucket.rows, jnp.uint32), jax.tree.map(jnp.zeros_like, levels))
 
     def kept(self, bucket: Bucket, leaves: list[jax.Array], wire: Wire) -> list[Kept]:
+        """What the worker keeps of each of the bucket's `leaves`, once the marked entries go."""
         columns = _columns(self.levels, len(leaves))
         kept = []
-        for x, own, levels in zip(
-            leaves, lax.split(self.words, bucket.widths), columns, strict=True
-        ):
-            mask, rest = _unmarked(x, own, levels, wire)
+        leaf_words = lax.split(self.words, bucket.widths)
+        for x, words, levels in zip(leaves, leaf_words, columns, strict=True):
+            mask, rest = _without_marked(x, words, levels, wire)
             kept.append(Kept(rest, functools.partial(jnp.where, mask, 0)))
         return kept
 
 
 class LargestEntries(NamedTuple):
+    """The compressor for one phase of the sparsity ramp.
+
+    Attributes:
+        sparsity: The fraction of each leaf's entries that are not sent.
+        wire: The format of the messages.
+        by_mask: Whether to select by mask, which works inside the memory that the mean needs
+            anyway. For few entries that is slower than selection by index. But it takes no more
+            memory for many entries, and the phases of a ramp can share its compiled code.
+    """
+
     sparsity: float
     wire: Wire
-    # Whether to select with a mask, within the memory of the mean. That is slower than by index for
-    # few entries, but takes no more memory for many, and the phases of a ramp can share its code.
     by_mask: bool = False
 
     def ks(self, bucket: Bucket) -> tuple[int, ...]:
@@ -75,18 +94,22 @@ class LargestEntries(NamedTuple):
         return size if workers * size < 2 * bucket.size * bucket.dtype.itemsize else None
 
     def rows(self, bucket: Bucket, workers: int) -> int:
-        """The number of rows that it needs in the `room` that the mean is written over."""
+        """The number of rows that this compressor needs in the `Table` for the mean."""
         if self.by_mask or not self.gathered_bytes(bucket, workers):
             return bucket.rows
         return rows_needed(bucket, sum(self.ks(bucket)) * workers)
 
     def gathers(self, bucket: Bucket, workers: int) -> bool:
+        """Whether several workers gather sparse messages, instead of a dense all-reduce."""
         return workers > 1 and bool(self.gathered_bytes(bucket, workers))
 
     def by_index(
-        self, bucket: Bucket, leaves: list[jax.Array], room: Table, workers: Workers
+        self, bucket: Bucket, leaves: list[jax.Array], out: Table, workers: Workers
     ) -> tuple[Table, list[Kept]]:
-        """The workers' mean and what this one keeps. It touches only the chosen entries."""
+        """Select by index, and return the workers' mean and what this worker keeps.
+
+        The mean is written over `out`. Only the chosen entries of the leaves are changed.
+        """
         ks = self.ks(bucket)
         # Leaves of one size have the same k, so they are selected from as one group.
         groups = [list(run) for _, run in itertools.groupby(map(jnp.ravel, leaves), jnp.size)]
@@ -95,7 +118,7 @@ class LargestEntries(NamedTuple):
         indices = [row for matrix in chosen for row in jnp.unstack(matrix)]
         levels = _columns(_levels(leaves, indices, ks, self.wire), len(leaves))
         taken = [taken_out(*args, self.wire) for args in zip(leaves, indices, levels, strict=True)]
-        own = SparseGrad(
+        to_send = SparseGrad(
             jnp.concatenate([i + start for i, start in zip(indices, bucket.starts, strict=True)]),
             jnp.concatenate([sent for _, sent in taken]),
         )
@@ -104,14 +127,19 @@ class LargestEntries(NamedTuple):
             for (rest, _), i in zip(taken, indices, strict=True)
         ]
         if self.gathered_bytes(bucket, workers.size):
-            return sparse_mean(bucket, own, ks, room, self.wire, workers), kept
-        return room.filled([own.to_dense(bucket.size)]).mean(workers), kept
+            return sparse_mean(bucket, to_send, ks, out, self.wire, workers), kept
+        return out.filled([to_send.to_dense(bucket.size)]).mean(workers), kept
 
     def marked(
-        self, bucket: Bucket, leaves: list[jax.Array], k: jax.Array, room: Table, workers: Workers
+        self, bucket: Bucket, leaves: list[jax.Array], k: jax.Array, out: Table, workers: Workers
     ) -> tuple[Table, Marks]:
-        """The workers' mean and what this one sent. Unless it `gathers`, `k` may be any phase's."""
-        ks, widths, table = self.ks(bucket), bucket.widths, room.filled(leaves)
+        """Select by mask, and return the workers' mean and the marks of what this worker sent.
+
+        The mean is written over `out`. `k` has the number of entries to send from each leaf. If
+        this compressor `gathers`, `k` must equal `self.ks(bucket)`, which fixes the size of a
+        message. Otherwise it may be that of another phase, so that phases can share this code.
+        """
+        ks, widths, table = self.ks(bucket), bucket.widths, out.filled(leaves)
         words = search_in_place(table.rows, widths, k)
         levels = self.wire.levels(table.rows, widths, words)
         spread = lambda counts: jax.tree.map(jax.vmap(lambda x: repeated(x, counts)), levels)
@@ -119,7 +147,7 @@ class LargestEntries(NamedTuple):
             row, column = bits.set_bits(words, bits.counts_before(words), sum(ks))
             sent = self.wire.rounded(table.rows[row, column], spread(ks))
             table = sparse_mean(
-                bucket, SparseGrad(row * ROW + column, sent), ks, room, self.wire, workers
+                bucket, SparseGrad(row * ROW + column, sent), ks, out, self.wire, workers
             )
             return table, Marks(words, levels)
         sent = self.wire.rounded(table.rows, jax.tree.map(lambda x: x[..., None], spread(widths)))
@@ -128,12 +156,15 @@ class LargestEntries(NamedTuple):
 
 
 def _columns(levels: jax.Array | None, count: int) -> Sequence[jax.Array | None]:
+    """The levels of each of `count` leaves."""
     return [None] * count if levels is None else jnp.unstack(levels, axis=1)
 
 
 @jax.jit(static_argnums=3)
-def _unmarked(x: jax.Array, words: jax.Array, levels: Any, wire: Wire) -> tuple[jax.Array, ...]:
-    """A leaf's mask, and the leaf without what was sent of it."""
+def _without_marked(
+    x: jax.Array, words: jax.Array, levels: Any, wire: Wire
+) -> tuple[jax.Array, ...]:
+    """A leaf's mask as booleans, and the leaf minus what was sent of it."""
     mask = bits.unpacked(words, x.size).reshape(x.shape)
     return mask, jnp.where(mask, _rounding_error(x, wire.rounded(x, levels)), x)
 
@@ -142,7 +173,8 @@ def _unmarked(x: jax.Array, words: jax.Array, levels: Any, wire: Wire) -> tuple[
 def _levels(
     leaves: list[jax.Array], indices: list[jax.Array], ks: tuple[int, ...], wire: Wire
 ) -> Any:
-    values = jnp.concatenate([take(x.ravel(), own) for x, own in zip(leaves, indices, strict=True)])
+    """The wire format's levels for the entries of each leaf at its `indices`."""
+    values = jnp.concatenate([take(x.ravel(), at) for x, at in zip(leaves, indices, strict=True)])
     return wire.levels(values[:, None], ks)
 
 
@@ -153,8 +185,8 @@ def taken_out(
     """`leaf` without its entries at `indices`, and the values to send for them."""
     values = take(leaf.ravel(), indices)
     sent = wire.rounded(values, levels)
-    # Compute the rest from `values` even for the exact format, where it is zero. The write to the
-    # leaf then depends on the read, so XLA need not copy the leaf.
+    # The rounding error is computed from `values` even for the exact format, where it is zero. The
+    # write to the leaf then depends on the read, so XLA need not copy the leaf.
     return xla.set_in_place(leaf, indices, _rounding_error(values, sent)), sent
 
 
@@ -164,5 +196,8 @@ def _cleared(x: jax.Array, indices: jax.Array) -> jax.Array:
 
 
 def _rounding_error(values: jax.Array, sent: jax.Array) -> jax.Array:
-    """What the wire format rounds off, which stays to be sent later. An inf or a NaN does not."""
+    """The part of `values` that the wire format rounds off, which is kept to be sent later.
+
+    An inf or a NaN is replaced by zero, so that it does not stay in the residual for ever.
+    """
     return jnp.where(jnp.isfinite(values - sent), values - sent, 0)

@@ -1,6 +1,7 @@
 """The packed wire format: two bits for each value, and Elias-Fano codes for the indices.
 
-A value is a sign and a choice between two magnitudes, which each leaf fits to its own entries.
+A value is a sign and a choice between two magnitudes, called levels. The levels are fitted to the
+entries of each leaf separately.
 
 An index is cut in two. Its low bits are sent as they are. The high parts ascend, so entry number i
 can set bit `high + i` of a mask, and the receiver subtracts i from the position of the i-th set
@@ -37,26 +38,36 @@ _FITTING_ROUNDS = 3
 
 
 class Packed:
+    """The packed format. `wire.Wire` describes its methods."""
+
     def levels(self, values: jax.Array, heights: tuple[int, ...], words: Any = None) -> jax.Array:
-        """Lloyd's algorithm: each level is the mean of the magnitudes that are nearest to it."""
+        """Fit two levels to each leaf by Lloyd's algorithm.
+
+        Each round sets each level to the mean of the magnitudes that are nearest to it.
+        """
         spread = lambda per_leaf: repeated(per_leaf, heights)[:, None]
 
-        def per_leaf(combine: Any, of: Callable[..., jax.Array], changing: jax.Array) -> jax.Array:
-            """`of(sizes, chosen)`, reduced over each leaf without being written to memory."""
-            x, own = xla.unhoisted((values, words), changing)
-            chosen = True if own is None else bits.unpacked(own, x.size).reshape(x.shape)
-            terms = of(jnp.where(chosen, jnp.abs(x), 0), jnp.broadcast_to(chosen, x.shape))
+        def per_leaf(combine: Any, term: Callable[..., jax.Array], after: jax.Array) -> jax.Array:
+            """Reduce `term(magnitudes, chosen)` over each leaf, without storing the terms.
+
+            `after` is a value that the read is made to depend on. Without it, XLA would compute the
+            magnitudes once for all the reductions, and keep them in memory.
+            """
+            x, mask = xla.unhoisted((values, words), after)
+            chosen = True if mask is None else bits.unpacked(mask, x.size).reshape(x.shape)
+            terms = term(jnp.where(chosen, jnp.abs(x), 0), jnp.broadcast_to(chosen, x.shape))
             runs = in_runs(xla.fused_reduction(combine, terms, 1), heights)
-            whole = (
+            reduce_rows = (
                 jnp.max if combine is jnp.maximum else functools.partial(jnp.sum, dtype=terms.dtype)
             )
-            return jnp.concatenate([whole(run, axis=1) for run in runs])
+            return jnp.concatenate([reduce_rows(run, axis=1) for run in runs])
 
         def fitted(levels: jax.Array, is_first: jax.Array) -> tuple[jax.Array, None]:
             # The first round finds the mean of all entries, which both levels start from.
             cut = spread(jnp.where(is_first, -1, levels[0] / 2 + levels[1] / 2))
             count = per_leaf(jnp.add, lambda x, chosen: cast(chosen & (x > cut), jnp.int32), levels)
-            # Dividing first keeps the sum finite, except for its rounding, which the limit undoes.
+            # Dividing before summing keeps the sum finite, unless its rounding overflows. The
+            # minimum with `largest` below corrects that case.
             share = lambda x, n: x / spread(jnp.maximum(n, 1).astype(x.dtype))
             high = per_leaf(jnp.add, lambda x, _: jnp.where(x > cut, share(x, count), 0), count)
             low = per_leaf(jnp.add, lambda x, _: jnp.where(x > cut, 0, share(x, k - count)), high)
@@ -123,6 +134,7 @@ def _low_bits(k: int, size: int) -> int:
 
 
 def _field_bits(width: int) -> np.ndarray:
+    """The value of each bit of a field, which has `width` index bits, a level and a sign."""
     return np.uint32(1) << np.arange(width + 2, dtype=np.uint32)[None]
 
 

@@ -16,11 +16,15 @@ from jax import lax
 
 from optx._base.numerics import varying_along, varying_axes
 
+# The shard axes that an enclosing transform has declared, or None if none has.
 _IN_FORCE = jax.make_user_context(default_value=None)
 
 
 class Shards(NamedTuple):
-    """The shards along some bound axes. Without axes there is one, and nothing is exchanged."""
+    """The shards along some axes of a `shard_map`.
+
+    With no axes there is a single shard, and nothing is exchanged.
+    """
 
     axes: tuple[str, ...] = ()
     # Whether JAX's types say which leaves are split, as under `shard_map(check_vma=True)`.
@@ -28,7 +32,7 @@ class Shards(NamedTuple):
 
     @classmethod
     def along(cls, axes: Iterable[str]) -> "Shards":
-        """The shards along `axes`, and along those of any transform that is calling this one."""
+        """The shards along `axes`, and along the axes that an enclosing transform has declared."""
         axes = tuple(dict.fromkeys((*(_IN_FORCE.value or ()), *axes)))
         for axis in axes:
             try:
@@ -43,20 +47,26 @@ class Shards(NamedTuple):
 
     @staticmethod
     def are_known() -> bool:
-        """Whether a transform that is calling this one has settled what the shards are."""
+        """Whether an enclosing transform has declared the shard axes already."""
         return _IN_FORCE.value is not None
 
     def in_force(self) -> contextlib.AbstractContextManager[Any]:
-        """Make these shards known to our transforms that another library's stage calls."""
+        """A context that declares these axes to the optx transforms that are called inside it.
+
+        Another library's stage may call such a transform, and cannot pass the axes on.
+        """
         could_matter = self.axes or jax.sharding.get_abstract_mesh().manual_axes
         return _IN_FORCE(self.axes) if could_matter else contextlib.nullcontext()
 
     def splitting(self, leaf: Any) -> tuple[str, ...]:
-        """The axes that `leaf` is split over. Without types, it is taken to be split over all."""
+        """The axes that split `leaf`. If JAX's types do not tell, all axes are assumed to."""
         return tuple(axis for axis in self.axes if not self.typed or axis in varying_axes(leaf))
 
     def total(self, sums: jax.Array, leaves: Sequence[Any]) -> jax.Array:
-        """The sum for each whole leaf, from those of its shards. A replicated leaf counts once."""
+        """Add up the shards' `sums`, which have one entry for each of `leaves`.
+
+        A leaf that is replicated over an axis is counted only once.
+        """
         if not self.axes:
             return sums
         copies = lambda x: 1 if x is None else _count(self.axes) // _count(self.splitting(x))
@@ -66,10 +76,11 @@ class Shards(NamedTuple):
         return self._sum(x / _count(self.axes)) if self.axes else x
 
     def any(self, flags: jax.Array) -> jax.Array:
+        """For each flag, whether it is true on any shard."""
         return self._sum(flags.astype(jnp.float32)) > 0 if self.axes else flags
 
     def number(self, leaf: Any) -> jax.Array | None:
-        """The number of this shard of `leaf`, which its replicas share. None if it is not split."""
+        """The index of this shard of `leaf`, equal on all replicas. None if it is not split."""
         return lax.axis_index(axes) if (axes := self.splitting(leaf)) else None
 
     def _sum(self, x: jax.Array) -> jax.Array:
@@ -77,4 +88,5 @@ class Shards(NamedTuple):
 
 
 def _count(axes: tuple[str, ...]) -> int:
+    """The number of shards along `axes`."""
     return math.prod(map(lax.axis_size, axes))

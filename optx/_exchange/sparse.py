@@ -19,10 +19,13 @@ MAX_SIZE = 2**31 - 1024  # Indices are int32, and the selection pads to whole ti
 
 
 class SparseGrad(NamedTuple):
-    """Some entries of an array.
+    """Some entries of an array, given by their positions and their values.
+
+    `top_k_magnitude` and `dgc_step` return this form.
 
     Attributes:
-        indices: int32 positions in the flattened array. A negative one marks an unused slot.
+        indices: int32 positions in the flattened array. A negative index marks an unused slot,
+            whose value is ignored.
         values: The signed values at those positions.
 
     Examples:
@@ -35,9 +38,16 @@ class SparseGrad(NamedTuple):
     values: jax.Array
 
     def to_dense(self, shape: int | Sequence[int]) -> jax.Array:
-        """An array of `shape` that is zero elsewhere. The values at a repeated index add up.
+        """Write the entries into an array of zeros. The values at a repeated index add up.
 
-        An index past the end is an error, or is dropped under `jit`, where it cannot be seen.
+        An index past the end raises an error. Under `jit` the indices cannot be checked, so such an
+        entry is dropped instead.
+
+        Args:
+            shape: The shape of the array that the entries came from.
+
+        Returns:
+            An array of that shape, in the dtype of `values`.
         """
         call = "SparseGrad.to_dense"
         indices, values = _checked(call, self)
@@ -52,7 +62,12 @@ class SparseGrad(NamedTuple):
         return slots.add(values, mode="drop", wrap_negative_indices=False).reshape(shape)
 
     def encode(self) -> jax.Array:
-        """Pack into Paddle's format: 2k float32 slots, the bits of k indices and then k values."""
+        """Pack the entries into one array, in Paddle's format.
+
+        Returns:
+            For k entries, a float32 array of length 2k. Its first half holds the bits of the int32
+            indices, and its second half holds the values.
+        """
         indices, values = _checked("SparseGrad.encode", self)
         if values.dtype.itemsize > 4:
             raise TypeError(
@@ -67,7 +82,15 @@ class SparseGrad(NamedTuple):
 
     @classmethod
     def decode(cls, buffer: jax.Array) -> "SparseGrad":
-        """The inverse of `encode`. Leading axes, such as one for the workers, are kept."""
+        """Unpack an array that `encode` made.
+
+        Args:
+            buffer: A float32 array whose last axis has length 2k. It may have leading axes, such as
+                one for the workers.
+
+        Returns:
+            A `SparseGrad` of k entries, whose fields keep the leading axes.
+        """
         dtype, shape = getattr(buffer, "dtype", type(buffer).__name__), np.shape(buffer)
         if dtype != np.float32 or not shape or shape[-1] % 2:
             raise ValueError(
@@ -79,14 +102,19 @@ class SparseGrad(NamedTuple):
 
 
 def top_k_magnitude(x: jax.Array, k: int) -> SparseGrad:
-    """Exactly the `k` entries of `x` that are largest in magnitude, without a sort.
+    """Select exactly the `k` entries of `x` that are largest in magnitude, without sorting.
 
-    Of equal magnitudes the first are taken, and NaN counts as larger than inf. The entries come in
-    no promised order. The time does not depend on the values.
+    If magnitudes are equal, the entries that come first in `x` are taken. NaN counts as larger than
+    inf. The running time does not depend on the values.
 
     Args:
         x: A real floating array of any shape.
-        k: A plain integer, from 1 to `x.size`.
+        k: The number of entries to select, from 1 to `x.size`. It must be a Python integer, not a
+            traced value.
+
+    Returns:
+        A `SparseGrad` with the `k` positions in the flattened `x`, and the values there. Do not
+        rely on their order.
 
     Examples:
         >>> top = optx.top_k_magnitude(jnp.array([[1.0, -5.0], [3.0, 0.0]]), 2)
@@ -104,6 +132,7 @@ def _top_k(x: jax.Array, k: int) -> SparseGrad:
 
 
 def check_real(call: str, name: str, x: Any) -> None:
+    """Raise unless `x` is a real floating array that entries can be selected from."""
     dtype = getattr(x, "dtype", None)
     if dtype is None or not jnp.issubdtype(dtype, jnp.floating):
         raise TypeError(
@@ -115,6 +144,7 @@ def check_real(call: str, name: str, x: Any) -> None:
 
 
 def check_unsharded(call: str, name: str, x: Any) -> None:
+    """Raise if the type of `x` says that it is split over devices."""
     if isinstance(x, jax.Array) and any(spec := jax.typeof(x).sharding.spec):
         raise ValueError(
             f"{call}: {name} is sharded as {spec}, but the selection needs it whole on each "
@@ -123,6 +153,7 @@ def check_unsharded(call: str, name: str, x: Any) -> None:
 
 
 def check_size(call: str, name: str, size: int) -> None:
+    """Raise if an array of this size is too large for int32 indices."""
     if size > MAX_SIZE:
         raise ValueError(
             f"{call}: {name} has {size} entries, too many for int32 indices. "
@@ -131,6 +162,7 @@ def check_size(call: str, name: str, size: int) -> None:
 
 
 def check_k(call: str, k: Any, size: int) -> int:
+    """`k` as an int. Raise unless it is a plain integer from 1 to `size`."""
     fault = Check(call).fault
     if not isinstance(k, numbers.Integral) or isinstance(k, bool):
         raise TypeError(fault("k", "a plain integer", k, "an int, which under jit must be static"))

@@ -18,7 +18,7 @@ Examples:
     >>> x = jnp.array([1.0, 0, 2, 1, 9, 3, 0, 4, 6, 2, 1, 0, 0, -7, 5, 1])
     >>> top_two = lambda row: largest([[row]], (2,))[0][0]
     >>> best = top_two(_maxima(x, block=4))
-    >>> chosen = top_two(_entries(x, best, block=4))
+    >>> chosen = top_two(_candidates(x, best, block=4))
     >>> best.tolist(), chosen.tolist(), _original_indices(chosen, best, 4, x.size).tolist()
     ([1, 3], [0, 5], [4, 13])
 """
@@ -37,8 +37,8 @@ from optx._base.numerics import take
 from optx._exchange.bit_search import keys, search
 
 _MIN_BLOCK = 4
-_SHORT = 4096  # Blocks save nothing on a row up to this length.
-_LITTLE = 2**16  # Up to this many entries in all, blocks save less than they cost to compile.
+_SHORT_ROW = 4096  # Blocks save nothing on a row up to this length.
+_FEW_ENTRIES = 2**16  # Up to this many entries in all, blocks save less than they cost to compile.
 
 # Rows of one length, as a matrix or a list. Leaves come as a list, since stacking would copy them.
 Rows = jax.Array | Sequence[jax.Array]
@@ -52,16 +52,16 @@ def largest(groups: Sequence[Rows], ks: tuple[int, ...]) -> list[jax.Array]:
     magnitudes the first are chosen. NaN counts as larger than inf.
     """
     lengths = [group[0].size for group in groups]
-    blocks = {i: _block(n, k) for i, (n, k) in enumerate(zip(lengths, ks, strict=True))}
+    blocks = {i: _block_size(n, k) for i, (n, k) in enumerate(zip(lengths, ks, strict=True))}
     blocks = {i: block for i, block in blocks.items() if block}
-    if sum(len(groups[i]) * lengths[i] for i in blocks) <= _LITTLE:
-        return search([_each(keys, group) for group in groups], ks)
+    if sum(len(groups[i]) * lengths[i] for i in blocks) <= _FEW_ENTRIES:
+        return search([_map_rows(keys, group) for group in groups], ks)
 
-    maxima = [_each(functools.partial(_maxima, block=b), groups[i]) for i, b in blocks.items()]
+    maxima = [_map_rows(functools.partial(_maxima, block=b), groups[i]) for i, b in blocks.items()]
     best = dict(zip(blocks, largest(maxima, tuple(ks[i] for i in blocks)), strict=True))
     candidates = list(groups)
     for i, block in blocks.items():
-        candidates[i] = _each(functools.partial(_entries, block=block), groups[i], best[i])
+        candidates[i] = _map_rows(functools.partial(_candidates, block=block), groups[i], best[i])
     chosen = largest(candidates, ks)
     for i, block in blocks.items():
         restore = functools.partial(_original_indices, block=block, length=lengths[i])
@@ -69,37 +69,38 @@ def largest(groups: Sequence[Rows], ks: tuple[int, ...]) -> list[jax.Array]:
     return chosen
 
 
-def _each(fn: Callable[..., jax.Array], rows: Rows, *more: jax.Array) -> jax.Array:
+def _map_rows(fn: Callable[..., jax.Array], rows: Rows, *more: jax.Array) -> jax.Array:
     """Apply `fn` to each row, and to the matching rows of `more`, and stack the results."""
     if isinstance(rows, jax.Array):
         return jax.vmap(fn)(rows, *more)
     return jnp.stack([fn(*args) for args in zip(rows, *map(jnp.unstack, more), strict=True)])
 
 
-def _block(n: int, k: int) -> int | None:
+def _block_size(n: int, k: int) -> int | None:
     """The block size for a row of `n`, or None if blocks would not pay.
 
     The two smaller problems have `n / block` and `k * block` entries, which are equal at
     `sqrt(n / k)`.
     """
     block = min(2 ** round(math.log2(n / k) / 2), xla.LONGEST_FUSED_AXIS)
-    return block if block >= _MIN_BLOCK and n > _SHORT else None
+    return block if block >= _MIN_BLOCK and n > _SHORT_ROW else None
 
 
 @jax.jit(static_argnames="block")
 def _maxima(x: jax.Array, block: int) -> jax.Array:
+    """The largest key in each whole block of `x`. Keys sort as the magnitudes do."""
     return keys(x)[: x.size // block * block].reshape(-1, block).max(axis=1)
 
 
 @jax.jit(static_argnames="block")
-def _entries(x: jax.Array, best: jax.Array, block: int) -> jax.Array:
-    """The candidates: the keys of the `best` blocks, then any keys after the last whole block."""
+def _candidates(x: jax.Array, best: jax.Array, block: int) -> jax.Array:
+    """The keys of the `best` blocks of `x`, and then any keys after the last whole block."""
     one = lambda start: lax.dynamic_slice(x, (start,), (block,), allow_negative_indices=False)
     tail = x[x.size // block * block :]
     return keys(jnp.concatenate([jax.vmap(one)(best * block).ravel(), tail]))
 
 
 def _original_indices(chosen: jax.Array, best: jax.Array, block: int, length: int) -> jax.Array:
-    """Turn indices among `_entries` into indices of the array that they came from."""
+    """Turn indices among `_candidates` into indices of the array that they came from."""
     row, column = lax.div(chosen, np.int32(block)), chosen & (block - 1)
     return take(jnp.append(best, np.int32(length // block)), row) * block + column

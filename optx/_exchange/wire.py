@@ -17,16 +17,17 @@ _BFLOAT16_MAX = float(jnp.finfo(jnp.bfloat16).max)
 
 
 class Wire(Protocol):
-    """A format for entries of a vector of `size`, whose indices ascend.
+    """A format for some entries of a vector of length `size`, given in ascending order of index.
 
-    The vector is several leaves laid end to end, and `ks` has the number of entries from each.
+    The vector is several leaves laid end to end, and `ks` has the number of entries from each leaf.
     """
 
     def levels(self, values: jax.Array, heights: tuple[int, ...], words: Any = None) -> Any:
-        """What `rounded` needs to know of each leaf's entries, as a column for each, if anything.
+        """The magnitudes that `rounded` rounds to, with a column for each leaf.
 
-        Each leaf has so many rows of the matrix `values`. With `words`, a packed mask, only the
-        entries that it marks count.
+        The result is None for a format that needs no levels. The matrix `values` holds the entries
+        of all leaves, and `heights` has the number of its rows that belong to each leaf. If the
+        packed mask `words` is given, only the entries that it marks are considered.
         """
         return None
 
@@ -34,11 +35,19 @@ class Wire(Protocol):
         """The nearest values that this format represents exactly. Only those may be encoded."""
         ...
 
-    def words(self, ks: tuple[int, ...], size: int, dtype: np.dtype) -> int: ...
-    def encode(self, sparse: SparseGrad, ks: tuple[int, ...], size: int) -> jax.Array: ...
+    def words(self, ks: tuple[int, ...], size: int, dtype: np.dtype) -> int:
+        """The length of a message, in uint32 words."""
+        ...
+
+    def encode(self, sparse: SparseGrad, ks: tuple[int, ...], size: int) -> jax.Array:
+        """The message for these entries, whose values must come from `rounded`."""
+        ...
+
     def decode(
         self, message: jax.Array, ks: tuple[int, ...], size: int, dtype: np.dtype
-    ) -> SparseGrad: ...
+    ) -> SparseGrad:
+        """The entries that a message holds, with their values in `dtype`."""
+        ...
 
 
 class _Exact(Wire):
@@ -97,6 +106,7 @@ class _Compact(Wire):
 
 
 def _pages(size: int) -> int:
+    """The number of pages that cover a vector of this size."""
     return -(-size // 2**_PAGE_BITS)
 
 

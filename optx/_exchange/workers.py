@@ -11,12 +11,22 @@ from optx._base.trees import Tree
 
 
 def per_worker(state: Any) -> Tree:
-    """A tree of bools like `state`, true at the leaves where workers differ.
+    """Find the leaves of an optimizer state that hold different values on each worker.
 
-    Those are the buffers of the leaves that `dgc(axis_name=...)` compresses, and the running mean
-    of an `accumulate` around it, and under `local_steps` the whole inner state. Use it for the
-    specs of your own `shard_map`, for the axes of a `vmap`, or to know what each process must save.
-    It reads only the structure of `state`.
+    Most of a state is the same on all workers. These parts are not:
+
+    - the buffers of the leaves that `dgc(axis_name=...)` compresses;
+    - the running mean of an `accumulate` around such a `dgc`;
+    - the whole inner state under `local_steps`.
+
+    Use the result to write the specs of your own `shard_map` or the axes of a `vmap`, or to know
+    what each process must save.
+
+    Args:
+        state: An optimizer state. Only its structure is read.
+
+    Returns:
+        A tree of bools with the structure of `state`, which is true where the workers differ.
 
     Examples:
         >>> tx = optx.dgc(min_size=4, axis_name="workers")
@@ -30,27 +40,32 @@ def per_worker(state: Any) -> Tree:
 
 
 def tree_of(mark: bool, tree: Tree) -> Tree:
+    """A tree like `tree`, with `mark` at every leaf."""
     return jax.tree.map(lambda _: mark, tree)
 
 
 def workers_differ(state: Any) -> bool:
-    """Whether `state` belongs to a transform that takes each worker's own gradient."""
+    """Whether `state` belongs to a transform that takes a different gradient on each worker."""
     return any(node.own_leaves() for node in having(state, "own_leaves"))
 
 
 class Workers(NamedTuple):
-    """The workers along a bound axis. Without an axis there is one, and nothing is exchanged."""
+    """The workers along a named axis of a `shard_map` or a `vmap`.
+
+    With no axis there is a single worker, and nothing is exchanged.
+    """
 
     axis: str | None = None
     size: int = 1
     # Whether JAX's types track which values vary across workers, as under
     # `shard_map(check_vma=True)`.
     typed: bool = False
-    # Whether the axis belongs to a `vmap`, which tracks that in its own way.
+    # Whether the axis belongs to a `vmap`, which tracks such values too, but not in their types.
     vmapped: bool = False
 
     @classmethod
     def along(cls, call: str, axis: str | None) -> "Workers":
+        """The workers along `axis`. Raise, in the name of `call`, if that axis is not bound."""
         if axis is None:
             return cls()
         try:
@@ -66,7 +81,11 @@ class Workers(NamedTuple):
 
     @property
     def alone(self) -> bool:
-        """Whether no collective is needed, not even to change a type."""
+        """Whether collectives can be left out.
+
+        Even for one worker, a collective is needed to mark a value as the same on all workers, if
+        JAX tracks that.
+        """
         return self.size == 1 and not (self.typed or self.vmapped)
 
     def number(self) -> jax.Array | None:
@@ -77,20 +96,23 @@ class Workers(NamedTuple):
         """Whether the type of `x` says that all workers hold the same value."""
         return self.typed and self.axis not in varying_axes(x)
 
-    def own(self, tree: Tree) -> Tree:
+    def as_varying(self, tree: Tree) -> Tree:
         """Mark every leaf of `tree` as varying across workers, if JAX's types track that."""
         mark = lambda x: lax.pcast(x, str(self.axis), to="varying") if self.shares(x) else x
         return jax.tree.map(mark, tree)
 
     def mean(self, x: jax.Array) -> jax.Array:
         """The workers' mean. It divides before it sums, so that finite values cannot overflow."""
-        return x if self.alone else lax.psum(self.own(x / self.size), self.axis)
+        return x if self.alone else lax.psum(self.as_varying(x / self.size), self.axis)
 
     def any(self, flags: jax.Array) -> jax.Array:
+        """For each flag, whether it is true on any worker."""
         return flags if self.alone else self.mean(flags.astype("float32")) > 0
 
     def gather(self, x: jax.Array) -> jax.Array:
         """Every worker's `x`, stacked on a new first axis and typed as the same on all workers."""
         if self.alone:
             return x[None]
-        return lax.all_gather(self.own(x), self.axis, to="invarying" if self.typed else "varying")
+        return lax.all_gather(
+            self.as_varying(x), self.axis, to="invarying" if self.typed else "varying"
+        )

@@ -14,11 +14,15 @@ from optx._exchange.largest_entries import FAST_BY_INDEX, LEAN_BY_INDEX, Largest
 from optx._exchange.sparse import check_size
 from optx._exchange.wire import WIRES, Wire
 
+# Maps the step count at which each phase begins to its compressor, or to None if it is dense.
 Phases = dict[int, LargestEntries | None]
 
 
 class Compression(NamedTuple):
-    """The arguments that `dgc` and `dgc_traffic` share."""
+    """The arguments that `dgc` and `dgc_traffic` share.
+
+    `call` is the name to use in error messages, and `ramp` has the sparsity of each phase.
+    """
 
     call: str
     ramp: tuple[float, ...]
@@ -27,9 +31,10 @@ class Compression(NamedTuple):
 
     @classmethod
     def checked(cls, call: str, sparsity: Any, min_size: Any, wire: Any) -> "Compression":
+        """Check the arguments as the user gave them. One sparsity is a ramp of one phase."""
         check = Check(call)
-        listed = isinstance(sparsity, Sequence) and not isinstance(sparsity, str)
-        ramp = sparsity if listed or np.ndim(sparsity) else [sparsity]
+        is_sequence = isinstance(sparsity, Sequence) and not isinstance(sparsity, str)
+        ramp = sparsity if is_sequence or np.ndim(sparsity) else [sparsity]
         if not len(ramp):
             raise ValueError(
                 check.fault("sparsity", "a ramp that is not empty", sparsity, (0.999,))
@@ -55,17 +60,23 @@ class Compression(NamedTuple):
         return leaves
 
     def compressor(self, sparsity: float) -> LargestEntries | None:
-        """None at a sparsity of 0, where the exchange is dense."""
+        """The compressor for a phase, or None at a sparsity of 0, where the exchange is dense."""
         early = set(self.ramp) - {0, self.ramp[-1]}
-        # A compiled step reserves an early phase's memory for good, and each one's code.
-        limit = FAST_BY_INDEX if sparsity not in early else LEAN_BY_INDEX * (len(early) == 1)
-        return LargestEntries(sparsity, self.wire, 1 - sparsity > limit) if sparsity else None
+        # A compiled step keeps the scratch memory and the code of every phase, even after that
+        # phase has ended. So an early phase selects by index only if that takes little memory, and
+        # several early phases all select by mask, which lets them share their code.
+        if sparsity not in early:
+            max_density_by_index = FAST_BY_INDEX
+        else:
+            max_density_by_index = LEAN_BY_INDEX if len(early) == 1 else 0
+        by_mask = 1 - sparsity > max_density_by_index
+        return LargestEntries(sparsity, self.wire, by_mask) if sparsity else None
 
     def phases(self, begin: int, steps: int) -> Phases:
-        """Map the count at which each phase begins to its compressor. Before `begin` there is none.
+        """Map the step count at which each phase begins to its compressor.
 
-        The phases of the ramp share `steps` updates evenly. If two begin at one count, the later
-        wins.
+        The updates before `begin` are dense. The phases of the ramp then share `steps` updates
+        evenly. If two phases would begin at the same count, the later one is used.
         """
-        first = lambda i: min(begin - (-i * steps // len(self.ramp)), INT32_MAX)
-        return {0: None} | {first(i): self.compressor(s) for i, s in enumerate(self.ramp)}
+        first_count = lambda i: min(begin - (-i * steps // len(self.ramp)), INT32_MAX)
+        return {0: None} | {first_count(i): self.compressor(s) for i, s in enumerate(self.ramp)}

@@ -13,7 +13,8 @@ from optx._exchange.top_k import largest
 from optx._exchange.wire import WIRES
 from optx.transforms._sgd import checked_momentum
 
-Buffers = tuple[jax.Array | None, jax.Array]  # The momentum u (None if it is off) and residual v.
+# The momentum u, which is None without momentum, and the residual v.
+Buffers = tuple[jax.Array | None, jax.Array]
 
 
 def dgc_step(
@@ -25,24 +26,29 @@ def dgc_step(
     momentum: Scalar = 0.9,
     nesterov: bool = False,
 ) -> tuple[jax.Array, jax.Array, SparseGrad]:
-    r"""One step of `dgc` for one leaf on one worker: Paddle's operator.
+    r"""Compress the gradient of one leaf on one worker, as Paddle's DGC operator does.
+
+    This is the rule that `dgc` applies to each large leaf, without the exchange between workers.
+    First the gradient $g$ is added to the momentum $u$, and the momentum to the residual $v$:
 
     $$u \leftarrow m u + g, \quad v \leftarrow v + u \qquad \text{or, for Nesterov,} \qquad
     u \leftarrow m (u + g), \quad v \leftarrow v + u + g$$
 
-    Then the `k` entries of $v$ that are largest in magnitude are taken out, and both $u$ and $v$
-    become zero there.
+    Then the `k` entries of $v$ that are largest in magnitude are taken out to be sent, and both $u$
+    and $v$ are set to zero at those positions.
 
     Args:
-        u: The momentum buffer.
-        v: The residual: what has built up and was not sent yet.
-        grad: This worker's gradient, of the same shape.
-        k: A plain integer, from 1 to `grad.size`.
+        u: The momentum buffer. Start it as zeros.
+        v: The residual, which is the sum of what has not been sent yet. Start it as zeros.
+        grad: This worker's gradient, with the same shape as `u` and `v`.
+        k: The number of entries to send, from 1 to `grad.size`. It must be a Python integer, not a
+            traced value.
         momentum: $m$, in [0, 1).
-        nesterov: Use the second form. It needs momentum.
+        nesterov: Whether to use Nesterov's form, which needs a momentum above 0.
 
     Returns:
-        The new `u` and `v`, and the entries to send, all in float32 or wider.
+        The new `u`, the new `v`, and a `SparseGrad` of the entries to send. All values are in
+        float32 or wider.
 
     Examples:
         >>> zeros, grad = jnp.zeros(3), jnp.array([1.0, -4.0, 2.0])
@@ -66,7 +72,7 @@ def _step(
     rule: "Rule", u: jax.Array, v: jax.Array, grad: jax.Array, k: int
 ) -> tuple[jax.Array, jax.Array, SparseGrad]:
     dtype = scalar_dtype([u, v, grad])
-    u, v = rule.built_up((cast(u, dtype), cast(v, dtype)), grad, None)
+    u, v = rule.accumulated((cast(u, dtype), cast(v, dtype)), grad, None)
     indices = largest([[v.ravel()]], (k,))[0][0]
     v, values = taken_out(v, indices, None, WIRES["exact"])
     return xla.set_in_place(u, indices, 0.0), v, SparseGrad(indices, values)
@@ -75,16 +81,22 @@ def _step(
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Rule:
+    """How a worker's buffers u and v take in a gradient, in a sparse and in a dense phase."""
+
     momentum: Scalar
     nesterov: bool = dataclasses.field(metadata={"static": True})
-    residual_decay: Scalar | None = None  # None stands for 1.
+    residual_decay: Scalar | None = None  # None means 1, and saves the multiplication.
 
     def decayed(self, v: jax.Array) -> jax.Array:
+        """The residual `v`, multiplied by `residual_decay`."""
         return v if self.residual_decay is None else cast(self.residual_decay, v.dtype) * v
 
     @jax.jit
-    def built_up(self, buffers: Buffers, grad: jax.Array, ok: jax.Array | None) -> Buffers:
-        """If `ok`, add `grad` to the momentum u, and u to the residual v, as `dgc_step` says."""
+    def accumulated(self, buffers: Buffers, grad: jax.Array, ok: jax.Array | None) -> Buffers:
+        """Add `grad` to the momentum u, and u to the residual v, by the rule of `dgc_step`.
+
+        If `ok` is false, the buffers are returned unchanged. None counts as true.
+        """
         u, v = buffers
         grad, m, rest = cast(grad, v.dtype), cast(self.momentum, v.dtype), self.decayed(v)
         if u is None:
@@ -93,11 +105,11 @@ class Rule:
         return u, keep(ok, rest + u + grad if self.nesterov else rest + u, v)
 
     @jax.jit
-    def dense_share(self, buffers: Buffers, grad: jax.Array) -> jax.Array:
-        """What a worker sends in a dense phase: `sgd`'s direction for its gradient, and all of v.
+    def dense_message(self, buffers: Buffers, grad: jax.Array) -> jax.Array:
+        """What a worker sends in a dense phase: `sgd`'s direction for its gradient, plus v.
 
-        This is linear in u and the gradient, so the workers' mean of it is `sgd`'s direction for
-        their mean gradient, plus any residual that a sparse phase left.
+        This is linear in u and in the gradient. So its mean over the workers is `sgd`'s direction
+        for their mean gradient, plus any residual that a sparse phase left.
         """
         u, v = buffers
         grad, m = cast(grad, v.dtype), cast(self.momentum, v.dtype)
@@ -107,10 +119,11 @@ class Rule:
 
     @jax.jit
     def after_dense(self, buffers: Buffers, mean: jax.Array) -> Buffers:
-        """The buffers after a dense round, given the workers' `mean` of `dense_share`.
+        """The buffers after a dense round, given the workers' `mean` of `dense_message`.
 
-        All of v was sent, so it becomes zero. The new u comes from solving `dense_share`'s formula
-        for `sgd`'s momentum buffer, which saves a second exchange for the mean gradient.
+        All of v was sent, so v becomes zero. The new u comes from solving the formula of
+        `dense_message` for `sgd`'s momentum buffer, which saves a second exchange for the mean
+        gradient.
         """
         u, v = buffers
         if u is None:

@@ -48,18 +48,24 @@ from optx._exchange.wire import Wire
 from optx._exchange.workers import Workers
 from optx.transforms._dgc.residual import Buffers, Rule
 
-Held = list[list[Buffers]]  # For each bucket, the (u, v) of each of its leaves.
+BucketBuffers = list[list[Buffers]]  # For each bucket, the (u, v) of each of its leaves.
 
 
 class Outcome(NamedTuple):
+    """The result of a round. Each branch of the round takes one and returns one."""
+
     tables: list[Table]  # The mean of each bucket.
     small: list[jax.Array]  # The mean of each small leaf.
-    held: Held
-    marks: list[Marks]  # For each bucket, if any phase selects by mask.
+    buffers: BucketBuffers
+    marks: list[Marks]  # For each bucket, what was sent. It is empty if no phase selects by mask.
 
 
 class Round(NamedTuple):
-    """Joins the momentum rule to the compressors. None in place of one stands for a dense phase."""
+    """One exchange of gradients, which joins the momentum rule to the compressors.
+
+    Each phase of the ramp has a compressor, and a dense phase has None in its place. The phase
+    depends on the step count, so the compiled program has a conditional branch for each.
+    """
 
     buckets: list[Bucket]
     workers: Workers
@@ -67,14 +73,17 @@ class Round(NamedTuple):
     rule: Rule
 
     def run(
-        self, grads: Flow, held: Held, due: Mapping[LargestEntries | None, jax.Array | None]
+        self,
+        grads: Flow,
+        buffers: BucketBuffers,
+        due: Mapping[LargestEntries | None, jax.Array | None],
     ) -> Outcome:
         """Run the round with the compressor that is due. If the step is skipped, send nothing.
 
         Args:
-            grads: Its tree is a pair: the leaves of each bucket, and the small leaves, which are
-                not compressed.
-            held: The buffers before the round.
+            grads: The gradients. Their tree is a pair: a list with the leaves of each bucket, and a
+                list of the small leaves, which are not compressed.
+            buffers: The buffers before the round.
             due: For each compressor, whether this step uses it. At most one flag is true, and None
                 counts as true.
         """
@@ -82,103 +91,140 @@ class Round(NamedTuple):
         # Start from the outcome of a skipped step, with tables large enough for any phase.
         has_ramp = len(due) > 1
         tables = [Table.zeros(b, max(rows(b, c) for c in due), has_ramp) for b in self.buckets]
-        masked = {c: now for c, now in due.items() if c and c.by_mask}
-        # In some branches of a ramp, XLA would copy u and v to add the gradient. So it is added
-        # once, before them.
-        if is_built_up := has_ramp or bool(masked):
-            held = self._built_up(grads, held, _any(now for c, now in due.items() if c))
-        marks = [Marks.none(b, c.wire) for c in list(masked)[:1] for b in self.buckets]
-        outcome = self._typed(Outcome(tables, list(map(zero_mean, grads.tree[1])), held, marks))
+        masked = {c: is_due for c, is_due in due.items() if c and c.by_mask}
+        # If each branch of a ramp added the gradient itself, XLA would copy u and v in some of
+        # them. So the gradient is added once, before the branches.
+        is_accumulated = has_ramp or bool(masked)
+        if is_accumulated:
+            is_sparse_step = _any(is_due for c, is_due in due.items() if c)
+            buffers = self._accumulated(grads, buffers, is_sparse_step)
+        wire = next(iter(masked)).wire if masked else None  # All phases have the same format.
+        marks = [] if wire is None else [Marks.none(b, wire) for b in self.buckets]
+        small = list(map(zero_mean, grads.tree[1]))
+        outcome = self._with_branch_types(Outcome(tables, small, buffers, marks))
 
-        # The phases that select by mask share all their code, but for the size of a message.
+        # The phases that select by mask and send a dense all-reduce share one branch. A phase that
+        # gathers needs a separate branch, because the size of its message depends on its k.
         gathers = lambda c: any(c.gathers(b, self.workers.size) for b in self.buckets)
-        shared = [{c: now} for c, now in masked.items() if gathers(c)]
-        shared += filter(None, [{c: now for c, now in masked.items() if not gathers(c)}])
+        mask_groups = [{c: is_due} for c, is_due in masked.items() if gathers(c)]
+        if all_reduced := {c: is_due for c, is_due in masked.items() if not gathers(c)}:
+            mask_groups.append(all_reduced)
         branches = [
-            (_any(own.values()), functools.partial(self._marked, grads, own)) for own in shared
+            (_any(group.values()), functools.partial(self._send_by_mask, grads, group))
+            for group in mask_groups
         ]
-        if masked:
-            keep_rest = functools.partial(self._unmarked, next(iter(masked)).wire)
-            (now, send), *more = branches
-            both = [(now, lambda idle: keep_rest(send(idle)))]
-            branches = [*branches, (_any(masked.values()), keep_rest)] if more else both
-        exchange = functools.partial(self._exchange, grads, is_built_up)
+        if wire is not None:
+            clear_sent = functools.partial(self._clear_marked, wire)
+            if len(branches) > 1:
+                # Clearing the sent entries is the same for all these branches, so it follows them.
+                branches.append((_any(masked.values()), clear_sent))
+            else:
+                is_due, send = branches[0]
+                branches = [(is_due, lambda before: clear_sent(send(before)))]
+        exchange = functools.partial(self._dense_or_by_index, grads, is_accumulated)
         branches += [
-            (now, functools.partial(exchange, c)) for c, now in due.items() if c not in masked
+            (is_due, functools.partial(exchange, c)) for c, is_due in due.items() if c not in masked
         ]
-        if any(isinstance(now, Tracer) for now in due.values()):
+        if any(isinstance(is_due, Tracer) for is_due in due.values()):
             return xla.each_if(branches, outcome)
-        # Outside jit a conditional would be compiled anew on each call, so Python picks branches.
-        for now, branch in branches:
-            outcome = branch(outcome) if now is None or now else outcome
+        # Outside jit, a conditional would be compiled anew on each call. The flags are known there,
+        # so Python picks the branches.
+        for is_due, branch in branches:
+            outcome = branch(outcome) if is_due is None or is_due else outcome
         return outcome
 
-    def _built_up(self, grads: Flow, held: Held, now: jax.Array | None) -> Held:
-        pairs = zip(held, grads.values()[0], strict=True)
-        return [[self.rule.built_up(*x, now) for x in zip(*pair, strict=True)] for pair in pairs]
+    def _accumulated(
+        self, grads: Flow, buffers: BucketBuffers, is_due: jax.Array | None
+    ) -> BucketBuffers:
+        """Add the gradients to the buffers of every leaf, if `is_due`."""
+        pairs = zip(buffers, grads.values()[0], strict=True)
+        return [
+            [self.rule.accumulated(*x, is_due) for x in zip(*pair, strict=True)] for pair in pairs
+        ]
 
-    def _typed(self, outcome: Outcome) -> Outcome:
-        """`outcome` with the types that every branch returns."""
-        held, marks = self.workers.own((outcome.held, outcome.marks))
-        outcome = outcome._replace(held=held, marks=marks)
+    def _with_branch_types(self, outcome: Outcome) -> Outcome:
+        """Mark the mesh axes over which each array varies, as all branches must do alike."""
+        buffers, marks = self.workers.as_varying((outcome.buffers, outcome.marks))
+        outcome = outcome._replace(buffers=buffers, marks=marks)
         return jax.tree.map(lambda x: varying_along(x, self.split), outcome)
 
-    def _exchange(
-        self, grads: Flow, is_built_up: bool, compressor: LargestEntries | None, idle: Outcome
+    def _dense_or_by_index(
+        self, grads: Flow, is_accumulated: bool, compressor: LargestEntries | None, before: Outcome
     ) -> Outcome:
-        """The branch for one compressor. `idle` has the buffers, and the room for the means."""
+        """The branch for a dense phase, or for a phase that selects by index.
+
+        `before` has the buffers, and the tables that the means are written over.
+        """
         large, small = grads.values()
         if compressor is None:
-            sent = list(map(self._dense, self.buckets, large, idle.held, idle.tables))
+            sent = list(map(self._send_dense, self.buckets, large, before.buffers, before.tables))
         else:
-            send = functools.partial(self._compressed, compressor)
-            held = idle.held if is_built_up else self._built_up(grads, idle.held, None)
-            sent = list(map(send, self.buckets, held, idle.tables))
-        tables, held = [table for table, _ in sent], [buffers for _, buffers in sent]
-        return self._typed(Outcome(tables, packed_mean(small, self.workers), held, idle.marks))
+            send = functools.partial(self._send_by_index, compressor)
+            buffers = before.buffers
+            if not is_accumulated:
+                buffers = self._accumulated(grads, buffers, None)
+            sent = list(map(send, self.buckets, buffers, before.tables))
+        tables, buffers = [table for table, _ in sent], [pairs for _, pairs in sent]
+        return self._with_branch_types(
+            Outcome(tables, packed_mean(small, self.workers), buffers, before.marks)
+        )
 
-    def _compressed(
-        self, compressor: LargestEntries, bucket: Bucket, held: list[Buffers], room: Table
+    def _send_by_index(
+        self, compressor: LargestEntries, bucket: Bucket, buffers: list[Buffers], out: Table
     ) -> tuple[Table, list[Buffers]]:
-        table, kept = compressor.by_index(bucket, [v for _, v in held], room, self.workers)
-        return table, _left(held, kept)
+        """Exchange the largest entries of one bucket. Return the mean and the new buffers."""
+        table, kept = compressor.by_index(bucket, [v for _, v in buffers], out, self.workers)
+        return table, _buffers_after_sending(buffers, kept)
 
-    def _marked(self, grads: Flow, due: Mapping[LargestEntries, Any], idle: Outcome) -> Outcome:
-        """The branch for phases that select by mask. It leaves the buffers to `_unmarked`."""
+    def _send_by_mask(
+        self, grads: Flow, due: Mapping[LargestEntries, Any], before: Outcome
+    ) -> Outcome:
+        """The branch for phases that select by mask. `_clear_marked` then updates the buffers."""
         (first, _), *others = due.items()
         sent = []
-        for bucket, held, room in zip(self.buckets, idle.held, idle.tables, strict=True):
+        for bucket, buffers, out in zip(self.buckets, before.buffers, before.tables, strict=True):
             k = jnp.array(first.ks(bucket), jnp.int32)
-            for compressor, now in others:
-                k = jnp.where(now, np.array(compressor.ks(bucket), np.int32), k)
-            sent.append(first.marked(bucket, [v for _, v in held], k, room, self.workers))
-        tables, marks = [table for table, _ in sent], [own for _, own in sent]
+            for compressor, is_due in others:
+                k = jnp.where(is_due, np.array(compressor.ks(bucket), np.int32), k)
+            sent.append(first.marked(bucket, [v for _, v in buffers], k, out, self.workers))
+        tables, marks = [table for table, _ in sent], [bucket_marks for _, bucket_marks in sent]
         small = packed_mean(grads.values()[1], self.workers)
-        return self._typed(Outcome(tables, small, idle.held, marks))
+        return self._with_branch_types(Outcome(tables, small, before.buffers, marks))
 
-    def _unmarked(self, wire: Wire, sent: Outcome) -> Outcome:
-        rows = zip(self.buckets, sent.held, sent.marks, strict=True)
-        left = [_left(held, own.kept(b, [v for _, v in held], wire)) for b, held, own in rows]
-        return self._typed(sent._replace(held=left))
+    def _clear_marked(self, wire: Wire, sent: Outcome) -> Outcome:
+        """Remove from the buffers the entries that `_send_by_mask` has sent."""
+        rows = zip(self.buckets, sent.buffers, sent.marks, strict=True)
+        left = [
+            _buffers_after_sending(buffers, marks.kept(bucket, [v for _, v in buffers], wire))
+            for bucket, buffers, marks in rows
+        ]
+        return self._with_branch_types(sent._replace(buffers=left))
 
-    def _dense(
-        self, bucket: Bucket, grads: list[jax.Array], held: list[Buffers], room: Table
+    def _send_dense(
+        self, bucket: Bucket, grads: list[jax.Array], buffers: list[Buffers], out: Table
     ) -> tuple[Table, list[Buffers]]:
-        held = [(u, self.rule.decayed(v)) for u, v in held]
-        table = room.filled(list(map(self.rule.dense_share, held, grads))).mean(self.workers)
+        """Exchange all entries of one bucket. Return the mean and the new buffers."""
+        buffers = [(u, self.rule.decayed(v)) for u, v in buffers]
+        messages = list(map(self.rule.dense_message, buffers, grads))
+        table = out.filled(messages).mean(self.workers)
         means = [table.leaf(start, g.shape) for start, g in zip(bucket.starts, grads, strict=True)]
-        return table, list(map(self.rule.after_dense, held, means))
+        return table, list(map(self.rule.after_dense, buffers, means))
 
 
-def _left(held: list[Buffers], kept: list[Kept]) -> list[Buffers]:
-    pairs = zip(held, kept, strict=True)
-    return [(None if u is None else own.cleared(u), own.residual) for (u, _), own in pairs]
+def _buffers_after_sending(buffers: list[Buffers], kept: list[Kept]) -> list[Buffers]:
+    """The (u, v) of each leaf, without the entries that were sent."""
+    pairs = zip(buffers, kept, strict=True)
+    return [(None if u is None else leaf.cleared(u), leaf.residual) for (u, _), leaf in pairs]
 
 
 def _any(flags: Iterable[Any]) -> Any:
+    """Whether any of the flags, which may be traced, is true."""
     return functools.reduce(operator.or_, flags)
 
 
 def zero_mean(like: jax.Array) -> jax.Array:
-    """Zeros typed as shared by all workers, as a mean is. `zeros_like` would make them varying."""
+    """Zeros to stand in for a mean of `like`, typed as the same on all workers.
+
+    `zeros_like` would copy the type of `like`, which says that it differs between workers.
+    """
     return jnp.zeros(np.shape(like), wide_dtype(like))

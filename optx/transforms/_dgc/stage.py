@@ -1,4 +1,4 @@
-"""Deep Gradient Compression."""
+"""`dgc`, the stage for Deep Gradient Compression. `round` does the exchange itself."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -30,6 +30,8 @@ _FACTS = {"kind": "DGCState", "averages": ("u", "v"), "set_by": {"u": "momentum"
 
 @state_class(**_FACTS)
 class DGCState(NamedTuple):
+    """The state of `dgc`. `count` is the number of updates so far, which decides the phase."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     u: Tree | None  # Momentum, for every leaf that is not frozen. None without momentum.
     v: Tree  # The residual, unscaled. None for leaves that are not compressed.
@@ -37,7 +39,10 @@ class DGCState(NamedTuple):
 
 @state_class(**_FACTS)
 class DGCWorkerState(DGCState):
-    """A `DGCState` of one of several workers. Its class tells `per_worker` that buffers differ."""
+    """The `DGCState` of one of several workers.
+
+    It has the same fields. The separate class tells `per_worker` that the workers' buffers differ.
+    """
 
     def own_leaves(self) -> "DGCWorkerState":
         """Workers differ in u and v at the compressed leaves. Small leaves share their momentum."""
@@ -61,31 +66,47 @@ def dgc(
 ) -> GradientTransformation:
     r"""Send only the largest entries of each worker's gradient, and keep the rest for later.
 
-    It takes each worker's own gradient, applies `dgc_step` to each large leaf of $n$ entries with
-    $k = \max(1, \mathrm{round}(n (1 - s)))$, and returns the workers' mean of what was sent. It
-    applies momentum itself, so follow it with a plain `sgd(learning_rate)`, or use `momentum=0`
-    before an Adam with `b1=0`.
+    This is Deep Gradient Compression, for data-parallel training over a slow network. Each worker
+    passes in the gradient of its part of the batch, not yet averaged. For each large leaf of $n$
+    entries, `dgc_step` selects $k = \max(1, \mathrm{round}(n (1 - s)))$ entries to send, where $s$
+    is the sparsity. The rest is kept in a residual, and is sent once it has grown large enough. The
+    result is the workers' mean of what they sent.
 
-    A chain that contains it skips a step on all workers together. With an `axis_name` it may appear
-    only once, and not inside `partition`. The stages before it see each worker's own gradient, so
-    they may keep no state but a step count. Inside `accumulate`, it exchanges once per update
-    rather than once per micro-batch. Where a worker's parameters are sharded, each shard selects
-    its own share of the entries. Frozen leaves get no state.
+    `dgc` applies momentum itself. So follow it with a plain `sgd(learning_rate)`, or use
+    `momentum=0` and follow it with an Adam that has `b1=0`.
+
+    In a chain:
+
+    - All workers skip a bad step together.
+    - The stages before `dgc` see a different gradient on each worker, so they may keep no state
+      other than a step count.
+    - With an `axis_name`, `dgc` may appear only once, and not inside `partition`.
+    - Inside `accumulate`, the workers exchange once for each update, not for each micro-batch.
+
+    If a worker's parameters are sharded, each shard selects its share of the entries separately.
+    Frozen leaves get no state.
 
     Args:
-        momentum: In [0, 1). A plain 0 keeps no buffer.
-        nesterov: Use Nesterov's form. It needs momentum.
-        sparsity: For each phase of the ramp, the fraction $s$ of entries to hold back, in [0, 1).
-            The last phase never ends. A phase of 0 is dense, like the updates before the ramp.
-        rampup_begin_step: The number of dense updates before the ramp. They apply `sgd`'s momentum
-            to the workers' mean gradient.
-        rampup_step: How many updates the ramp takes, shared evenly by its phases.
-        min_size: Leaves with fewer entries are never compressed, and always get dense updates.
-        axis_name: The workers' axis in `data_parallel`, `shard_map` or `vmap`. None for one worker.
-        wire: "exact" sends 8 bytes an entry. "compact" sends about 4, with bfloat16 values, and
-            "packed" 1 to 2, with 2-bit values. What rounding loses stays in the residual.
-        residual_decay: In [0, 1]. The residual is multiplied by it before each update, so that
-            what has waited long is forgotten.
+        momentum: The momentum, in [0, 1). If it is the Python number 0, no momentum buffer is kept.
+        nesterov: Whether to use Nesterov's form, which needs a momentum above 0.
+        sparsity: The fraction $s$ of entries that are held back, in [0, 1). Give several values to
+            ramp it up in phases, of which the last never ends. A phase with sparsity 0 is dense,
+            like the updates before the ramp.
+        rampup_begin_step: The number of dense updates before the ramp begins. They apply `sgd`'s
+            momentum to the workers' mean gradient.
+        rampup_step: The number of updates that the ramp takes. Its phases share them evenly.
+        min_size: Leaves with fewer entries than this are never compressed, and always get dense
+            updates.
+        axis_name: The name of the workers' axis in `data_parallel`, `shard_map` or `vmap`. None
+            means that there is one worker.
+        wire: The format of the messages. "exact" sends 8 bytes for each entry. "compact" sends
+            about 4, with bfloat16 values. "packed" sends 1 to 2, with 2-bit values. The rounding
+            error stays in the residual, and is sent later.
+        residual_decay: A factor in [0, 1] that multiplies the residual before each update. Below 1,
+            gradients that have waited long to be sent are gradually forgotten.
+
+    Returns:
+        A `GradientTransformation`, whose updates are the same on all workers.
 
     Examples:
         >>> tx = optx.chain(optx.dgc(momentum=0, sparsity=(0.75,), min_size=4), optx.sgd(1.0))
@@ -115,6 +136,8 @@ def dgc(
 
 
 class DGC(Stage):
+    """The stage of `dgc`."""
+
     name = "dgc"
 
     def __init__(
@@ -131,6 +154,7 @@ class DGC(Stage):
         return size / (1 - values["momentum"])
 
     def _compressed(self, tree: Tree) -> Tree:
+        """`tree` with only the leaves that are large enough to compress."""
         return drop(tree, set(paths(tree)) - set(self.compression.compressed(tree)))
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> DGCState:
@@ -140,25 +164,26 @@ class DGC(Stage):
         return self.state_type(zero_count(), u, v)
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
-        # A second exchange after a trial would double the traffic.
+        # The guard may run the stages twice, first as a trial. A second exchange would double the
+        # traffic, so the result of the first is reused.
         return ctx.once(lambda: (self._step(flow, state, ctx), None), flow, state)
 
     def _step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.placement.axis_name)
         active = drop(flow.tree, ctx.frozen)
-        _check_own(_by_path(active), workers)
-        # The size of the whole leaf decides whether it is compressed.
-        exchanged = functools.partial(
-            self._exchanged, workers, set(self.compression.compressed(active))
+        _check_differ_by_worker(_by_path(active), workers)
+        # The size of the whole leaf, and not of one shard, decides whether it is compressed.
+        exchange = functools.partial(
+            self._exchange_on_shard, workers, set(self.compression.compressed(active))
         )
-        due = [all_of(ctx.ok, self._applies(c, state.count)) for c in self.compressors]
+        due = [all_of(ctx.ok, self._is_due(c, state.count)) for c in self.compressors]
         scalars = flow.factor, self.rule, ctx.ok, due
-        means, u, v = on_each_shard(exchanged, workers.typed, scalars, active, state.u, state.v)
-        idle = jax.tree.map(zero_mean, drop(flow.tree, set(paths(active))))
+        means, u, v = on_each_shard(exchange, workers.typed, scalars, active, state.u, state.v)
+        frozen_zeros = jax.tree.map(zero_mean, drop(flow.tree, set(paths(active))))
         count = keep(ctx.ok, increment(state.count), state.count)
-        return Flow(overlay(idle, means)), type(state)(count, u, v)
+        return Flow(overlay(frozen_zeros, means)), type(state)(count, u, v)
 
-    def _exchanged(
+    def _exchange_on_shard(
         self,
         workers: Workers,
         large: set[Path],
@@ -167,20 +192,23 @@ class DGC(Stage):
         old_u: Tree,
         old_v: Tree,
     ) -> tuple[Tree, Tree, Tree]:
-        """The workers' mean and the new u and v, for what one device holds of the leaves."""
+        """The workers' mean and the new u and v, for the part of each leaf on this device.
+
+        `large` has the paths of the leaves to compress.
+        """
         factor, rule, ok, flags = scalars
         due = dict(zip(self.compressors, flags, strict=True))
         means, u, v = {}, _by_path(old_u), _by_path(old_v)
-        for split, group in _by_splitting(_by_path(grads), workers).items():
+        for split, group in _group_by_split_axes(_by_path(grads), workers).items():
             compressed = {path: grad for path, grad in group.items() if path in large}
             for path, grad in compressed.items():
                 check_unsharded(self.name, leaf_name(path), grad)
             layout, small = buckets(compressed), [path for path in group if path not in large]
             leaves = [[group[p] for p in b.paths] for b in layout], [group[p] for p in small]
-            held = [[(u.get(path), v[path]) for path in b.paths] for b in layout]
-            result = Round(layout, workers, split, rule).run(Flow(leaves, factor), held, due)
-            for bucket, table, buffers in zip(layout, result.tables, result.held, strict=True):
-                for path, start, pair in zip(bucket.paths, bucket.starts, buffers, strict=True):
+            buffers = [[(u.get(path), v[path]) for path in b.paths] for b in layout]
+            result = Round(layout, workers, split, rule).run(Flow(leaves, factor), buffers, due)
+            for bucket, table, pairs in zip(layout, result.tables, result.buffers, strict=True):
+                for path, start, pair in zip(bucket.paths, bucket.starts, pairs, strict=True):
                     means[path] = table.leaf(start, np.shape(group[path]))
                     u[path], v[path] = pair
             for path, mean in zip(small, result.small, strict=True):
@@ -190,7 +218,7 @@ class DGC(Stage):
                     means[path], u[path] = stepped
         return _replaced(grads, means), _replaced(old_u, u), _replaced(old_v, v)
 
-    def _applies(self, compressor: LargestEntries | None, count: jax.Array) -> jax.Array | None:
+    def _is_due(self, compressor: LargestEntries | None, count: jax.Array) -> jax.Array | None:
         """Whether update number `count` uses this compressor. None if all updates do."""
         if len(self.compressors) == 1:
             return None
@@ -198,7 +226,7 @@ class DGC(Stage):
         return jnp.array([c == compressor for c in self.phases.values()])[phase]
 
 
-def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
+def _check_differ_by_worker(grads: dict[Path, jax.Array], workers: Workers) -> None:
     """Raise if the gradients' types show that they are already the same on all workers."""
     if workers.size > 1 and grads and all(map(workers.shares, grads.values())):
         raise ValueError(
@@ -209,12 +237,13 @@ def _check_own(grads: dict[Path, jax.Array], workers: Workers) -> None:
         )
 
 
-def _by_splitting(
+def _group_by_split_axes(
     grads: dict[Path, jax.Array], workers: Workers
 ) -> dict[frozenset[str], dict[Path, jax.Array]]:
     """Group the leaves by the axes of a `shard_map` that split them.
 
-    If they shared a message, the type of a replicated leaf's mean would say that it is split too.
+    Each group is sent separately. If a replicated leaf shared a message with a split one, JAX would
+    type its mean as split too.
     """
     groups = {}
     for path, grad in grads.items():
@@ -227,4 +256,5 @@ def _by_path(tree: Tree) -> dict[Path, Any]:
 
 
 def _replaced(tree: Tree, leaves: dict[Path, Any]) -> Tree:
+    """`tree`, with each leaf whose path is in `leaves` replaced by the value there."""
     return jax.tree.map_with_path(lambda path, x: leaves.get(path, x), tree)

@@ -1,4 +1,4 @@
-"""What a step of `dgc` puts on the network."""
+"""`dgc_traffic`, which counts the bytes that a step of `dgc` puts on the network."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -17,11 +17,11 @@ class Traffic(NamedTuple):
     """The bytes of gradient that one worker moves in one update.
 
     Attributes:
-        sent: What it hands to the collectives: its payload, and its small leaves.
-        received: What reaches it over a ring. It passes as much on, so this is the load on each
-            direction of its link.
-        dense_sent: `sent` without compression, in float32 or wider.
-        dense_received: `received` without compression.
+        sent: The bytes that the worker hands to the collectives, for compressed and small leaves.
+        received: The bytes that reach the worker over a ring. It passes as many on, so this is the
+            load on each direction of its link.
+        dense_sent: What `sent` would be without compression, in float32 or wider.
+        dense_received: What `received` would be without compression.
         payload: The part of `sent` that is for the compressed leaves.
         dense_payload: The part of `dense_sent` that is for those leaves.
     """
@@ -44,20 +44,26 @@ def dgc_traffic(
 ) -> Traffic:
     """Count the bytes that a worker sends and receives in one update, with `dgc` and without.
 
-    It leaves out protocol headers, and the few bytes per leaf that a chain exchanges so that all
-    workers skip the same steps. Under `local_steps`, an update is a whole round.
+    Use it to see what compression would save before you train. It needs only shapes and dtypes.
+
+    The count leaves out protocol headers, and the few bytes for each leaf that a chain exchanges so
+    that all workers skip the same steps. Under `local_steps`, the figures are for a whole round of
+    local steps.
 
     Args:
-        params: Arrays or `jax.ShapeDtypeStruct`s. Put None for frozen leaves, which are not sent.
-        workers: The number of workers. Each receives more as this grows, until a dense mean is
-            cheaper and `dgc` switches to that.
-        sparsity: The sparsity of one phase, or a ramp, of which the last phase is counted.
+        params: The parameters, as arrays or `jax.ShapeDtypeStruct`s. Put None in place of frozen
+            leaves, which are not sent.
+        workers: The number of workers. With more workers each receives more messages, until a dense
+            mean is cheaper and `dgc` switches to that.
+        sparsity: One sparsity, or a ramp as for `dgc`. Only the last phase of a ramp is counted.
         min_size: As for `dgc`.
         wire: As for `dgc`.
 
     Returns:
-        A NamedTuple of integers: `sent`, `received`, `dense_sent`, `dense_received`, and, for the
-        compressed leaves alone, `payload` and `dense_payload`.
+        A NamedTuple of byte counts. `sent` is what the worker hands to the collectives, and
+        `received` is what reaches it over a ring. `dense_sent` and `dense_received` are the same
+        without compression. `payload` and `dense_payload` are the parts of `sent` and `dense_sent`
+        that are for the compressed leaves.
 
     Examples:
         >>> traffic = optx.dgc_traffic(jnp.zeros((1000, 1000)), workers=4, sparsity=0.999)
