@@ -31,7 +31,10 @@ plugins:
             show_root_heading: true
             show_source: false
             separate_signature: true
-            docstring_options: { warn_missing_types: false, warn_unknown_params: false }
+            docstring_options:
+              warn_missing_types: false
+              warn_unknown_params: false
+              returns_multiple_items: false
 markdown_extensions:
   - admonition
   - pymdownx.superfences
