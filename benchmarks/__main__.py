@@ -20,8 +20,6 @@ NAMES = [
     "loss_scale",
     "diagnose",
     "gpu",
-    "import_time",
-    "soak",
 ]
 
 if len(sys.argv) < 2 or sys.argv[1] not in NAMES:

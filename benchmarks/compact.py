@@ -1,7 +1,6 @@
 """Compact state: bytes held and moved, step time, and final loss against float32 state."""
 
 import statistics
-import time
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import optx
 from benchmarks import models, trees
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
 from benchmarks.steps import Contender
-from tools.h100 import compile_for_h100, plan
+from tools.h100 import plan
 
 SHAPES = trees.transformer()
 SIZE = trees.size(SHAPES)
@@ -20,13 +19,12 @@ SETTINGS = {
     "bfloat16 moments, 16 extra bits": ("bfloat16", 16),
     "int8 moments, 8 extra bits": ("int8", 8),
 }
-COMPILED = {"6 layers": SHAPES, "25 layers": trees.transformer(25), "Llama 7B": trees.llama()}
 
 
-def transform(setting, rate=1e-3, **options):
+def transform(setting, rate=1e-3):
     state_dtype, extra_bits = SETTINGS[setting]
     stages = optx.clip_by_global_norm(1.0), optx.adamw(rate, state_dtype=state_dtype)
-    return optx.amp.master_weights(optx.chain(*stages, **options), extra_bits=extra_bits)
+    return optx.amp.master_weights(optx.chain(*stages), extra_bits=extra_bits)
 
 
 def contenders():
@@ -47,29 +45,6 @@ def speed():
     print_table("bfloat16 parameters and gradients, guard, clip and AdamW", header, rows)
 
 
-def compiling():
-    """The time to trace and compile the step, from empty caches."""
-
-    def seconds(compile, contender, shapes):
-        jax.clear_caches()
-        start = time.perf_counter()
-        compile(contender.step, *contender.abstract_arguments(shapes), donate_argnums=(0, 1))
-        return time.perf_counter() - start
-
-    for_a_cpu = lambda fn, *args, **options: jax.jit(fn, **options).lower(*args).compile()
-    targets = {"CPU": for_a_cpu} | ({"H100": compile_for_h100} if can_plan() else {})
-    rows = []
-    for target, compile in targets.items():
-        seconds(compile, Contender(optx.sgd(1.0)), [(2,)])  # This starts the compiler up.
-        for name, shapes in COMPILED.items():
-            wide, int8 = (seconds(compile, c, shapes) for c in list(contenders().values())[::2])
-            rows.append(
-                (target, name, len(shapes), *(f"{x:.1f}" for x in (wide, int8, int8 / wide)))
-            )
-    header = "For", "Tree", "Leaves", "float32, s", "int8, s", "int8 over float32"
-    print_table("Trace and compile, with empty caches", header, rows)
-
-
 def h100():
     if not can_plan():
         return
@@ -80,26 +55,6 @@ def h100():
         rows.append((name, p.kernels, *sizes))
     header = "State", "Kernels", "Bytes moved a parameter", "Scratch B/param"
     print_table("Counts from the program compiled for an H100", header, rows)
-
-
-def checked():
-    """The cost of `check_updates`, on one large leaf, whose scratch no other leaf can reuse."""
-    shapes, rows = [(4096, 4096)], []
-    for name in SETTINGS:
-        pair = [
-            Contender(transform(name, check_updates=on), dtype=jnp.bfloat16) for on in (False, True)
-        ]
-        runs = dict(enumerate(contender.runner(shapes) for contender in pair))
-        seconds, scratch = interleave(runs, 10), [run.scratch for run in runs.values()]
-        if can_plan():
-            plans = (
-                plan(c.step, *c.abstract_arguments(shapes), donate_argnums=(0, 1)) for c in pair
-            )
-            scratch += [p.temp_bytes for p in plans]
-        figures = ratio(seconds[1], seconds[0]), *(n / trees.size(shapes) for n in scratch)
-        rows.append((name, *(f"{x:.2f}" for x in figures)))
-    header = "State", "Time over unchecked", "Scratch B/param", "checked", "For an H100", "checked"
-    print_table("check_updates on one leaf of 4096 × 4096", header[: len(rows[0])], rows)
 
 
 def loss_fn(params, batch):
@@ -147,4 +102,4 @@ def quality():
 
 
 if __name__ == "__main__":
-    main(__doc__, [speed, compiling, h100, checked, quality])
+    main(__doc__, [speed, h100, quality])

@@ -5,7 +5,6 @@ import jax.numpy as jnp
 import numpy as np
 
 import optx
-from benchmarks import models
 from benchmarks.harness import main, print_table
 from optx import amp
 
@@ -116,40 +115,5 @@ def simulated(runs=40, steps=20_000):
     table("The steps that are skipped (worst run)", real, share_skipped)
 
 
-def training(steps=4000):
-    """A float16 transformer, whose loss is multiplied by NaN in the bad batches."""
-    order = np.random.default_rng(0).permutation(len(models.characters(32)[0]))
-    prose = [x[order] for x in models.characters(32)]
-    held_out, seen = [x[:512] for x in prose], [x[512:] for x in prose]
-    in_half = amp.auto_cast(models.transformer_loss, dtype="float16")
-
-    def trainer(settings):
-        rate = optx.warmup_cosine(3e-3, 100, steps)
-        tx = optx.chain(amp.dynamic_loss_scale(**settings), optx.adamw(rate))
-
-        def body(carry, inputs):
-            (params, state), (batch, factor) = carry, inputs
-            _, grads = amp.value_and_grad(lambda p: factor * in_half(p, batch), state)(params)
-            updates, state = tx.update(grads, state, params)
-            return (optx.apply_updates(params, updates), state), optx.report(state)
-
-        return jax.jit(lambda params, inputs: jax.lax.scan(body, (params, tx.init(params)), inputs))
-
-    trainers, rows = {rule: trainer(settings) for rule, settings in RULES.items()}, []
-    for title, share in {"None": 0, "One in 200": 1 / 200}.items():
-        for rule, train in trainers.items():
-            is_bad = np.random.default_rng(1).random(steps) < share
-            batches = models.batches(seen, size=8, steps=steps, seed=0)
-            inputs = batches, np.float32(np.where(is_bad, np.nan, 1))
-            (params, _), reports = train(models.init_transformer(jax.random.key(0)), inputs)
-            loss, lost = (
-                models.transformer_loss(params, held_out),
-                reports.skipped[-1] - is_bad.sum(),
-            )
-            rows.append((title, rule, f"{loss:.4f}", f"{reports.loss_scale[-1]:.0f}", lost))
-    header = "Bad batches", "Rule", "Held-out loss", "Last scale", "Good batches skipped"
-    print_table(f"{steps} steps in float16", header, rows)
-
-
 if __name__ == "__main__":
-    main(__doc__, [simulated, training])
+    main(__doc__, [simulated])

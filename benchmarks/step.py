@@ -1,4 +1,4 @@
-"""The guarded step against optax and torch: time, scratch memory, compile time and kernels."""
+"""The guarded step against optax and torch: time, scratch memory and kernels."""
 
 import statistics
 
@@ -10,15 +10,8 @@ from benchmarks import models, torch_peers, trees
 from benchmarks.harness import can_plan, interleave, main, print_table, ratio
 from benchmarks.steps import SCALE, Contender, bare_optax, guarded, guarded_optax
 from tools.h100 import plan
-from tools.plain_xla import without
 
-TREES = {
-    "transformer": trees.transformer(),
-    "vision transformer": trees.vision_transformer(),
-    "convnet": trees.convnet(),
-    "embedding": trees.embedding(),
-    "mixed sizes": trees.mixed(),
-}
+TREES = {"transformer": trees.transformer(), "mixed sizes": trees.mixed()}
 
 
 def contenders():
@@ -88,53 +81,6 @@ def training():
     print_table("A full training step on 64 tokens", ("Step", "ms", "Time over bare"), rows)
 
 
-def compiling():
-    def fresh(contender, shapes):
-        def run():
-            contender.compile(shapes)
-
-        run.cleanup = jax.clear_caches
-        return run
-
-    rows = []
-    for layers, rounds in [(6, 5), (62, 3)]:
-        shapes = trees.transformer(layers)
-        shapes += [(512,)] * (1 if layers == 6 else 4)  # 75 and 750 leaves.
-        names = "optx Adam", "optx NAdam", "guarded optax"
-        seconds = interleave({who: fresh(contenders()[who], shapes) for who in names}, rounds, 1)
-        rival = seconds["guarded optax"]
-        ratios = [f"{ratio(seconds[who], rival):.2f}" for who in names[:2]]
-        rows.append((len(shapes), f"{statistics.median(rival):.1f}", *ratios))
-    header = "Leaves", "Guarded optax, s", "Adam over optax", "NAdam over optax"
-    print_table("Trace and compile, with empty caches", header, rows)
-
-
-def scaling():
-    sizes = [trees.transformer(), trees.transformer(width=1728, vocabulary=9216)]
-    adam = contenders()["optx Adam"]
-    seconds = interleave({i: adam.runner(shapes) for i, shapes in enumerate(sizes)}, 15)
-    rows = [
-        (f"{n / 1e6:.0f}M", f"{1e3 * t:.0f}", f"{1e9 * t / n:.2f}")
-        for n, t in zip(
-            map(trees.size, sizes), map(statistics.median, seconds.values()), strict=True
-        )
-    ]
-    print_table("optx Adam at ten times the size", ("Parameters", "ms", "ns a parameter"), rows)
-
-
-def workarounds():
-    """The workaround for XLA that only saves time on a CPU, against its plain operation."""
-    adam, rows = contenders()["optx Adam"], []
-    for tree, shapes in TREES.items():
-        runs = {"with": adam.runner(shapes)}
-        with without("unless_one"):
-            runs["without"] = adam.runner(shapes)
-        seconds = interleave(runs, 30)
-        slower = f"{ratio(seconds['without'], seconds['with']):.2f}"
-        rows.append((tree, f"{1e3 * statistics.median(seconds['with']):.1f}", slower))
-    print_table("optx Adam and `unless_one`", ("Tree", "ms with it", "Without, over with"), rows)
-
-
 def h100():
     if not can_plan():
         return
@@ -151,4 +97,4 @@ def h100():
 
 
 if __name__ == "__main__":
-    main(__doc__, [speed, training, compiling, scaling, workarounds, h100])
+    main(__doc__, [speed, training, h100])

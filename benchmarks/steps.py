@@ -1,6 +1,5 @@
 """The whole optimizer step, as optx and its rivals take it."""
 
-import time
 from typing import Any, NamedTuple
 
 import jax
@@ -11,6 +10,7 @@ import optx
 from benchmarks.trees import abstract_tree, random_tree
 
 SCALE = 1024.0
+RAMP = 0.75, 0.9375, 0.984375, 0.996, 0.999  # The sparsities of DGC's warm-up.
 
 
 class Contender(NamedTuple):
@@ -32,8 +32,7 @@ class Contender(NamedTuple):
 
     def runner(self, shapes):
         """A function that takes one more step each time it is called."""
-        start = time.perf_counter()
-        step, compile_seconds = self.compile(shapes), time.perf_counter() - start
+        step = self.compile(shapes)
         params = random_tree(shapes, self.dtype, 0.02)
         # Some of optax's states share a buffer with the parameters, which could not be donated.
         carry = params, jax.tree.map(jnp.copy, self.tx.init(params))
@@ -45,7 +44,6 @@ class Contender(NamedTuple):
             return carry
 
         run.scratch = step.memory_analysis().temp_size_in_bytes
-        run.compile_seconds = compile_seconds
         return run
 
 

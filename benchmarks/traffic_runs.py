@@ -17,7 +17,7 @@ import optax
 
 import optx
 from benchmarks import models
-from benchmarks.dgc_accuracy import RAMP
+from benchmarks.steps import RAMP
 
 AXIS, WORKERS, ROWS, LENGTH, STEPS, MIN_SIZE = "workers", 4, 32, 32, 3000, 4096
 SEEDS = 0, 1, 2
@@ -27,7 +27,7 @@ HELD_OUT = 4096  # Rows.
 class Setup(NamedTuple):
     """A way to train. Without `sparsity` and `every`, gradients are averaged at every step."""
 
-    optimizer: str  # "adamw", "nadamw" or "muon". With `every`, this is the inner one.
+    optimizer: str  # "adamw" or "muon". With `every`, this is the inner one.
     b1: float = 0.9
     b2: float = 0.95
     sparsity: tuple[float, ...] = ()
@@ -44,7 +44,7 @@ class Setup(NamedTuple):
         else:
             matrices = lambda params: jax.tree.map(lambda x: x.ndim == 2, params)
             options = {"b1": self.b1, "b2": self.b2, "weight_decay": 0.1, "mask": matrices}
-            last = getattr(optx, self.optimizer)(schedule, **options)
+            last = optx.adamw(schedule, **options)
         exchange = [] if self.every else self._compression()
         return optx.chain(optx.clip_by_global_norm(1.0), *exchange, last)
 
@@ -88,7 +88,6 @@ SPARSE_ROUNDS = {"sparsity": (1 - 1 / 32,), "wire": "packed", "residual_decay": 
 # Each set-up, and the rates at which its sweep last ended, which is where the next one starts.
 SETUPS = {
     "Dense AdamW": (Setup("adamw"), (0.00781,)),
-    "Dense NAdamW": (Setup("nadamw"), (0.011,)),
     "Dense Muon": (Setup("muon"), (0.0221,)),
     "DGC 99%, b1=0.9": (Setup("adamw", 0.9, 0.999, (0.99,)), (0.00552,)),
     "DGC 99%": (Setup("adamw", 0, 0.999, (0.99,)), (0.00781,)),

@@ -35,22 +35,6 @@ def llama(layers=32, w=4096, hidden=11008, kv=4096, vocabulary=32000, tied=False
     return [(vocabulary, w), *layer * layers, (w,), *[(w, vocabulary)] * (not tied)]
 
 
-def convnet():
-    """The stages of a ResNet-50: 23M parameters in 149 leaves."""
-    shapes, before = [(7, 7, 3, 64), (64,), (64,)], 64
-    for width, blocks in [(64, 3), (128, 4), (256, 6), (512, 3)]:
-        for _ in range(blocks):
-            for kernel in [(1, 1, before, width), (3, 3, width, width), (1, 1, width, 4 * width)]:
-                shapes += [kernel, kernel[-1:], kernel[-1:]]
-            before = 4 * width
-    return [*shapes, (2048, 1000), (1000,)]
-
-
-def embedding():
-    """One large table with an odd number of rows, and a small head: 21M parameters."""
-    return [(50257, 384), (384, 1536), (1536,), (1536, 384), (384,)]
-
-
 def mixed():
     """Vectors and matrices of many sizes, from 60 entries to 2.4M: 21M parameters in 120 leaves."""
     widths = [60, 100, 192, 250, 384, 500, 768, 1000, 1280, 1536]

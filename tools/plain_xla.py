@@ -1,6 +1,6 @@
 """The plain operation behind each workaround of `optx/_base/xla.py`, and a way to put it in.
 
-`tests/base/test_xla.py` and `bench step workarounds` use this to show which workarounds still pay.
+`tests/base/test_xla.py` uses this to show which workarounds still pay.
 """
 
 import contextlib

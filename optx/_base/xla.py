@@ -274,7 +274,7 @@ def unfolded(x: jax.Array) -> jax.Array:
     return x * lax.optimization_barrier(np.ones((), x.dtype))
 
 
-# The last one only saves time on a CPU. `python3 run.py bench step workarounds` measures it.
+# The last one only saves time on a CPU.
 
 
 def unless_one(compute: Callable[[jax.Array | None], T], gain: jax.Array) -> T:

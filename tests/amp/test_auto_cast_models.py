@@ -12,6 +12,7 @@ from flax import linen, nnx
 
 from benchmarks import models
 from optx import amp
+from tests.amp import small_models
 from tests.amp.traced import assert_close, dtypes, matmuls, normal
 
 X, W = normal(8, 4), normal(4, 4, seed=1)
@@ -169,12 +170,13 @@ def test_an_equinox_model():
 @pytest.mark.parametrize("name", ["mlp", "convnet", "lstm", "transformer"])
 @pytest.mark.sweep
 def test_the_gradients_of_whole_models(name):
-    init, loss = getattr(models, f"init_{name}"), getattr(models, f"{name}_loss")
+    module = models if name == "transformer" else small_models
+    init, loss = getattr(module, f"init_{name}"), getattr(module, f"{name}_loss")
     shapes = jax.eval_shape(init, jax.random.key(0))
     params = jax.tree.map(lambda s: normal(*s.shape, seed=s.size) / 8, shapes)
     if name == "transformer":
         params["blocks"].pop()
-    data = models.digits() if name in ("mlp", "convnet") else models.characters(8)
+    data = small_models.digits() if name in ("mlp", "convnet") else models.characters(8)
     batch = data[0][:8], data[1][:8]
     for level in ("O2", "O1"):
         grad = jax.grad(auto_cast(loss, level=level))

@@ -11,7 +11,6 @@ from flax import nnx
 from jax.experimental import checkify
 
 import optx
-from benchmarks.any_optimizer import OTHERS, TEN
 from benchmarks.steps import Contender, guarded
 from tests.helpers import (
     assert_close,
@@ -24,7 +23,16 @@ from tests.helpers import (
 )
 
 pytestmark = pytest.mark.lenient
-OPTIMIZERS = TEN | OTHERS
+_IN_OPTAX = "adabelief adadelta adafactor adagrad adam adamax adamaxw adamw adan amsgrad lamb lion "
+_IN_OPTAX += "nadam nadamw optimistic_adam_v2 optimistic_gradient_descent radam rmsprop rprop sgd "
+_IN_OPTAX += "sign_sgd yogi"
+_IN_CONTRIB = "acprop ademamix adopt cocob madgrad muon schedule_free_adamw simplified_ademamix"
+OPTIMIZERS = {
+    "sgd with momentum": optax.sgd(1e-3, momentum=0.9),
+    "rmsprop with momentum": optax.rmsprop(1e-3, momentum=0.9),
+    **{name: getattr(optax, name)(1e-3) for name in _IN_OPTAX.split()},
+    **{name: getattr(optax.contrib, name)(1e-3) for name in _IN_CONTRIB.split()},
+}
 stage = lambda update, init=lambda p: jax.tree.map(jnp.zeros_like, p): optx.GradientTransformation(
     init, update
 )

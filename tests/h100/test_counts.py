@@ -2,11 +2,12 @@
 
 import jax
 import jax.numpy as jnp
+import optax
 import pytest
 from jax.sharding import AxisType
 
 import optx
-from benchmarks import any_optimizer, spread, steps, trees
+from benchmarks import spread, steps
 from optx import amp
 from tests.helpers import mostly_full, step_fn
 from tools.h100 import plan
@@ -48,18 +49,19 @@ def test_gates_add_no_pass_no_conditional_and_no_scratch():
 @pytest.mark.lenient
 @pytest.mark.parametrize("optimizer", [optx.adam, optx.nadam])
 def test_a_small_tree_takes_no_more_kernels_than_under_guarded_optax(optimizer):
+    shapes = [(50257, 384), (384, 1536), (1536,), (1536, 384), (384,)]  # An embedding and a head.
+
     def kernels(contender):
-        arguments = contender.abstract_arguments(trees.embedding())
+        arguments = contender.abstract_arguments(shapes)
         return plan(contender.step, *arguments, donate_argnums=(0, 1)).kernels
 
-    assert len(trees.embedding()) == 5
     assert kernels(steps.Contender(steps.guarded(optimizer()))) <= kernels(steps.guarded_optax())
 
 
 @pytest.mark.lenient
 @pytest.mark.parametrize("name", mostly_full(["adamw", "lion", "schedule_free_adamw"], ["adamw"]))
 def test_an_optimizer_of_optaxs_pays_the_guards_read_and_that_of_its_trial(name):
-    tx = any_optimizer.TEN[name]
+    tx = (optax.contrib.schedule_free_adamw if "free" in name else getattr(optax, name))(1e-3)
     bare = per_parameter(tx, jnp.float32)
     for check, reads in (None, {"lion": 16}.get(name, 20)), (False, 4):
         ours = per_parameter(optx.chain(*HEAD, tx, check_updates=check), jnp.float32)
@@ -73,12 +75,20 @@ def test_rounding_at_random_adds_no_pass():
     assert scratch < 0.05
 
 
+COMPACT = {
+    "muon": optx.compact(optax.contrib.muon(1e-2), mu="int8"),
+    "lion": optx.compact(optax.lion(1e-3), mu="int8"),
+    "adabelief": optx.compact(optax.adabelief(3e-3), mu="int8", nu="int8"),
+}
+
+
 @pytest.mark.lenient
-@pytest.mark.parametrize("name", mostly_full(any_optimizer.SMALL, ["lion"]))
+@pytest.mark.parametrize("name", mostly_full(COMPACT, ["lion"]))
 def test_compact_state_is_never_whole_in_float32(name):
-    factory, rate, fields = any_optimizer.SMALL[name]
     # The results of a costly stage are held until its trial is judged, unless it is trusted.
-    tx = any_optimizer.small(factory(rate), fields, check_updates=False if name == "muon" else None)
+    check = False if name == "muon" else None
+    stages = optx.chain(optx.clip_by_global_norm(1.0), COMPACT[name], check_updates=check)
+    tx = optx.amp.master_weights(stages, extra_bits=8)
     contender = steps.Contender(tx, dtype=jnp.bfloat16)
     arguments = contender.abstract_arguments([(512, 512)] * 16)
     for found in (

@@ -82,7 +82,6 @@ def test_a_run_goes_on_as_it_would_have(name):
     assert abs(moved["w"] - run(new, params, AFTER)[0]["w"]).max() > 1e-3
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("name", mostly_full(catalog.TRANSFORMS, catalog.SAMPLE))
 def test_converting_to_the_same_transform_changes_no_bit_and_shares_no_buffer(name):
     tx, tree = optx.chain(catalog.TRANSFORMS[name]), catalog.mixed_tree
@@ -127,7 +126,6 @@ SETTINGS = [(None, None), ("int8", 8), ("bfloat16", 16), ("int8", 16, True)]
 PAIRS = [(a, b) for a in SETTINGS for b in SETTINGS if a != b]
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("pair", mostly_full(PAIRS, PAIRS[:1]), ids=str)
 def test_moments_and_masters_cross_formats(pair):
     (old, new), tree = (adamw(*own) for own in pair), lambda seed: catalog.tree("master", seed)
