@@ -5,6 +5,7 @@ import inspect
 import math
 import numbers
 from collections.abc import Callable
+from operator import ge, gt, le, lt
 from typing import Any, NamedTuple
 
 import jax
@@ -26,16 +27,46 @@ class Range(NamedTuple):
     """The allowed values of an argument: their description for errors, and a test for them."""
 
     text: str
-    holds: Callable[[Any], Any]  # False for NaN. Those below also take a traced number.
+    holds: Callable[[Any], Any]  # It is false for NaN.
 
 
-FINITE = Range("finite", lambda x: abs(x) < math.inf)
-NON_NEGATIVE = Range("finite and >= 0", lambda x: (x >= 0) & (x < math.inf))
-POSITIVE = Range("> 0", lambda x: x > 0)
-FRACTION = Range("in [0, 1)", lambda x: (x >= 0) & (x < 1))
-UNIT = Range("in [0, 1]", lambda x: (x >= 0) & (x <= 1))
-LOWER_BOUND = Range("a number or -inf", lambda x: x < math.inf)
-UPPER_BOUND = Range("a number or inf", lambda x: x > -math.inf)
+class _Between(NamedTuple):
+    """A test of a plain or traced number. Unlike a lambda, it can be pickled with its transform."""
+
+    above: Callable[[Any, Any], Any]
+    low: float
+    below: Callable[[Any, Any], Any]
+    high: float
+
+    def __call__(self, x: Any) -> Any:
+        return self.above(x, self.low) & self.below(x, self.high)
+
+
+FINITE = Range("finite", _Between(gt, -math.inf, lt, math.inf))
+NON_NEGATIVE = Range("finite and >= 0", _Between(ge, 0, lt, math.inf))
+POSITIVE = Range("> 0", _Between(gt, 0, le, math.inf))
+FINITE_POSITIVE = Range("finite and > 0", _Between(gt, 0, lt, math.inf))
+FRACTION = Range("in [0, 1)", _Between(ge, 0, lt, 1))
+UNIT = Range("in [0, 1]", _Between(ge, 0, le, 1))
+LOWER_BOUND = Range("a number or -inf", _Between(ge, -math.inf, lt, math.inf))
+UPPER_BOUND = Range("a number or inf", _Between(gt, -math.inf, le, math.inf))
+
+
+class Setting(NamedTuple):
+    """An argument of a transform that may be a JAX scalar, with the values that it may take.
+
+    A plain number is checked when the transform is built. The value of a JAX scalar or a schedule
+    is not known then, so the guard checks it on each step.
+
+    Attributes:
+        value: What the user gave.
+        allowed: Its range.
+        example: A good value, which the error for a bad one suggests.
+    """
+
+    value: Rate
+    allowed: Range
+    example: float | None = None
 
 
 class Check(NamedTuple):
@@ -79,6 +110,11 @@ class Check(NamedTuple):
                 "hyperparam_dtype=jnp.float32."
             )
         return self.scalar(name, value, allowed, good)
+
+    def setting(self, name: str, setting: Setting) -> Setting:
+        """Accept a setting whose value `precise` does."""
+        value, allowed, example = setting
+        return Setting(self.precise(name, value, allowed, example or "one in range"), allowed)
 
     def rate(self, name: str, value: Any, good: Any, allowed: Range = NON_NEGATIVE) -> Rate:
         """Accept what `scalar` does, or a schedule that can be called with the count alone."""

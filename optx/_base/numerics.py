@@ -18,7 +18,7 @@ INT32_MAX = 2**31 - 1
 
 
 def wide_dtype(x: Any) -> np.dtype:
-    """The dtype to compute in for the array `x`: its own, or float32 if that is wider."""
+    """The dtype to compute in for the array `x`: its dtype, or float32 if that is wider."""
     dtype = jnp.result_type(x)
     return dtype if dtype.itemsize >= 4 else np.dtype("float32")
 

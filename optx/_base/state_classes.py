@@ -1,72 +1,66 @@
-"""What a class of optimizer state declares about itself, where it is defined.
+"""Declare a class of optimizer state: what its fields hold, and the name that a pickle stores.
 
-Several functions are given a state without its transform. They ask `facts.facts_of` about each
-class in it, and so never guess from a name.
+Several functions, such as `convert_state` and `compact`, are given a state without its transform.
+They ask `fields.fields_of` about each class in that state, and so never guess from a field's name.
 """
 
 import dataclasses
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from optx._base.conversion import DECLARED, Conversion
+
 Class = TypeVar("Class", bound=type)
-Hook = Callable[..., Any] | None
 
 
 @dataclasses.dataclass(frozen=True)
-class Facts:
-    """The facts about one class. A string is the name of a field, unless its comment differs."""
+class Fields:
+    """What the fields of one class of state hold. Each string is the name of a field.
 
-    # Classes of one kind mean the same by fields of the same name. It is "" for an unknown class.
-    kind: str = ""
-    # A new name for each field that means something else than in the other classes of its kind.
-    renamed: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    Attributes:
+        count: The number of updates so far.
+        averages: Trees like the parameters that hold running averages or sums. They bear stochastic
+            rounding, so they may be stored in few bits.
+        mirrors: Other trees like the parameters. They need all their digits.
+        squares: Those among `averages` and `mirrors` that are never negative and divide the step,
+            as Adam's second moment does.
+        inner: The states of the stages that a wrapper holds.
+        groups: A dict of such states, by the label of their group.
+        window: A number that is zero unless micro-batches are waiting in `averages`.
+        set_by: For each field whose layout depends on an argument of the transform, the name of
+            that argument. The error for a state that does not fit quotes it.
+        is_array: Whether the whole class stands for one array, as an int8 moment's two arrays do.
+    """
 
-    averages: tuple[str, ...] = ()  # Trees like the parameters, which may be rounded at random.
-    mirrors: tuple[str, ...] = ()  # Other trees like the parameters, which need all their digits.
-    squares: tuple[str, ...] = ()  # What divides a step, as an average of squared gradients does.
-    step_sizes: str | None = None  # What multiplies a step, entry by entry.
-    inner: tuple[str, ...] = ()  # The states of the stages that this one holds.
-    groups: str | None = None  # A dict of such states, by label.
-    count: str | None = None  # The number of updates so far.
-    window: str | None = None  # This is zero unless micro-batches wait in the averages.
-    spare: tuple[str, ...] = ()  # What a run can go on without.
-    settings: tuple[str, ...] = ()  # Copies of the transform's arguments.
-    defines_rule: str | None = None  # The setting that makes it another rule if it differs.
-    schedules: str | None = None  # A dict with a key for each setting that follows a schedule.
-    factor: str | None = None  # The number by which its stage multiplied the last update.
-    # For a field whose layout depends on an argument of the transform, the name of that argument.
+    count: str | None = None
+    averages: tuple[str, ...] = ()
+    mirrors: tuple[str, ...] = ()
+    squares: tuple[str, ...] = ()
+    inner: tuple[str, ...] = ()
+    groups: str | None = None
+    window: str | None = None
     set_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    is_array: bool = False
 
-    gate: str | None = None  # What to call its stage, if that has a say in the verdict.
-    is_array: bool = False  # Whether it is one array of a state, stored as several.
-    by_blocks: bool = False  # Whether its stage reduces the gradients over `Blocks`.
-    only_schedules_count: bool = False  # Whether nothing but a schedule reads the count.
-    is_schedule: bool = False  # Whether a schedule is sure to read the count.
-    is_transparent: bool = False  # Whether its stage hands on every gradient as it came.
-    # Whether its stage, which is another library's, makes no update on some calls.
-    holds_back: bool = False
-    is_strict: bool = False  # Whether its stage refuses extra arguments that it has no use for.
-
-    # Each of the rest is the class's method of the same name, if it has one.
-    own_leaves: Hook = None  # Bools like the state, true where workers differ. None if none can.
-    explain_skip: Hook = None  # `(record, so_far)` gives `so_far`, improved by what a gate knows.
-    concern: Hook = None  # `(record)` gives a sentence on a harm that no skip shows, or None.
-    progress: Hook = None  # A sentence on the updates that the micro-batches have made.
-    emptied: Hook = None  # `(after, flag)` drops the micro-batches that a failed step used up.
-    settled: Hook = None  # `(fresh)` makes the fields agree after a conversion.
+    def __post_init__(self) -> None:
+        for name in sorted(set(self.squares) - {*self.averages, *self.mirrors}):
+            raise ValueError(f"state_class: {name!r} is in squares, so list it in averages too.")
 
 
-OURS: dict[type, Facts] = {}
+OURS: dict[type, Fields] = {}
 BY_NAME: dict[str, type] = {}
-_HOOKS = [field.name for field in dataclasses.fields(Facts) if field.type == Hook]
 
 
-def state_class(**facts: Any) -> Callable[[Class], Class]:
-    """Declare a NamedTuple that users save, with its `Facts`. Its name and its fields are fixed."""
+def state_class(conversion: Conversion | None = None, **fields: Any) -> Callable[[Class], Class]:
+    """Declare a NamedTuple that users save. Once released, its name and its fields are fixed.
+
+    Args:
+        conversion: Any special rules that `convert_state` must follow for this class.
+        **fields: The attributes of `Fields`.
+    """
 
     def declare(cls: Class) -> Class:
-        methods = {name: getattr(cls, name) for name in _HOOKS if hasattr(cls, name)}
-        OURS[cls] = dataclasses.replace(Facts(cls.__name__), **facts, **methods)
+        OURS[cls], DECLARED[cls] = Fields(**fields), conversion or Conversion()
         BY_NAME[cls.__name__] = cls
         cls.__reduce__ = _pickled  # pyright: ignore[reportAttributeAccessIssue]
         return cls
@@ -75,7 +69,7 @@ def state_class(**facts: Any) -> Callable[[Class], Class]:
 
 
 def _pickled(state: Any) -> tuple[Any, ...]:
-    """A pickle holds the name of the class, and not the module that defines it."""
+    """Make a pickle hold only the name of the class, so that the class may move between modules."""
     if type(state) not in OURS:
         return type(state), tuple(state)
     return unpickled, (type(state).__name__, *state)

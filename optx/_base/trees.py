@@ -21,6 +21,12 @@ def is_record(node: Any) -> bool:
     return isinstance(node, tuple) and hasattr(node, "_fields")
 
 
+def optax_class_name(node: Any) -> str:
+    """The name of the class of `node` if optax defines it, and else "". optax is not imported."""
+    cls = type(node)
+    return cls.__name__ if cls.__module__.startswith("optax.") else ""
+
+
 def children(node: Any) -> dict[Any, Any] | None:
     """A container's children by their keys. None for a leaf."""
     if node is None:
@@ -89,6 +95,13 @@ def find(tree: Tree, kind: type[T] | tuple[type[T], ...]) -> list[T]:
     """The outermost nodes of `tree` that are instances of `kind`."""
     is_kind = lambda node: isinstance(node, kind)
     return [node for node in jax.tree.leaves(tree, is_leaf=is_kind) if is_kind(node)]
+
+
+def map_found(fn: Callable[..., Any], kind: type, tree: Tree, *rest: Tree) -> Tree:
+    """`tree`, with each node that `find` returns replaced by `fn(node, *its peers in rest)`."""
+    is_kind = lambda node: isinstance(node, kind)
+    each = lambda node, *peers: fn(node, *peers) if is_kind(node) else node
+    return jax.tree.map(each, tree, *rest, is_leaf=is_kind)
 
 
 def replace(tree: Tree, kind: type | tuple[type, ...], nodes: Iterable[Any]) -> Tree:

@@ -185,11 +185,11 @@ def each_if(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T) -> T:
     """
     *rare, (flag, branch) = branches
     for pair in rare:
-        operand = seldom(*pair, operand)
+        operand = rare_branch(*pair, operand)
     return lax.cond(flag, branch, lambda same: same, operand)
 
 
-def seldom(flag: jax.Array, branch: Callable[[T], T], operand: T) -> T:
+def rare_branch(flag: jax.Array, branch: Callable[[T], T], operand: T) -> T:
     """`lax.cond(flag, branch, lambda same: same, operand)`, which costs nothing if `flag` is false.
 
     Unless `branch` only scatters into its operand, a GPU would copy that in the branch that does
@@ -243,11 +243,11 @@ def _through_a_vector_jvp(primals: tuple[Any], tangents: tuple[Any]) -> tuple[An
 # The next ones save compile time.
 
 
-def unknown(values: T, count: jax.Array) -> T:
+def hide_constant(values: T, count: jax.Array) -> T:
     """`values`, such that no kernel that reads them is told what they are. `count` is any count.
 
-    XLA compiles equal kernels only once, but a constant of its own makes each leaf's differ. A CPU
-    ignores a barrier under jax 0.10, so there they come out of a conditional.
+    XLA compiles equal kernels only once, but a different constant in each would prevent that. A CPU
+    ignores a barrier under jax 0.10, so there the values come out of a conditional.
     """
     never = lambda: jax.tree.map(jnp.zeros_like, values)
     on_cpu = lambda: lax.cond(count < 0, never, lambda: values)

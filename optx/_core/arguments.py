@@ -20,7 +20,8 @@ from optx._base.trees import (
     leaf_name,
     trainable,
 )
-from optx._core.protocol import Flow, Stage
+from optx._core.flow import Flow
+from optx._core.stage import Stage, walk
 
 # The extra arguments that describe the loss on a batch: ours, and those of optax's protocol.
 LOSS_EXTRAS = frozenset({"loss", "value", "grad", "value_fn", "grad_fn", "obj_fn"})
@@ -31,9 +32,9 @@ def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> 
 
     Any other must pass, since the protocol lets it be meant for a stage outside this transform.
     """
-    named = {name for held in stage.walk() for name in held.named_extras()}
+    named = {name for held in walk(stage) for name in held.reads}
     missing = sorted(named - extra.keys())
-    is_alone = is_outermost and not any(held.takes_any for held in stage.walk())
+    is_alone = is_outermost and not any(held.takes_any for held in walk(stage))
     for name in sorted(extra.keys() - named - LOSS_EXTRAS):
         meant = difflib.get_close_matches(name.lower(), missing, 1, 0.75)
         if meant or (is_alone and "batch_weight" in missing):

@@ -7,12 +7,13 @@ leads from that function back to the transform and its stages.
 import inspect
 from typing import Any
 
-from optx._base.facts import facts_of
 from optx._base.trees import Tree, trainable
 from optx._core.chain import Chain, WholeStep
 from optx._core.entry import as_stage, is_guarded, transformation
-from optx._core.protocol import EmptyState, Stage, Transform
+from optx._core.foreign.behaviour import injects_hyperparams
+from optx._core.protocol import EmptyState, Transform
 from optx._core.record import GuardState, with_record
+from optx._core.stage import Stage, children_with_states
 
 
 class BuiltStep:
@@ -83,7 +84,7 @@ def stage_and_state(call: str, name: str, tx: Any, state: Any) -> tuple[Stage, A
     def check(stage: Stage, state: Any) -> None:
         fits = stage.state_type is EmptyState or isinstance(state, stage.state_type)
         try:
-            held = list(stage.inner_states(state)) if fits else None
+            held = list(children_with_states(stage, state)) if fits else None
         except (KeyError, ValueError):  # The state has other groups, or another number of stages.
             held = None
         if held is None:
@@ -104,4 +105,4 @@ def _in_chain(stage: Stage) -> Stage:
 
 def _injects_into_a_chain(state: Any) -> bool:
     """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
-    return bool(facts_of(state).schedules) and isinstance(state.inner_state, GuardState)
+    return injects_hyperparams(state) and isinstance(state.inner_state, GuardState)

@@ -4,11 +4,16 @@ from typing import Any
 
 from optx._base.trees import Path, Tree
 from optx._core import placement
-from optx._core.protocol import Applies, Context, Flow, Passes, Placement, Stage
+from optx._core.context import Context
+from optx._core.flow import Flow
+from optx._core.stage import Child, Stage, Wrapper
+from optx._core.traits import Applies, Passes, Placement
 from optx._exchange.workers import Workers
 
 
-class Chain(Stage):
+class Chain(Wrapper):
+    """The stage behind `optx.chain`. It only runs its stages, and `Guard` does the skipping."""
+
     name = "chain"
     state_type = tuple
 
@@ -27,21 +32,20 @@ class Chain(Stage):
         placement.check_no_window_beside_an_average(self, states)
         return states
 
-    def inner_states(self, state: tuple[Any, ...]) -> list[tuple[None, Stage, Any]]:
+    def split_state(self, state: tuple[Any, ...]) -> list[Child]:
         return [(None, *pair) for pair in zip(self.children, state, strict=True)]
 
     def step(self, flow: Flow, state: tuple[Any, ...], ctx: Context) -> tuple[Flow, Any]:
         states = []
-        for i, (child, old) in enumerate(zip(self.children, state, strict=True)):
-            later = [c.name for c in self.children[i + 1 :] if not c.placement.observes]
-            flow, new = child.run(flow, old, ctx._replace(later=(*later, *ctx.later)))
+        for child, old in zip(self.children, state, strict=True):
+            flow, new = child.run(flow, old, ctx)
             states.append(new)
-            if placement.exchange_in(child):
+            if placement.exchange_in(child):  # From here on, all workers have the same gradients.
                 ctx = ctx._replace(workers=Workers())
         return flow, tuple(states)
 
 
-class WholeStep(Stage):
+class WholeStep(Wrapper):
     """Says that the result of `inner` is the update to add to the parameters.
 
     The functions that build a step put this around their transform, which gives it a guard even if
@@ -51,13 +55,12 @@ class WholeStep(Stage):
     placement = Placement(Passes.ALL, Applies.FACTOR)
 
     def __init__(self, inner: Stage) -> None:
-        self.name, self.state_type = inner.name, inner.state_type
-        self.inner, self.children = inner, (inner,)
+        self.name, self.state_type, self.children = inner.name, inner.state_type, (inner,)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return self.inner.init(params, frozen)
 
-    def inner_states(self, state: Any) -> list[tuple[None, Stage, Any]]:
+    def split_state(self, state: Any) -> list[Child]:
         return [(None, self.inner, state)]
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:

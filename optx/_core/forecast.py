@@ -16,9 +16,10 @@ from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from optx._base.checks import rate_at
 from optx._base.numerics import zero_count
-from optx._core.foreign.trial import largest_update
-from optx._core.protocol import Passes, Stage
-from optx._core.record import SETTINGS, Fault
+from optx._core.record import Fault, fault_of_setting
+from optx._core.stage import Stage, children_with_states, walk
+from optx._core.traits import Passes
+from optx._core.update_size import largest_update
 
 
 def forecast(
@@ -26,20 +27,20 @@ def forecast(
 ) -> tuple[jax.Array, jax.Array]:
     """The fault of the first setting that is out of range, and whether the updates could overflow.
 
-    `measured` gives the size of a stage's updates in the trial, or None if it had none.
+    `measured` gives the size of a stage's updates in the trial, or None if it was not tried.
     """
     fault = Fault.NONE.code
 
     def size_after(stage: Stage, state: Any, size: jax.Array) -> jax.Array:
         nonlocal fault
         values = {}
-        for name, setting in stage.settings.items():
+        for name, (setting, allowed, _) in stage.settings.items():
             count = state.count if callable(setting) else None
             values[name] = rate_at(stage.name, setting, count, norm.dtype)
             if not isinstance(setting, float):
-                code = Fault.SETTING.code + list(SETTINGS).index(name)
-                fault = jnp.where((fault == 0) & ~SETTINGS[name].holds(values[name]), code, fault)
-        held = [(child, own) for _, child, own in stage.inner_states(state)]
+                is_first_fault = (fault == 0) & ~allowed.holds(values[name])
+                fault = jnp.where(is_first_fault, fault_of_setting(name, allowed), fault)
+        held = [(child, part) for _, child, part in children_with_states(stage, state)]
         if stage.placement.passes is Passes.SOME_LEAVES:
             return functools.reduce(jnp.maximum, [size_after(*pair, size) for pair in held])
         for pair in held:
@@ -52,8 +53,8 @@ def forecast(
 
 def check_first_step(stage: Stage) -> None:
     """Refuse a schedule that is not finite at count 0, since the run could never leave that."""
-    for held in stage.walk():
-        for name, setting in held.settings.items():
+    for held in walk(stage):
+        for name, (setting, _, _) in held.settings.items():
             if not callable(setting):
                 continue
             # The schedule is evaluated now, even if `init` is traced inside a `shard_map`.

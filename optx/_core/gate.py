@@ -5,14 +5,18 @@ costs no pass over the gradients, since it sees only their norm and the extra ar
 Its state is the only kind that may change on a skipped step.
 """
 
+import abc
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 
 from optx._base.trees import Path, Tree
-from optx._core.protocol import Context, EmptyState, Flow, Stage
+from optx._core.context import Context
+from optx._core.flow import Flow
+from optx._core.protocol import EmptyState
 from optx._core.record import Fault, SkipRecord
+from optx._core.stage import Stage
 
 
 class Evidence(NamedTuple):
@@ -33,14 +37,14 @@ class Gate(Stage):
     """A subclass writes `judge`, and `init` and `advance` if it keeps state."""
 
     def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-        """Scalars from one worker's own norm and arguments, for the guard to average over all."""
+        """Scalars from this worker's norm and arguments, which the guard averages over workers."""
         return {}
 
     def judge(self, state: Any, evidence: Evidence) -> jax.Array:
         """The code of the step's fault, which is `evidence.fault` unless the gate knows better."""
         return evidence.fault
 
-    def advance(self, state: Any, evidence: Evidence, own: jax.Array, final: jax.Array) -> Any:
+    def advance(self, state: Any, evidence: Evidence, judged: jax.Array, final: jax.Array) -> Any:
         """The next state, given the fault that `judge` returned and the one that was recorded."""
         return state
 
@@ -64,7 +68,7 @@ class LossScaleGate(Gate):
     """The gate that says by how much the incoming gradients are scaled.
 
     The loss function reads its state too. So that lies in `GuardState.loss_scale`, and the gate's
-    own slot in the chain is empty.
+    place in the state of the chain is empty.
     """
 
     def first_state(self) -> Any:
@@ -83,6 +87,20 @@ class Account(NamedTuple):
     causes: tuple[str, ...]  # Each completes the sentence "The step was skipped because ...".
     remedy: str  # This completes "If it goes on, ...".
     outlook: str | None = None  # A better sentence than that one, for a run that is still skipping.
+
+
+class GateState(abc.ABC):
+    """The methods of a gate's state. Each such NamedTuple is registered as a subclass."""
+
+    noun: str  # What errors call the gate.
+
+    @abc.abstractmethod
+    def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
+        """The account `so_far` of the latest skip, improved by what this gate knows."""
+
+    @abc.abstractmethod
+    def concern(self, record: SkipRecord) -> str | None:
+        """A sentence for `explain` on a harm that no skip shows, if this gate sees one."""
 
 
 def is_stuck(record: SkipRecord) -> bool:

@@ -1,4 +1,4 @@
-"""The state of a run of local steps, in which each worker has an optimizer of its own."""
+"""The state of a run of local steps, in which each worker steps a separate optimizer."""
 
 from typing import Any, NamedTuple
 
@@ -6,9 +6,10 @@ import jax
 
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree, find
-from optx._exchange.workers import per_worker, tree_of
+from optx._exchange.workers import PerWorkerState, per_worker, tree_of
 
 
+@PerWorkerState.register
 @state_class(inner=("inner", "outer"))
 class LocalState(NamedTuple):
     """The state of `local_steps`. All but `outer` have a first axis for the workers."""
@@ -18,7 +19,7 @@ class LocalState(NamedTuple):
     took_part: jax.Array  # Whether the worker's steps went into the last round's mean.
     missed: jax.Array  # The number of rounds in which they did not.
 
-    def own_leaves(self) -> "LocalState":
+    def per_worker_leaves(self) -> "LocalState":
         return tree_of(True, self)._replace(outer=per_worker(self.outer))
 
 

@@ -73,7 +73,7 @@ def _apart(leaves: list[jax.Array], gain: jax.Array | None, by_blocks: bool) -> 
     """A sum for each large or sharded leaf, in the form that suits the device."""
 
     def vector(sums: list[jax.Array]) -> jax.Array:
-        return stacked(own.astype(scalar_dtype(leaves)) for own in sums)
+        return stacked(total.astype(scalar_dtype(leaves)) for total in sums)
 
     def on_gpu() -> jax.Array:
         blocked = lambda x: by_blocks and x.size > _SMALL

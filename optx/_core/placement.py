@@ -1,10 +1,9 @@
 """All the rules on where a stage may stand. A stage only declares facts, in its `Placement`.
 
-Most rules are checked when a transform is built. Another library's wrapper hides the stages in it,
-so the rules about those are checked later, mostly on their state.
+Most rules are checked when a transform is built. Those on another library's stage are checked
+later, since only its state shows what it does. `foreign.hidden` checks what such a stage holds.
 """
 
-import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -12,13 +11,13 @@ from typing import Any
 import jax
 from jax.tree_util import GetAttrKey
 
-from optx._base.facts import all_having, facts_of, having
-from optx._base.numerics import narrow_leaves, varying_axes
-from optx._base.trees import Tree, drop, find, is_none, leaf_name, paths, replace
+from optx._base.fields import windows_in
+from optx._base.numerics import varying_axes
+from optx._base.trees import Tree, paths, replace
 from optx._core.gate import Gate, LossScaleGate
-from optx._core.protocol import Applies, Context, Passes, Stage
+from optx._core.stage import Stage, walk
+from optx._core.traits import Applies, Passes
 from optx._exchange.workers import Workers, workers_differ
-from optx._storage.masters import MasterState
 
 
 def check(stage: Stage) -> None:
@@ -30,7 +29,7 @@ def check(stage: Stage) -> None:
         _check_single_exchange(stage)
         check_stateless_before_exchange(stage)
     elif stage.children:
-        _check_no_leading_gate_inside(stage)
+        _check_no_gate_inside(stage)
     if stage.placement.passes is Passes.SOME_LEAVES:
         _check_no_exchange_inside(stage)
     _check_unique(stage)
@@ -38,7 +37,7 @@ def check(stage: Stage) -> None:
 
 
 def _row(stage: Stage) -> list[Stage]:
-    """The stages that run one after another here, with the wrappers opened that pass all on."""
+    """The stages that run one after another in `stage`, with nested chains flattened."""
     if stage.placement.passes is not Passes.ALL:
         return [stage]
     return [held for child in stage.children for held in _row(child)]
@@ -51,7 +50,7 @@ def _acting(stages: Iterable[Stage]) -> list[Stage]:
 
 def _check_nothing_follows_a_last_stage(wrapper: Stage) -> None:
     for before, after in itertools.pairwise(_acting(wrapper.children)):
-        for held in before.walk():
+        for held in walk(before):
             if reason := held.placement.last:
                 raise ValueError(
                     f"{wrapper.name}: {after.name} cannot follow {held.name}: {reason}"
@@ -59,13 +58,13 @@ def _check_nothing_follows_a_last_stage(wrapper: Stage) -> None:
 
 
 def _average_in(stage: Stage) -> Stage | None:
-    return next((held for held in stage.walk() if held.placement.follows_weights), None)
+    return next((held for held in walk(stage) if held.placement.follows_weights), None)
 
 
 def _check_average_is_inside(wrapper: Stage) -> None:
     """Refuse an average that would see rounded weights, or each micro-batch as an update."""
     for before, after in itertools.combinations(wrapper.children, 2):
-        last = next((held for held in after.walk() if held.placement.last), None)
+        last = next((held for held in walk(after) if held.placement.last), None)
         if last and (average := _average_in(before)):
             raise ValueError(
                 f"{wrapper.name}: {average.name} must see the full weights once for each update, "
@@ -75,11 +74,11 @@ def _check_average_is_inside(wrapper: Stage) -> None:
 
 
 def check_no_window_beside_an_average(wrapper: Stage, states: Sequence[Any]) -> None:
-    """The same for another library's stage, which shows only in its state that it has a window."""
+    """Refuse an average beside a foreign stage whose state shows that it collects micro-batches."""
     for (child, _), (other, state) in itertools.permutations(
         zip(wrapper.children, states, strict=True), 2
     ):
-        if (average := _average_in(child)) and having(state, "window"):
+        if (average := _average_in(child)) and windows_in(state):
             raise ValueError(
                 f"{other.name} collects micro-batches, so the {average.name} beside it would move "
                 f"between updates too. Use optx.accumulate(chain(optimizer, {average.name}()), "
@@ -89,7 +88,7 @@ def check_no_window_beside_an_average(wrapper: Stage, states: Sequence[Any]) -> 
 
 def _check_unique(wrapper: Stage) -> None:
     what = wrapper.placement.unique
-    if what and sum(held.placement.unique == what for held in wrapper.walk()) > 1:
+    if what and sum(held.placement.unique == what for held in walk(wrapper)) > 1:
         raise ValueError(f"{wrapper.name}: inner has {what} already. Keep only one.")
 
 
@@ -98,7 +97,7 @@ def _check_unique(wrapper: Stage) -> None:
 
 def applied_by(stages: Iterable[Stage]) -> Applies:
     """The most that any of `stages` applies, or any stage that they hold."""
-    found = (held.placement.applies for stage in stages for held in stage.walk())
+    found = (held.placement.applies for stage in stages for held in walk(stage))
     return max(found, default=Applies.NOTHING)
 
 
@@ -129,12 +128,12 @@ def check_decay_is_subtracted(
 # Gates stand at the head of the outermost chain, and the loss scale is the first of them.
 
 
-def _leads(stage: Stage) -> bool:
+def _is_gate(stage: Stage) -> bool:
     return isinstance(stage, Gate)
 
 
-def _leading_gate_in(stage: Stage) -> Stage | None:
-    return next(filter(_leads, stage.walk()), None)
+def _gate_in(stage: Stage) -> Stage | None:
+    return next(filter(_is_gate, walk(stage)), None)
 
 
 def _noun(gate: Stage) -> str:
@@ -142,7 +141,7 @@ def _noun(gate: Stage) -> str:
 
 
 def _check_gates_lead(wrapper: Stage) -> None:
-    gates = [held for held in _row(wrapper) if _leads(held) and _noun(held) == "gate"]
+    gates = [held for held in _row(wrapper) if _is_gate(held) and _noun(held) == "gate"]
     for gate in (gate for gate in gates if gates.count(gate) > 1):
         raise ValueError(f"{wrapper.name}: the very same {gate.name} is given twice. Keep one.")
     for before, after in itertools.pairwise(_row(wrapper)):
@@ -154,7 +153,7 @@ def _check_gates_lead(wrapper: Stage) -> None:
                 f"{after.name} comes after {before.name}. {remedy}"
             )
     for before, after in itertools.pairwise(_acting(_row(wrapper))):
-        if _leads(after) and not _leads(before):
+        if _is_gate(after) and not _is_gate(before):
             raise ValueError(
                 f"{wrapper.name}: {after.name} comes after {before.name}, but it is a gate, and "
                 "judges the gradients before any stage has changed them. Put it at the head of the "
@@ -162,8 +161,8 @@ def _check_gates_lead(wrapper: Stage) -> None:
             )
 
 
-def _check_no_leading_gate_inside(wrapper: Stage) -> None:
-    if gate := _leading_gate_in(wrapper):
+def _check_no_gate_inside(wrapper: Stage) -> None:
+    if gate := _gate_in(wrapper):
         raise ValueError(
             f"{wrapper.name}: a {_noun(gate)} cannot go inside {wrapper.name}, since it must see "
             f"every gradient of every step. Put it before: chain({gate.name}(...), "
@@ -173,23 +172,23 @@ def _check_no_leading_gate_inside(wrapper: Stage) -> None:
 
 def check_unguarded(stage: Stage) -> None:
     """Refuse to step a gate that no chain holds, since nothing would then be skipped."""
-    if gate := _leading_gate_in(stage):
+    if gate := _gate_in(stage):
         raise ValueError(
             f"{stage.name}: no optx.chain holds this {_noun(gate)}, so no step would be skipped. "
             f"Put it at the head of one: optx.chain({gate.name}(...), ...)."
         )
 
 
-# Before an exchange each worker has its own gradient, and after it all workers have the same.
+# Before an exchange the gradients differ among the workers, and after it they are all the same.
 
 
 def exchange_in(stage: Stage) -> Stage | None:
     """The stage here that exchanges gradients across an axis of workers."""
-    return next((held for held in stage.walk() if held.placement.axis_name is not None), None)
+    return next((held for held in walk(stage) if held.placement.axis_name is not None), None)
 
 
 def _check_single_exchange(wrapper: Stage) -> None:
-    count = sum(held.placement.exchanges for held in wrapper.walk())
+    count = sum(held.placement.exchanges for held in walk(wrapper))
     if count > 1 and (exchange := exchange_in(wrapper)):
         raise ValueError(
             f"{wrapper.name}: with an axis_name, {exchange.name} must appear once, but appears "
@@ -206,18 +205,18 @@ def _check_no_exchange_inside(wrapper: Stage) -> None:
         )
 
 
-def _is_agreed(stage: Stage) -> bool:
+def _has_shared_state(stage: Stage) -> bool:
     """Whether all workers give this stage the same state, even where their gradients differ."""
     return isinstance(stage, Gate) or stage.placement.observes or stage.placement.counts
 
 
 def _declares_state(stage: Stage) -> bool:
-    leaves = (held for held in stage.walk() if not held.children and not _is_agreed(held))
+    leaves = (held for held in walk(stage) if not held.children and not _has_shared_state(held))
     return any(getattr(held.state_type, "_fields", ()) for held in leaves)
 
 
 def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None = None) -> None:
-    """Refuse state that would be fed each worker's own gradient, and so differ among workers.
+    """Refuse a stage with state before the exchange, where each worker's state would differ.
 
     Our stages declare whether they have state. Another library's shows that only in `states`.
     """
@@ -230,7 +229,7 @@ def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None
                 f"has its own gradient. Move it after {exchange.name}. Only the loss scale, gates "
                 "and stages that keep at most a step count go before, such as clips and decay."
             )
-        agreed = tuple(held.state_type for held in child.walk() if _is_agreed(held))
+        agreed = tuple(held.state_type for held in walk(child) if _has_shared_state(held))
         rest = paths(replace(states[i], agreed, itertools.repeat(None))) if states else []
         has_arrays = any(path[-1:] != (GetAttrKey("count"),) for path in rest)
         if not stateful and (has_arrays or _declares_state(child)):
@@ -239,7 +238,7 @@ def check_stateless_before_exchange(wrapper: Stage, states: Sequence[Any] | None
 
 def check_axis(call: str, stage: Stage, axis_name: str) -> None:
     """Refuse an exchange among other workers than those along `axis_name`."""
-    for held in stage.walk():
+    for held in walk(stage):
         if held.placement.exchanges and held.placement.axis_name != axis_name:
             raise ValueError(
                 f"{call}: {held.name} has axis_name={held.placement.axis_name!r}, but the "
@@ -292,7 +291,7 @@ def check_visible_exchange(stage: Stage, state: Any) -> None:
 
 def shard_axes_in(stage: Stage) -> tuple[str, ...]:
     """The axes that any chain here says the parameters are split over."""
-    return tuple(axis for held in stage.walk() for axis in held.placement.shard_axes or ())
+    return tuple(axis for held in walk(stage) for axis in held.placement.shard_axes or ())
 
 
 def check_devices_are_named(stage: Stage, grads: Tree, losses: Tree) -> None:
@@ -300,8 +299,8 @@ def check_devices_are_named(stage: Stage, grads: Tree, losses: Tree) -> None:
 
     The devices could be shards, workers or separate runs, and each needs another norm and verdict.
     """
-    said = [held.placement.shard_axes for held in stage.walk()]
-    named = {*shard_axes_in(stage), *(held.placement.axis_name for held in stage.walk())}
+    said = [held.placement.shard_axes for held in walk(stage)]
+    named = {*shard_axes_in(stage), *(held.placement.axis_name for held in walk(stage))}
     mesh = jax.sharding.get_abstract_mesh()
     for axis in mesh.manual_axes:
         if () in said or axis in named or mesh.shape[axis] == 1:
@@ -335,74 +334,3 @@ def _check_workers_are_not_shards(wrapper: Stage) -> None:
             f"{exchange.name}. Workers hold the same parameters and shards hold different ones, so "
             "give each an axis of its own."
         )
-
-
-# A wrapper such as `optax.inject_hyperparams` calls our public `init` and `update`, like a user.
-# Whatever would not work there in full is refused. Most of that shows in the wrapper's state.
-
-
-def check_hidden_state(wrapper: str, state: Any, ctx: Context | None) -> None:
-    """Check the states of ours within that of another library's stage. `init` has no context."""
-    for node in all_having(state, "gate"):
-        raise ValueError(
-            f"{wrapper} hides a {facts_of(node).gate}, whose state would be rolled back with every "
-            "skipped step. Put it at the head of the outermost optx.chain."
-        )
-    if ctx is None:
-        return
-    if ctx.later and having(state, "emptied"):
-        raise ValueError(
-            f"{wrapper} hides accumulate, which {ctx.later[0]} cannot follow, as it would take the "
-            "zeros between updates for gradients. Put accumulate around both."
-        )
-    ours = set(paths(ctx.params))
-    for node in find(state, MasterState):
-        theirs = {path for path, _ in jax.tree.leaves_with_path(node.master, is_none)}
-        # A wrapper may pass on only some leaves. If it renames them too, any may be among them.
-        others = ours - theirs if theirs & ours else set()
-        half = narrow_leaves(drop(ctx.params, others | ctx.frozen))
-        for path, param in jax.tree.leaves_with_path(half):
-            raise ValueError(
-                f"{wrapper} hides master_weights. Another library's stage is given float32 "
-                f"parameters, so {leaf_name(path)}, which is {param.dtype}, would get no master "
-                "and lose its small updates. Put it outermost: master_weights(optx.chain(...))."
-            )
-
-
-# The rest leaves no mark in a state. So a hidden transform is told what is known outside it, in a
-# context that is part of the key of jit's cache.
-_OUTSIDE = jax.make_user_context(default_value=None)
-
-
-def hiding(ctx: Context) -> contextlib.AbstractContextManager[Any]:
-    given = {name for name, x in ctx.extra.items() if x is not None}
-    given |= set() if ctx.weight is None else {"batch_weight"}
-    return _OUTSIDE((ctx.frozen, None if ctx.ok is None else ctx.shards, frozenset(given)))
-
-
-def is_hidden() -> bool:
-    return _OUTSIDE.value is not None
-
-
-def check_hidden_call(stage: Stage, inside: Context) -> None:
-    if not is_hidden():
-        return
-    (frozen, shards, given), wrapper = _OUTSIDE.value, f"{stage.name}: another library's wrapper"
-    if shards is not None and inside.shards != shards:
-        raise ValueError(
-            f"{wrapper} hides shard_axes, so each shard would decide alone what to skip. Give "
-            f"shard_axes={inside.shards.axes} to the outermost optx.chain."
-        )
-    for name in sorted(map(leaf_name, inside.frozen - frozen)):
-        raise ValueError(
-            f"{wrapper} hides a freeze, so everything outside it would treat {name} as trained: "
-            "its gradient would count in norms, and could skip a step. Put optx.partition around "
-            "the wrapper instead of inside it."
-        )
-    for held in stage.walk():
-        for name in (name for name in held.reads if name in given):
-            if inside.extra.get(name) is None:
-                raise ValueError(
-                    f"{wrapper} hides {held.name}, and does not pass {name} on. Put {held.name} "
-                    "around the wrapper instead of inside it."
-                )

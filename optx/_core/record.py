@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._base import checks, xla
+from optx._base.conversion import Conversion
 from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
@@ -28,7 +29,8 @@ class Fault(enum.IntEnum):
     VETO = 7  # The gradients were finite, and a gate rejected the step.
     TOO_LARGE = 8  # Rates or factors would have made the updates overflow.
     LOSS = 9  # The `loss` that `update` was given was not finite.
-    SETTING = 32  # A setting was out of range. Its position in `SETTINGS` is added to the code.
+    OTHER_SETTING = 10  # A setting that is not among `NAMED_SETTINGS` was out of range.
+    SETTING = 32  # One of `NAMED_SETTINGS` was out of range. Its position is added to the code.
 
     @property
     def code(self) -> jax.Array:
@@ -38,9 +40,9 @@ class Fault(enum.IntEnum):
         return jnp.where(flag, self.code, Fault.NONE.code)
 
 
-# The settings that may change from step to step, by the name of their argument. Their order is
-# stored in checkpoints. A rate may be negative, since a schedule's rounding can make it so.
-SETTINGS = {
+# The settings that `explain` can name, with their ranges. A new setting need not be listed: it is
+# checked all the same, and recorded as `OTHER_SETTING`. The order is stored in checkpoints.
+NAMED_SETTINGS = {
     **dict.fromkeys(["learning_rate", "weight_decay", "rate", "factor"], checks.FINITE),
     **dict.fromkeys(["b1", "b2", "momentum", "decay"], checks.FRACTION),
     **dict.fromkeys(["eps", "momentum_decay"], checks.NON_NEGATIVE),
@@ -48,8 +50,15 @@ SETTINGS = {
     "low": checks.LOWER_BOUND,
     "high": checks.UPPER_BOUND,
     "residual_decay": checks.UNIT,
-    "consistent_rms": checks.Range("finite and > 0", lambda x: (x > 0) & (x < jnp.inf)),
+    "consistent_rms": checks.FINITE_POSITIVE,
 }
+
+
+def fault_of_setting(name: str, allowed: checks.Range) -> jax.Array:
+    """The code to record if the setting `name` is outside `allowed`."""
+    if NAMED_SETTINGS.get(name) != allowed:
+        return Fault.OTHER_SETTING.code
+    return Fault.SETTING.code + list(NAMED_SETTINGS).index(name)
 
 
 def fault_of(squares: jax.Array) -> jax.Array:
@@ -57,15 +66,19 @@ def fault_of(squares: jax.Array) -> jax.Array:
     return jnp.where(jnp.isnan(squares), Fault.NAN.code, Fault.OVERFLOW.code_if(jnp.isinf(squares)))
 
 
-@state_class(spare=("leaf_faults",), set_by={"leaf_faults": "number of floating leaves"})
+@state_class(
+    Conversion(spare=("leaf_faults",)), set_by={"leaf_faults": "number of floating leaves"}
+)
 class SkipRecord(NamedTuple):
-    steps: jax.Array
+    """What `report` and `explain` read."""
+
+    steps: jax.Array  # The calls that were not skipped.
     skipped: jax.Array
     consecutive_skipped: jax.Array
     grad_norm: jax.Array
     # The last three fields describe the latest skip.
-    steps_at_skip: jax.Array
-    fault: jax.Array
+    steps_at_skip: jax.Array  # The value that `steps` had then.
+    fault: jax.Array  # A `Fault`.
     leaf_faults: jax.Array  # A `Fault` for each trainable leaf, in tree order; at least one slot.
 
 

@@ -74,7 +74,7 @@ def _over_workers(each: Report) -> Report:
 
 
 def guard_state(call: str, state: Any) -> GuardState:
-    """The one guard's state within `state`, with its own arrays out of any Flax boxes."""
+    """The one guard's state within `state`. Its record and its loss scale are unboxed."""
     found = find(state, GuardState)
     if not found:
         raise ValueError(

@@ -10,11 +10,13 @@ from typing import Any
 import jax
 
 from optx._base.boxes import leaf_key
-from optx._base.facts import update_counts
+from optx._base.fields import update_counts
 from optx._base.numerics import narrow_leaves, zero_count
 from optx._base.trees import drop, find, leaf_name, overlay, paths
-from optx._core.protocol import Context, Flow, Stage
+from optx._core.context import Context
+from optx._core.flow import Flow
 from optx._core.record import GuardState
+from optx._core.stage import Stage
 from optx._storage.masters import MasterState, step_at_random
 from optx._storage.noise import seeds
 

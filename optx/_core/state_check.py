@@ -1,7 +1,7 @@
 """Compare the state that `update` is given with the one that `init` would make, leaf by leaf.
 
 Without this a wrong shape would broadcast, and a wrong dtype would round, both in silence. Stages
-rely on this check, and make none of their own.
+rely on this check, and do not repeat it.
 """
 
 import dataclasses
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 
 from optx._base.boxes import contents, is_box, leaf_key, unboxed
-from optx._base.facts import facts_of, having
+from optx._base.fields import fields_of, outer_states
 from optx._base.trees import Path, Tree, children, is_record, is_trainable
 
 Type = tuple[tuple[int, ...], Any]  # A shape and a dtype.
@@ -34,15 +34,19 @@ _LAST_FIT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 _FOREIGN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
-class _Initializes(Protocol):
+class Initializes(Protocol):
+    """What the check needs of a transform."""
+
     def first_state(self, params: Tree, version_1: bool = False) -> Any: ...
 
 
 class _Misfit(NamedTuple):
+    """A place where a state differs from the one that `init` would make."""
+
     path: Path
     found: Any
     expected: Any
-    setting: str | None  # The arguments that decide the layout here.
+    setting: str | None  # The argument of the transform that decides the layout here.
 
 
 class _Absent:
@@ -62,7 +66,7 @@ class Remembered:
 
 
 def state_error(
-    call: str, transform: _Initializes, state: Any, params: Tree, *, from_gradients: bool = False
+    call: str, transform: Initializes, state: Any, params: Tree, *, from_gradients: bool = False
 ) -> Exception | None:
     """What to raise if `state` does not fit `params`, for which the gradients may stand in."""
     leaves, structure = jax.tree.flatten((state, params))
@@ -124,7 +128,7 @@ def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iter
         yield from _foreign_misfits(path, found, expected)
         return
     if is_record(expected) and is_box(found) and type(contents(found)) is type(expected):
-        # Version 1 kept both arrays of an int8 moment in one box, where now each has its own.
+        # Version 1 kept both arrays of an int8 moment in one box, and now each has a box.
         found, expected = contents(found), unboxed(expected)
     have, want = children(found), children(expected)
     if have is None and want is None:
@@ -137,13 +141,13 @@ def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iter
         orders = (f"in the order {jax.tree_util.keystr(tuple(keys))}" for keys in (have, want))
         yield _Misfit(path, next(orders), next(orders), None)
     else:
-        settings = facts_of(expected).set_by
+        settings = fields_of(expected).set_by
         for key in want | have:
-            own = settings.get(getattr(key, "name", ""), setting)
+            cause = settings.get(getattr(key, "name", ""), setting)
             if key in have and key in want:
-                yield from _misfits((*path, key), have[key], want[key], own)
+                yield from _misfits((*path, key), have[key], want[key], cause)
             else:
-                yield _Misfit((*path, key), have.get(key, _Absent), want.get(key, _Absent), own)
+                yield _Misfit((*path, key), have.get(key, _Absent), want.get(key, _Absent), cause)
 
 
 def _same_container(found: Any, expected: Any) -> bool:
@@ -175,7 +179,7 @@ def _error(call: str, misfit: _Misfit, from_gradients: bool) -> Exception:
     if not path and (is_record(expected) or is_record(found)):
         return TypeError(
             f"{call}: got a {type(found).__name__} that is not this transform's state. "
-            + (CONVERT if having(found, "kind") else _ORDER)
+            + (CONVERT if outer_states(found) else _ORDER)
         )
     source = "the gradients, since update got params=None" if from_gradients else "the parameters"
     (shape, _), (wanted, _) = _type_of(found), _type_of(expected)

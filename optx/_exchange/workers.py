@@ -1,13 +1,21 @@
 """Collectives over the workers of a named axis, and which leaves of a state differ among them."""
 
+import abc
 from typing import Any, NamedTuple
 
 import jax
 from jax import lax
 
-from optx._base.facts import having, map_having
 from optx._base.numerics import varying_axes
-from optx._base.trees import Tree
+from optx._base.trees import Tree, find, map_found
+
+
+class PerWorkerState(abc.ABC):
+    """A state in which the workers may differ. Each such NamedTuple is registered as a subclass."""
+
+    @abc.abstractmethod
+    def per_worker_leaves(self) -> Any:
+        """A tree of bools like this state, true where workers differ. None if they cannot."""
 
 
 def per_worker(state: Any) -> Tree:
@@ -36,7 +44,9 @@ def per_worker(state: Any) -> Tree:
     """
     if hasattr(state, "init"):
         raise TypeError("per_worker: got a transform. Pass its state, from tx.init(params).")
-    return map_having(lambda node: node.own_leaves() or node, "own_leaves", tree_of(False, state))
+    return map_found(
+        lambda node: node.per_worker_leaves() or node, PerWorkerState, tree_of(False, state)
+    )
 
 
 def tree_of(mark: bool, tree: Tree) -> Tree:
@@ -46,7 +56,7 @@ def tree_of(mark: bool, tree: Tree) -> Tree:
 
 def workers_differ(state: Any) -> bool:
     """Whether `state` belongs to a transform that takes a different gradient on each worker."""
-    return any(node.own_leaves() for node in having(state, "own_leaves"))
+    return any(node.per_worker_leaves() for node in find(state, PerWorkerState))
 
 
 class Workers(NamedTuple):

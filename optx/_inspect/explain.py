@@ -10,7 +10,7 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import parameters_in, without_boxes
-from optx._base.facts import facts_of, having, update_counts
+from optx._base.fields import fields_of, is_known, update_counts
 from optx._base.meshes import fetched
 from optx._base.trees import (
     Path,
@@ -22,10 +22,11 @@ from optx._base.trees import (
     printable,
     trainable,
 )
-from optx._core.gate import Account, is_stuck
+from optx._core.gate import Account, GateState, is_stuck
 from optx._core.local_state import LocalState, local_state
-from optx._core.record import SETTINGS, Fault, GuardState, SkipRecord
+from optx._core.record import NAMED_SETTINGS, Fault, GuardState, SkipRecord
 from optx._core.report import guard_state
+from optx._core.windows import accumulators_in
 
 Leaves = list[tuple[Path, Any]]
 
@@ -75,6 +76,10 @@ _ACCOUNTS = {
         ("an extra argument of update, batch_weight, was negative or not finite",),
         "check how that argument is computed.",
     ),
+    Fault.OTHER_SETTING: Account(
+        ("a setting of a stage, given as a JAX scalar or a schedule, was out of its range",),
+        "correct that setting. A schedule stays at that value, as a skip does not advance it.",
+    ),
     Fault.EMPTY: Account(
         ("the batch was empty, with batch_weight=0",),
         "leave empty batches out. Under accumulate, dividing the loss by max(tokens, 1) does too.",
@@ -84,7 +89,7 @@ _ACCOUNTS = {
         (f"a stage's {name} was not {allowed.text}",),
         f"correct {name}. A schedule stays at that value, as a skip does not advance it.",
     )
-    for i, (name, allowed) in enumerate(SETTINGS.items())
+    for i, (name, allowed) in enumerate(NAMED_SETTINGS.items())
 }
 _LEAF_CAUSES = {Fault.OVERFLOW: "inf or too large", Fault.NAN: "NaN", Fault.UPDATE: "bad update"}
 
@@ -117,7 +122,7 @@ def explain(state: Any, params: Tree) -> str:
     leaves = given = floats(params)
     if len(given) != np.shape(guard.record.leaf_faults)[-1]:
         leaves = floats(parameters_in(params))
-    beside = jax.tree.leaves_with_path(state, lambda node: bool(facts_of(node).kind))
+    beside = jax.tree.leaves_with_path(state, lambda node: is_known(node))
     trained = {id(x) for _, x in leaves}
     others = [(path, x) for path, x in given + beside if is_trainable(x) and id(x) not in trained]
     outside = list(_averages_outside(state))
@@ -138,7 +143,7 @@ def explain(state: Any, params: Tree) -> str:
     if local:
         lines = _on_rounds(local, guard, leaves, not broken)
     else:
-        lines = _on_steps(guard, leaves, having(guard, "progress"), not broken)
+        lines = _on_steps(guard, leaves, accumulators_in(guard), not broken)
     return "\n".join(map(printable, lines + broken))
 
 
@@ -152,7 +157,7 @@ def _averages_outside(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     if isinstance(node, GuardState | LocalState):
         return
     for key, child in (children(node) or {}).items():
-        if getattr(key, "name", None) in facts_of(node).averages:
+        if getattr(key, "name", None) in fields_of(node).averages:
             leaves = jax.tree.leaves_with_path(trainable(child))
             yield from (((*path, key, *rest), x) for rest, x in leaves)
         else:
@@ -161,9 +166,9 @@ def _averages_outside(node: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
 
 def _on_rounds(state: LocalState, guard: GuardState, leaves: Leaves, is_sound: bool) -> list[str]:
     """The lines for a run of local steps: on each worker that has skipped, and then on `outer`."""
-    windows = having(guard, "progress")
+    windows = accumulators_in(guard)
     # Only what is small is fetched, since the other workers may be at the end of a slow link.
-    small = guard._replace(inner=having(guard.inner, "explain_skip"))
+    small = guard._replace(inner=find(guard.inner, GateState))
     small, took_part, missed = jax.tree.map(fetched, (small, state.took_part, state.missed))
     skipped, calls = small.record.skipped, "micro-batches" if windows else "steps"
     total = f"{small.record.steps.sum()} {calls} taken, {skipped.sum() or 'none'} skipped"
@@ -223,7 +228,7 @@ def _on_steps(
 def _concerns(guard: GuardState) -> list[str]:
     """What speaks against a run although it takes its steps."""
     record, scale, _ = guard
-    gates = map(without_boxes, having(guard, "concern"))
+    gates = map(without_boxes, find(guard, GateState))
     found = [text for gate in gates if (text := gate.concern(record))]
     if record.consecutive_skipped or not record.steps:
         return found
@@ -250,7 +255,7 @@ def _account(guard: GuardState, record: SkipRecord, leaves: Leaves) -> Account:
     in_float16 = "float16" in dtypes or (guard.loss_scale and "bfloat16" not in dtypes)
     if record.fault in (Fault.OVERFLOW, Fault.NAN, Fault.LOSS) and in_float16:
         account = account._replace(remedy=_CHECK_THE_MODEL + _FLOAT16)
-    for state in having(guard, "explain_skip"):
+    for state in find(guard, GateState):
         account = without_boxes(state).explain_skip(record, account)
     # The gate may be gone, if the state was converted to another transform since.
     return account._replace(causes=account.causes or ("a gate vetoed it",))

@@ -11,22 +11,25 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import without_boxes
-from optx._base.facts import all_having, facts_of, having, update_counts
+from optx._base.checks import Setting, last_rate
+from optx._base.fields import all_states, fields_of, is_known, outer_states, update_counts
 from optx._base.labels import is_function
 from optx._base.numerics import cast
 from optx._base.state_classes import OURS
 from optx._base.trees import find, names
 from optx._core.built_step import BuiltStep, built_step_of, stage_and_state, state_in
 from optx._core.foreign.adapter import Foreign
+from optx._core.foreign.behaviour import holds_updates_back, injects_hyperparams, last_factor
 from optx._core.local_state import LocalState, local_state
-from optx._core.protocol import Stage
 from optx._core.record import GuardState
 from optx._core.report import report
+from optx._core.stage import Stage, children_with_states, walk
+from optx._core.traits import Applies
 from optx.transforms._accumulate import AccumulateState
 from optx.transforms._partition import Freeze, Partition
 from optx.transforms._record_norms import NormsState
 
-# For each partition around a stage, from the outermost in: its `labels`, and the stage's own label.
+# For each partition around a stage, outermost first: its `labels`, and the stage's label in it.
 Group = tuple[tuple[Any, str], ...]
 # Whether a stage made an update on the last call. It is a plain bool if all calls are alike in
 # that, and None if the state does not show it.
@@ -98,7 +101,7 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
             "under the same vmap as update, or pick one with jax.tree.map(lambda x: x[i], state)."
         )
     if counts and (updated := _updated(stage, inner)) is not None:
-        waiting = [node.pending for node in all_having(state, "emptied")]
+        waiting = [node.pending for node in all_states(state) if isinstance(node, AccumulateState)]
         has_started = jnp.array([count > 0 for count in counts + waiting]).any()
         found["updated"] = has_started & found.get("finite", True) & updated
     found |= _rates(stage, inner) | _hyperparams(inner)
@@ -130,11 +133,10 @@ def _of_rounds(rounds: BuiltStep, state: LocalState) -> dict[str, jax.Array]:
 
 def _rates(root: Stage, root_state: Any) -> dict[str, jax.Array]:
     """The rate of each group in which it is known, by its key."""
-    one = jnp.ones((), jnp.float32)
     changers = [
         (group, stage, state)
         for group, stage, state in _in_groups(root, root_state, ())
-        if isinstance(stage, Foreign) or stage.rate_after(one, state) is not one
+        if isinstance(stage, Foreign) or _multiplier(stage)
     ]
     by_key = collections.defaultdict(list)
     for group, _, _ in changers:
@@ -154,19 +156,37 @@ def _rate_of(group: Group, changers: list[tuple[Group, Stage, Any]]) -> jax.Arra
         if is_beside or (not forks and len(place) > len(group)):
             continue
         if not isinstance(stage, Foreign):
-            rate = stage.rate_after(rate, state)
+            rate = _rate_after(stage, rate, state)
         elif rate is not None:
-            if not (field := facts_of(state).factor):
+            if (factor := last_factor(state)) is None:
                 return None
-            rate = rate * cast(getattr(state, field), jnp.float32)
+            rate = rate * cast(factor, jnp.float32)
         if forks and rate is not None:
             return None  # A partition with other labels may change it for some of these leaves.
     return rate
 
 
+def _multiplier(stage: Stage) -> Setting | None:
+    """The learning rate or the factor by which one of our stages multiplies, if it has one."""
+    if stage.placement.applies is Applies.NOTHING:
+        return None
+    return stage.settings.get(
+        "learning_rate" if stage.placement.applies >= Applies.RATE else "factor"
+    )
+
+
+def _rate_after(stage: Stage, rate: jax.Array | None, state: Any) -> jax.Array | None:
+    """The rate of the last update after `stage`. A factor counts only if a rate came before it."""
+    setting = _multiplier(stage)
+    if setting is None or (rate is None and stage.placement.applies < Applies.RATE):
+        return rate
+    last = last_rate(stage.name, setting.value, state.count if callable(setting.value) else 0)
+    return last if rate is None else rate * last
+
+
 def _in_groups(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, Stage, Any]]:
     yield group, stage, state
-    for label, child, child_state in stage.inner_states(state):
+    for label, child, child_state in children_with_states(stage, state):
         step = ((stage.labels, str(label)),) if isinstance(stage, Partition) else ()
         yield from _in_groups(child, child_state, group + step)
 
@@ -182,16 +202,16 @@ def _hyperparams(state: Any) -> dict[str, jax.Array]:
 
 def _injected(state: Any, prefix: str) -> Iterator[tuple[str, jax.Array]]:
     """Each scalar setting under an `inject_hyperparams`, with a key that names its group."""
-    for node in having(state, "kind"):
-        facts = facts_of(node)
-        if facts.groups:
-            for label, group_state in getattr(node, facts.groups).items():
+    for node in outer_states(state):
+        fields = fields_of(node)
+        if fields.groups:
+            for label, group_state in getattr(node, fields.groups).items():
                 yield from _injected(group_state, f"{prefix}/{label}")
             continue
-        for name, value in node.hyperparams.items() if facts.schedules else ():
+        for name, value in node.hyperparams.items() if injects_hyperparams(node) else ():
             if not np.ndim(value):
                 yield f"{prefix}/{name}", jnp.asarray(value)
-        yield from _injected([getattr(node, field, None) for field in facts.inner], prefix)
+        yield from _injected([getattr(node, field, None) for field in fields.inner], prefix)
 
 
 def _updated(stage: Stage, state: Any) -> Updated:
@@ -200,12 +220,14 @@ def _updated(stage: Stage, state: Any) -> Updated:
         return _updated_by_classes(state)
     if isinstance(stage, Partition):
         return _updated_in_any_group(stage, state)
-    inside = (_updated(child, child_state) for _, child, child_state in stage.inner_states(state))
+    inside = (
+        _updated(child, child_state) for _, child, child_state in children_with_states(stage, state)
+    )
     return _all([not isinstance(stage, Freeze), _has_closed(state), *inside])
 
 
 def _updated_in_any_group(stage: Partition, state: Any) -> Updated:
-    groups = {label: held for label, *held in stage.inner_states(state)}
+    groups = {label: held for label, *held in children_with_states(stage, state)}
     if not is_function(stage.labels):
         used = set(jax.tree.leaves(stage.labels))
         groups = {str(label): groups[str(label)] for label in stage.groups if label in used}
@@ -214,7 +236,7 @@ def _updated_in_any_group(stage: Partition, state: Any) -> Updated:
         return any(flags.values())
     # The groups update on different calls, so it matters which of them really train leaves.
     for label, (child, child_state) in groups.items():
-        is_ours = not any(isinstance(held, Foreign) for held in child.walk())
+        is_ours = not any(isinstance(held, Foreign) for held in walk(child))
         trains = _has_moments(child_state) or (is_ours and not is_function(stage.labels))
         if flags[label] is None or not (trains or flags[label] is False):
             return None
@@ -223,7 +245,7 @@ def _updated_in_any_group(stage: Partition, state: Any) -> Updated:
 
 def _updated_by_classes(state: Any) -> Updated:
     """`_updated` for another library's stage, of which only the classes in the state are known."""
-    facts = facts_of(state)
+    fields = fields_of(state)
     # `optax.chain` keeps its stages' states in a tuple, and `optax.named_chain` in an OrderedDict.
     is_named = issubclass(type(state), collections.OrderedDict)
     row = tuple(state.values()) if is_named else state
@@ -231,16 +253,16 @@ def _updated_by_classes(state: Any) -> Updated:
         *earlier, last = map(_updated_by_classes, row)
         # A later stage may make an update out of the zeros that an earlier one returns.
         return last if all(flag is True for flag in earlier) else None
-    if not facts.kind or facts.holds_back:
+    if not is_known(state) or holds_updates_back(state):
         return None
-    if facts.schedules:
+    if injects_hyperparams(state):
         return _updated_by_classes(state.inner_state)
-    if type(state) in OURS and facts.inner:
+    if type(state) in OURS and fields.inner:
         is_good = report(state).finite if isinstance(state, GuardState) else True
         return _all([is_good, _has_closed(state), _updated_by_classes(state.inner)])
     # Any other wrapper is known only if the stages in it update on every call.
-    groups = getattr(state, facts.groups).values() if facts.groups else ()
-    held = [*groups, *(getattr(state, field) for field in facts.inner)]
+    groups = getattr(state, fields.groups).values() if fields.groups else ()
+    held = [*groups, *(getattr(state, field) for field in fields.inner)]
     return all(_updated_by_classes(inner) is True for inner in held) or None
 
 
@@ -250,8 +272,8 @@ def _has_closed(state: Any) -> Updated:
 
 
 def _has_moments(state: Any) -> bool:
-    nodes = all_having(state, "averages")
-    return any(jax.tree.leaves(getattr(x, name)) for x in nodes for name in facts_of(x).averages)
+    nodes = all_states(state)
+    return any(jax.tree.leaves(getattr(x, name)) for x in nodes for name in fields_of(x).averages)
 
 
 def _all(flags: list[Any]) -> Updated:

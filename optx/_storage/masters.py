@@ -17,6 +17,7 @@ import numpy as np
 from jax import lax
 
 from optx._base import xla
+from optx._base.conversion import Conversion
 from optx._base.numerics import cast, keep, saturated, straight_through, widen
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
@@ -27,9 +28,9 @@ DTYPES = {None: np.dtype("float32"), 16: np.dtype("int16"), 8: np.dtype("int8")}
 
 
 @state_class(
+    Conversion(spare=("moves", "master")),
     mirrors=("master",),
     inner=("inner",),
-    spare=("moves", "master"),
     set_by={"master": "extra_bits"},
 )
 class MasterState(NamedTuple):

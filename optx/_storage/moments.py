@@ -16,7 +16,7 @@ from jax import lax
 from optx._base import xla
 from optx._base.boxes import boxed_like, is_boxed_array, replicated_along, unboxed
 from optx._base.checks import Check
-from optx._base.facts import facts_of
+from optx._base.fields import fields_of
 from optx._base.numerics import (
     keep,
     may_be_sharded,
@@ -43,7 +43,7 @@ _NO_DERIVATIVE = (
 )
 
 
-@state_class(is_array=True, by_blocks=True)
+@state_class(is_array=True)
 class BlockMoment(NamedTuple):
     """One leaf of a moment in 8 bits. An entry stands for `scale * sign(code) * (code / top)^4`.
 
@@ -195,7 +195,7 @@ def zeros(asked: Format, params: Tree, signed: bool) -> Tree:
 
 def stored_leaves(moment: Tree) -> list[Stored]:
     """The array or `BlockMoment` of each parameter, with Flax's boxes removed."""
-    is_composite = lambda node: facts_of(node).is_array
+    is_composite = lambda node: fields_of(node).is_array
     return [unboxed(x) if is_composite(x) else x for x in jax.tree.leaves(moment, is_composite)]
 
 

@@ -32,7 +32,7 @@ def seeds(
     step = _mix(jnp.asarray(count).astype(jnp.uint32) * np.uint32(0x9E3779B1) + np.uint32(stream))
     leaves, structure = jax.tree.flatten(tree)
     offsets = [np.uint32(i * 0x85EBCA77 % 2**32) for i in range(len(leaves))]
-    step, offsets = xla.unknown((step, offsets), count)
+    step, offsets = xla.hide_constant((step, offsets), count)
 
     def step_seed(leaf: Any) -> jax.Array:
         shard = shard_of(leaf)

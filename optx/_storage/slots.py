@@ -17,7 +17,7 @@ import numpy as np
 from jax.tree_util import SequenceKey
 
 from optx._base.boxes import contents, is_box, is_boxed_array, without_boxes
-from optx._base.facts import facts_of
+from optx._base.fields import fields_of, is_known
 from optx._base.trees import Path, Tree, children, is_record, names
 from optx._storage.moments import Stored
 
@@ -54,10 +54,10 @@ class Slot(NamedTuple):
         start = 0
         for depth, node in reversed(list(enumerate(self.holders))):
             if is_record(node) or (dataclasses.is_dataclass(node) and not is_box(node)):
-                facts, (field,) = facts_of(node), names(self.path[depth : depth + 1])
-                if field not in (*facts.inner, facts.groups):
+                declared, (field,) = fields_of(node), names(self.path[depth : depth + 1])
+                if field not in (*declared.inner, declared.groups):
                     return node, depth
-                start = depth + 1 + (field == facts.groups)
+                start = depth + 1 + (field == declared.groups)
                 break
         # The indices of the enclosing chains are not part of a plain state, so skip them.
         while start < len(self.holders) and isinstance(self.path[start], SequenceKey):
@@ -96,17 +96,20 @@ def slots(state: Any, params: Tree) -> list[Slot]:
 
     def walk(node: Any, path: Path, holders: Any, mirrors: bool | None) -> Iterator[Slot]:
         """The slots under `node`. `mirrors` is whether it is a mirror, or None if undeclared."""
-        facts = facts_of(node)
-        if mirrors or (mirrors is None and (facts.is_array or not facts.kind) and is_mirror(node)):
+        declared = fields_of(node)
+        may_mirror = mirrors is None and (declared.is_array or not is_known(node))
+        if mirrors or (may_mirror and is_mirror(node)):
             for rest, leaf in jax.tree.leaves_with_path(node, _is_slot):
                 yield Slot((*path, *rest), holders, names(rest), leaf)
         elif _is_slot(node):
             yield Slot(path, holders, None, node)
         else:
             for key, child in (children(node) or {}).items():
-                if facts.kind:
-                    holds_states = key.name in (*facts.inner, facts.groups)
-                    mirrors = None if holds_states else key.name in facts.averages + facts.mirrors
+                if is_known(node):
+                    holds_states = key.name in (*declared.inner, declared.groups)
+                    mirrors = (
+                        None if holds_states else key.name in declared.averages + declared.mirrors
+                    )
                 yield from walk(child, (*path, key), (*holders, node), mirrors)
 
     return list(walk(state, (), (), None))
@@ -124,6 +127,6 @@ def by_key(tree: Tree) -> dict[Key, Any]:
 
 
 def _is_slot(node: Any) -> bool:
-    if is_box(node):  # A state saved by optx 1 has a whole `BlockMoment` in one box.
-        return is_boxed_array(node) or facts_of(contents(node)).is_array
-    return facts_of(node).is_array or jax.tree_util.all_leaves([node])
+    if is_box(node):  # A state of format version 1 has a whole `BlockMoment` in one box.
+        return is_boxed_array(node) or fields_of(contents(node)).is_array
+    return fields_of(node).is_array or jax.tree_util.all_leaves([node])

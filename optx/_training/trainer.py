@@ -19,6 +19,7 @@ from optx._core.built_step import BuiltStep
 from optx._core.protocol import Transform
 from optx._core.report import guard_state
 from optx._core.rollback import rollback
+from optx._core.stage import walk
 from optx._inspect.diagnose import diagnose
 from optx._inspect.explain import explain
 from optx._training.models import (
@@ -177,8 +178,8 @@ class Trainer(BuiltStep):
 
     def _check_extras(self, extra: dict[str, Any]) -> None:
         """Refuse an extra argument of `step` that no stage reads, since it would be ignored."""
-        stages = list(self.stage.walk())
-        named = {"loss", "batch_weight"}.union(*(stage.named_extras() for stage in stages))
+        stages = list(walk(self.stage))
+        named = {"loss", "batch_weight"}.union(*(stage.reads for stage in stages))
         if not any(stage.takes_any for stage in stages) and (
             unread := sorted(extra.keys() - named)
         ):

@@ -17,7 +17,7 @@ from optx._base.trees import Path, Tree, drop, find, leaf_name, paths, replace, 
 from optx._core.chain import WholeStep
 from optx._core.entry import as_stage, is_guarded, transformation
 from optx._core.gate import LossScaleGate
-from optx._core.protocol import Stage
+from optx._core.stage import Stage, walk
 from optx._storage.masters import MasterState, stored_for
 from optx.amp._cast.policy import FLOAT32, HALVES, check_level, half_dtype
 from optx.amp._master import Master, master_dtype
@@ -85,7 +85,7 @@ def decorate(
     stages = [as_stage("decorate", "tx", transform) for transform in transforms]
     half = _half_dtype(dtype, stages)
     stored_dtype = master_dtype("decorate", extra_bits)
-    nested = (x for s in stages for x in s.walk())
+    nested = (x for s in stages for x in walk(s))
     has_other_masters = any(
         isinstance(stage, Master) and stage.dtype != stored_dtype for stage in nested
     )
@@ -124,7 +124,7 @@ def decorate(
 
 def _half_dtype(dtype: DTypeLike | None, stages: list[Stage]) -> np.dtype:
     """`dtype` if given. The default is float16 if all stages have a loss scale, else bfloat16."""
-    has_scale = lambda stage: any(isinstance(held, LossScaleGate) for held in stage.walk())
+    has_scale = lambda stage: any(isinstance(held, LossScaleGate) for held in walk(stage))
     default = jnp.float16 if all(map(has_scale, stages)) else jnp.bfloat16
     advice = "Under auto_cast with float8, use bfloat16 here."
     return half_dtype("decorate", default if dtype is None else dtype, advice)
@@ -179,7 +179,7 @@ def _with_seeded_masters(stage: Stage, trees: list[Tree], dtype: np.dtype) -> An
 
     Master weights are added unless `stage` has some already.
     """
-    if not any(isinstance(node, Master) for node in stage.walk()):
+    if not any(isinstance(node, Master) for node in walk(stage)):
         stage = Master(stage, dtype)
     return transformation(_SeededMasters(stage, trees))
 

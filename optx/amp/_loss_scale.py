@@ -21,12 +21,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import Check, Range
+from optx._base.conversion import Conversion
 from optx._base.numerics import cast, increment, keep, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 from optx._core.entry import transformation
-from optx._core.gate import Account, Evidence, LossScaleGate, is_stuck
-from optx._core.protocol import Flow, GradientTransformation
+from optx._core.flow import Flow
+from optx._core.gate import Account, Evidence, GateState, LossScaleGate, is_stuck
+from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
 # Outside this range, the scale or its inverse is subnormal in float32, and is flushed to zero.
@@ -61,12 +63,21 @@ MEMORIES, _COUNTS = 4 * (_MAX_DEBT + 1), 2**18
 _LOW_SCALE, _MANY_SKIPS = 128, 6
 
 
+def _within_new_limits(converted: "LossScaleState", fresh: "LossScaleState") -> "LossScaleState":
+    """After `convert_state`, a dynamic scale is clipped to its new bounds. A static one is new."""
+    scale = jnp.clip(converted.scale, converted.min_scale, converted.max_scale)
+    return converted._replace(scale=scale) if converted.dynamic else fresh
+
+
+@GateState.register
 @state_class(
-    gate="loss scale",
-    settings=(
-        *("growth_factor", "backoff_factor", "growth_interval", "backoff_interval"),
-        *("min_scale", "max_scale", "dynamic"),
-    ),
+    Conversion(
+        settings=(
+            *("growth_factor", "backoff_factor", "growth_interval", "backoff_interval"),
+            *("min_scale", "max_scale", "dynamic"),
+        ),
+        finish=_within_new_limits,
+    )
 )
 class LossScaleState(NamedTuple):
     """A loss scale with its counters and settings, as float32, int32 and bool scalars.
@@ -93,13 +104,7 @@ class LossScaleState(NamedTuple):
     max_scale: jax.Array
     dynamic: jax.Array
 
-    def settled(self, fresh: "LossScaleState") -> "LossScaleState":
-        """The state to continue with after `convert_state`, given the new transform's `fresh` one.
-
-        A dynamic scale keeps its value, clipped to the new bounds. A static scale is replaced.
-        """
-        scale = jnp.clip(self.scale, self.min_scale, self.max_scale)
-        return self._replace(scale=scale) if self.dynamic else fresh
+    noun = "loss scale"
 
     def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if int(record.fault) not in (Fault.OVERFLOW, Fault.NAN):

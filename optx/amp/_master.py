@@ -22,16 +22,12 @@ from optx._base.trees import (
     paths,
     unzip,
 )
+from optx._core.context import Context
 from optx._core.entry import as_stage, transformation
-from optx._core.protocol import (
-    Context,
-    Flow,
-    GradientTransformation,
-    Passes,
-    Placement,
-    Stage,
-    Transform,
-)
+from optx._core.flow import Flow
+from optx._core.protocol import GradientTransformation, Transform
+from optx._core.stage import Stage, Wrapper
+from optx._core.traits import Passes, Placement
 from optx._storage.masters import DTYPES, MasterState, current, move, stored_for
 from optx._storage.noise import seeds
 
@@ -121,7 +117,7 @@ def master_params(state: Any, params: Tree) -> Tree:
     return shared_like(params, result)
 
 
-class Master(Stage):
+class Master(Wrapper):
     """The stage of `master_weights`. `dtype` is the dtype in which the masters are stored."""
 
     name = "master_weights"
@@ -134,7 +130,7 @@ class Master(Stage):
     )
 
     def __init__(self, inner: Stage, dtype: Any) -> None:
-        self.inner, self.dtype, self.children = inner, dtype, (inner,)
+        self.children, self.dtype = (inner,), dtype
 
     def _mastered_leaves(self, params: Tree) -> Tree:
         """The leaves that have a master: those in half precision that are not frozen."""

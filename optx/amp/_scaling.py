@@ -11,10 +11,11 @@ import numpy as np
 from optx._base import xla
 from optx._base.boxes import loaded, unboxed
 from optx._base.checks import Check
-from optx._base.facts import facts_of
+from optx._base.fields import is_known
 from optx._base.numerics import cast, widen
 from optx._base.trees import Tree, children, find, is_record, is_trainable, overlay, trainable
-from optx._core.protocol import Flow
+from optx._core.flow import Flow
+from optx._core.foreign.behaviour import passes_gradients_unchanged
 from optx._core.record import GuardState
 from optx.amp._loss_scale import LossScaleState, inverse_scale
 
@@ -183,7 +184,7 @@ def _scale_for_loss(call: str, state: Any) -> LossScaleState | None:
         neighbours = (
             members[:i] if type(node) is tuple else members if isinstance(node, dict) else []
         )
-        is_wrapper = facts_of(node).kind and not facts_of(node).is_transparent
+        is_wrapper = is_known(node) and not passes_gradients_unchanged(node)
         if is_wrapper or any(_is_state(x) for x in neighbours if x is not members[i]):
             raise ValueError(
                 f"{call}: the loss scale lies in another library's wrapper, or beside another "
@@ -197,7 +198,7 @@ def _scale_for_loss(call: str, state: Any) -> LossScaleState | None:
 
 def _is_state(node: Any) -> bool:
     """Whether `node` is a state of optx or of optax, or a tuple that holds only such states."""
-    return all(map(_is_state, node)) if type(node) is tuple else bool(facts_of(node).kind)
+    return all(map(_is_state, node)) if type(node) is tuple else is_known(node)
 
 
 def _scaled(loss: Any, scale: LossScaleState | None) -> jax.Array:

@@ -7,28 +7,27 @@ import jax
 import jax.numpy as jnp
 
 from optx._base.checks import Check, Rate, Schedule, is_one_bool, rate_at
-from optx._base.facts import all_having, update_counts
+from optx._base.conversion import Conversion
+from optx._base.fields import all_states, update_counts
 from optx._base.numerics import all_of, cast, increment, keep, scalar_dtype, wide_zeros, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, overlay
 from optx._core.arguments import LOSS_EXTRAS
+from optx._core.context import Context
 from optx._core.entry import as_stage, transformation
-from optx._core.foreign.trial import without_closed_windows
+from optx._core.flow import Flow
 from optx._core.foreign.withheld import Withheld
 from optx._core.placement import exchange_in
-from optx._core.protocol import (
-    Context,
-    Flow,
-    GradientTransformation,
-    Passes,
-    Placement,
-    Stage,
-    Transform,
-)
+from optx._core.protocol import GradientTransformation, Transform
+from optx._core.stage import Stage, Wrapper
+from optx._core.traits import Passes, Placement
 from optx._core.weight_gate import batch_weight
-from optx._exchange.workers import Workers, per_worker, tree_of, workers_differ
+from optx._core.windows import Accumulator, without_closed_windows
+from optx._exchange.workers import PerWorkerState, Workers, per_worker, tree_of, workers_differ
 
 
+@Accumulator.register
+@PerWorkerState.register
 @state_class(averages=("mean",), inner=("inner",), window="weight")
 class AccumulateState(NamedTuple):
     pending: jax.Array  # Good micro-batches since the last update.
@@ -39,8 +38,8 @@ class AccumulateState(NamedTuple):
     mean: Tree
     inner: Any
 
-    def own_leaves(self) -> "AccumulateState | None":
-        """If `inner` exchanges gradients, as `dgc` does, each worker has a window of its own."""
+    def per_worker_leaves(self) -> "AccumulateState | None":
+        """If `inner` exchanges gradients, as `dgc` does, each worker has a separate window."""
         if not workers_differ(self.inner):
             return None
         weight, mean = tree_of(True, (self.weight, self.mean))
@@ -52,10 +51,11 @@ class AccumulateState(NamedTuple):
         return AccumulateState(cleared(self.pending), cleared(self.weight), self.mean, inner)
 
     def has_closed(self) -> jax.Array:
+        """Whether the last good micro-batch closed a window and made an update."""
         return (self.pending == 0) & ~jnp.signbit(self.weight)
 
     def progress(self) -> str:
-        *_, innermost = all_having(self, "progress")
+        *_, innermost = (x for x in all_states(self) if isinstance(x, AccumulateState))
         made = max(map(int, update_counts(innermost.inner)), default=None)
         waiting = f"{int(self.pending)} waiting for the next"
         if made is None:
@@ -63,7 +63,9 @@ class AccumulateState(NamedTuple):
         return f"{made} update{'s' * (made != 1)} made, {waiting}."
 
 
-@state_class(inner=("inner",), count="count", only_schedules_count=True, is_schedule=True)
+@state_class(
+    Conversion(only_schedules_count=True, is_schedule=True), inner=("inner",), count="count"
+)
 class CountedState(NamedTuple):
     """What `AccumulateState.inner` holds if `every` is a schedule, which needs the update count."""
 
@@ -110,12 +112,14 @@ def accumulate(inner: Transform, every: int | Schedule) -> GradientTransformatio
     return transformation(_Accumulate(stage, check.integer("every", every, 1, 4)))
 
 
-class _Counted(Stage):
+class _Counted(Wrapper):
+    """Counts the updates of `inner`, for a schedule of `every` to read."""
+
     name = "accumulate"
     state_type = CountedState
 
     def __init__(self, inner: Stage) -> None:
-        self.inner, self.children = inner, (inner,)
+        self.children = (inner,)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> CountedState:
         return CountedState(zero_count(), self.inner.init(params, frozen))
@@ -125,7 +129,7 @@ class _Counted(Stage):
         return flow, CountedState(keep(ctx.ok, increment(state.count), state.count), inner)
 
 
-class _Accumulate(Stage):
+class _Accumulate(Wrapper):
     name = "accumulate"
     state_type = AccumulateState
     reads = ("batch_weight", "flush", "per_window")
@@ -136,7 +140,7 @@ class _Accumulate(Stage):
     )
 
     def __init__(self, inner: Stage, every: Rate) -> None:
-        self.inner, self.every, self.children = inner, every, (inner,)
+        self.children, self.every = (inner,), every
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> AccumulateState:
         mean = wide_zeros(drop(params, self.frozen(params)))
@@ -146,7 +150,7 @@ class _Accumulate(Stage):
     def step(self, flow: Flow, state: AccumulateState, ctx: Context) -> tuple[Flow, Any]:
         grads = drop(flow.values(), self.frozen(ctx.given))
         weight = batch_weight(self.name, ctx.extra, state.weight.dtype)
-        weight = weight if ctx.weight is None else cast(ctx.weight, weight.dtype)
+        weight = weight if ctx.window_weight is None else cast(ctx.window_weight, weight.dtype)
         total = state.weight + weight
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
         mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
@@ -160,8 +164,8 @@ class _Accumulate(Stage):
         elif extra.get("flush") is not None or callable(self.every):
             # Windows then differ in size, and a window around them weighs each by its size.
             size = total if callable(self.every) else total / self.every
-            ctx = ctx._replace(weight=size)
-        inside = ctx._replace(ok=due, is_seldom=True, extra=extra)
+            ctx = ctx._replace(window_weight=size)
+        inside = ctx._replace(ok=due, is_rarely_ok=True, extra=extra)
         flow, inner = self.inner.run(Flow(overlay(flow.tree, mean)), state.inner, inside)
         closed = jnp.where(has_examples, 0.0, -0.0)
         counts = jnp.where(full, 0, state.pending + 1), jnp.where(full, closed, total)

@@ -1,18 +1,36 @@
 """Adam and AdamW."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
+import numpy as np
 
-from optx._base import xla
-from optx._base.checks import Check, Rate, Scalar
-from optx._base.numerics import increment, keep, scalar_dtype, zero_count
-from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree
+from optx._base.checks import Check
+from optx._base.numerics import zero_count
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation
-from optx.transforms._moments import Moments, Weights, bias_correction
-from optx.transforms._optimizer import optimizer
+from optx.transforms._rules import (
+    FRACTION,
+    NON_NEGATIVE,
+    Coefficients,
+    GradientTransformation,
+    Moment,
+    Path,
+    Rate,
+    Rule,
+    Scalar,
+    Setting,
+    Tree,
+    bias_correction,
+    optimizer,
+    safe_sqrt,
+    state_class,
+)
+
+# A direction is of the order of 1, but has no bound if b2 forgets a gradient before b1 does. It is
+# cut off at this size, so that the guard can tell from the learning rate that it will not overflow.
+_LONGEST = 2.0**34
 
 
 @state_class(
@@ -35,6 +53,74 @@ class AdamState(NamedTuple):
     mu: Tree
     nu: Tree
     nu_max: Tree | None = None
+
+
+class Adam(Rule):
+    state_type = AdamState
+
+    def __init__(
+        self, name: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any, amsgrad: bool
+    ) -> None:
+        super().__init__(name, state_dtype, **adam_settings(b1, b2, eps))
+        self.amsgrad = Check(name).flag("amsgrad", amsgrad)
+
+    @staticmethod
+    def step_leaf(
+        grad: jax.Array, c: Coefficients, mu: Moment, nu: Moment, nu_max: Moment | None
+    ) -> jax.Array:
+        m = mu.add(grad, decay=c.b1, weight=c.one_minus_b1)
+        v = nu.add_square(grad, decay=c.b2, weight=c.one_minus_b2)
+        if nu_max is not None:
+            v = nu_max.keep_largest(nu)
+        return over_root(c.unbias_m * m, c.unbias_v * v, c)
+
+    def coefficients(self, state: AdamState, dtype: Any) -> dict[str, Any]:
+        return adam_coefficients(self, state.count, dtype)
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> AdamState:
+        mu, nu = self.zeros(params), self.zeros(params, is_square=True)
+        nu_max = self.zeros(params, is_square=True) if self.amsgrad else None
+        return AdamState(zero_count(), mu, nu, nu_max)
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return longest_direction(size)
+
+
+def adam_settings(b1: Scalar, b2: Scalar, eps: Scalar) -> dict[str, Setting]:
+    return {
+        "b1": Setting(b1, FRACTION, 0.9),
+        "b2": Setting(b2, FRACTION, 0.999),
+        "eps": Setting(eps, NON_NEGATIVE, 1e-8),
+    }
+
+
+def adam_coefficients(rule: Rule, count: jax.Array, dtype: Any) -> dict[str, Any]:
+    """The scalars of update number `count`, for a rule that has `adam_settings`."""
+    b1, b2 = rule.value("b1"), rule.value("b2")
+    return {
+        "b1": b1,
+        "b2": b2,
+        "eps": rule.value("eps"),
+        # These are subtracted before a Python float is rounded to float32, which keeps more digits.
+        "one_minus_b1": 1 - b1,
+        "one_minus_b2": 1 - b2,
+        "unbias_m": 1 / bias_correction(b1, count, dtype),
+        "unbias_v": 1 / bias_correction(b2, count, dtype),
+    }
+
+
+def over_root(m: jax.Array, v: jax.Array, c: Coefficients) -> jax.Array:
+    """`m / (sqrt(v) + c.eps)`, kept finite for any `eps`."""
+    root = safe_sqrt(v) + c.eps
+    # The square of a gradient below this floor underflows, and never reaches the second moment.
+    # With a tiny eps the result would then be huge, or 0 / 0.
+    root = jnp.maximum(root, jnp.sqrt(np.finfo(v.dtype).tiny / c.one_minus_b2))
+    return m / jnp.maximum(root, jnp.abs(m) / _LONGEST)
+
+
+def longest_direction(size: jax.Array) -> jax.Array:
+    """A bound on `over_root`, or inf if gradients of this size would overflow the second moment."""
+    return jnp.where(jnp.isfinite(size * size), jnp.full_like(size, _LONGEST), jnp.inf)
 
 
 def adam(
@@ -71,7 +157,7 @@ def adam(
     Reference:
         Kingma and Ba (2015), https://arxiv.org/abs/1412.6980.
     """
-    return optimizer(_Adam("adam", b1, b2, eps, state_dtype, amsgrad), learning_rate, weight_decay)
+    return optimizer(Adam("adam", b1, b2, eps, state_dtype, amsgrad), learning_rate, weight_decay)
 
 
 def adamw(
@@ -98,7 +184,7 @@ def adamw(
     Reference:
         Loshchilov and Hutter (2019), https://arxiv.org/abs/1711.05101.
     """
-    direction = _Adam("adamw", b1, b2, eps, state_dtype, amsgrad)
+    direction = Adam("adamw", b1, b2, eps, state_dtype, amsgrad)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
@@ -117,25 +203,4 @@ def scale_by_adam(
         >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
         [1.0]
     """
-    return transformation(_Adam("scale_by_adam", b1, b2, eps, state_dtype, amsgrad))
-
-
-class _Adam(Moments):
-    state_type = AdamState
-
-    def __init__(
-        self, call: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any, amsgrad: bool
-    ) -> None:
-        super().__init__(call, b1, b2, eps, state_dtype)
-        self.amsgrad = Check(self.name).flag("amsgrad", amsgrad)
-
-    def init(self, params: Tree, frozen: frozenset[Path]) -> AdamState:
-        mu, nu = self.zeros(params, signed=True), self.zeros(params, signed=False)
-        return AdamState(zero_count(), mu, nu, self.zeros(params, False) if self.amsgrad else None)
-
-    def step(self, flow: Flow, state: AdamState, ctx: Context) -> tuple[Flow, AdamState]:
-        count = increment(state.count)
-        corrected = lambda decay: 1 / bias_correction(decay, count, scalar_dtype(state.mu))
-        weights = xla.in_one_kernel(Weights(corrected(self.b1), None, corrected(self.b2)))
-        updates, *moments = self.moved(flow, state[1:], count, weights, ctx)
-        return Flow(updates), AdamState(keep(ctx.ok, count, state.count), *moments)
+    return transformation(Adam("scale_by_adam", b1, b2, eps, state_dtype, amsgrad))

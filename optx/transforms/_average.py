@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import lax
 
 from optx._base.boxes import leaf_key, shared_like, without_boxes
-from optx._base.checks import FRACTION, Check, Rate, rate_at
-from optx._base.facts import having
+from optx._base.checks import FRACTION, Check, Rate, Setting, rate_at
+from optx._base.fields import outer_states
 from optx._base.meshes import on_device, split_like
 from optx._base.numerics import (
     all_of,
@@ -22,10 +22,14 @@ from optx._base.numerics import (
 )
 from optx._base.state_classes import BY_NAME, state_class
 from optx._base.trees import Path, Tree, check_alike, drop, find, is_none, leaf_name
+from optx._core.context import Context
 from optx._core.entry import transformation
+from optx._core.flow import Flow
 from optx._core.local_state import LocalState
-from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._core.protocol import GradientTransformation
 from optx._core.record import GuardState
+from optx._core.stage import Stage
+from optx._core.traits import Placement
 from optx._storage.masters import MasterState, current
 from optx._storage.noise import noise, seeds, uniform
 
@@ -34,7 +38,7 @@ from optx._storage.noise import noise, seeds, uniform
 class WeightAverageState(NamedTuple):
     """An average that still lacks the latest weights, since the user may change those."""
 
-    # Its own updates, which are fewer than the run's if it joined late.
+    # The updates that it has seen, which are fewer than the run's if it joined late.
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     # The share of the average that the latest weights will get. Before the first update it is 0,
     # and they replace it all.
@@ -129,7 +133,7 @@ def averaged_params(state: Any, params: Tree) -> Tree:
 
 
 def _averages_in(state: Any) -> list[WeightAverageState]:
-    if len(chains := [node for node in having(state, "kind") if find(node, GuardState)]) > 1:
+    if len(chains := [node for node in outer_states(state) if find(node, GuardState)]) > 1:
         raise ValueError(
             f"averaged_params: this tree holds the states of {len(chains)} chains, so it cannot "
             "tell which of them params belongs to. Pass the state of that one."
@@ -147,7 +151,8 @@ class _Average(Stage):
     placement = Placement(follows_weights=True)
 
     def __init__(self, decay: Rate, warm_up: bool) -> None:
-        self.decay, self.warm_up, self.settings = decay, warm_up, {"decay": decay}
+        self.decay, self.warm_up = decay, warm_up
+        self.settings = {"decay": Setting(decay, FRACTION)}
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> WeightAverageState:
         copy = lambda param: jnp.copy(widen(param))  # One buffer could not be donated twice.
@@ -162,13 +167,14 @@ class _Average(Stage):
         if self.warm_up:
             share = jnp.maximum(share, 9 / (10 + cast(count, dtype)))
         params, pending = ctx.require_params(self.name), _share(state.count, state.share)
-        drawn = seeds(params, state.count, stream=4, shard_of=ctx.shards.number)
+        noise_seeds = seeds(params, state.count, stream=4, shard_of=ctx.shards.number)
         blend = lambda old, p, seed: None if old is None else _blended(old, p, pending, seed)
-        average = jax.tree.map(blend, state.average, params, drawn, is_leaf=is_none)
+        average = jax.tree.map(blend, state.average, params, noise_seeds, is_leaf=is_none)
         return flow, keep(all_of(ctx.ok, flow.live), type(state)(count, share, average), state)
 
 
 def _share(count: jax.Array, stored: jax.Array) -> jax.Array:
+    """The share that the latest weights get. Before the first update, they are the average."""
     return jnp.where(count == 0, 1, stored)
 
 
@@ -182,7 +188,7 @@ def _blended(average: jax.Array, weights: jax.Array, share: Any, seed: Any = Non
     if seed is not None:
         draws = uniform(noise(average.shape, seed)[0])
         total = straight_through(_sum_at_random(*lax.stop_gradient((average, step)), draws), total)
-    # An infinite parameter, as in an attention mask, is its own average.
+    # An infinite parameter, as in an attention mask, is kept as it is.
     return jnp.where(jnp.isfinite(total) & (share != 1), total, weights)
 
 

@@ -6,12 +6,16 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._base.checks import LOWER_BOUND, POSITIVE, UPPER_BOUND, Check, Scalar
+from optx._base.checks import LOWER_BOUND, POSITIVE, UPPER_BOUND, Check, Scalar, Setting
 from optx._base.numerics import cast
 from optx._base.trees import drop, refuse_complex
+from optx._core.context import Context
 from optx._core.entry import transformation
+from optx._core.flow import Flow
 from optx._core.norms import global_norm
-from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._core.protocol import GradientTransformation
+from optx._core.stage import Stage
+from optx._core.traits import Placement
 from optx._exchange.shards import Shards
 
 
@@ -34,11 +38,12 @@ def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
         clamp = lambda g: jnp.clip(g, cast(low, g.dtype), cast(high, g.dtype))
         return Flow(jax.tree.map(clamp, flow.values()))
 
-    return transformation(_Clip(check.call, clip, low=low, high=high))
+    settings = {"low": Setting(low, LOWER_BOUND), "high": Setting(high, UPPER_BOUND)}
+    return transformation(_Clip(check.call, clip, **settings))
 
 
 def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
-    """Shrink each leaf, on its own, to a Euclidean norm of `max_norm` at most.
+    """Shrink each leaf separately to a Euclidean norm of `max_norm` at most.
 
     Examples:
         >>> tx, grads = optx.clip_by_norm(2.5), [jnp.array([3.0, 4.0]), jnp.array([1.0])]
@@ -52,7 +57,7 @@ def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
         clipped = lambda g: _clipped_leaf(g, flow.factor, max_norm, ctx.shards)
         return Flow(jax.tree.map(clipped, flow.tree))
 
-    return transformation(_Clip(check.call, clip, max_norm=max_norm))
+    return transformation(_Clip(check.call, clip, max_norm=Setting(max_norm, POSITIVE)))
 
 
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
@@ -74,12 +79,12 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
             norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor, ctx.shards)
         return flow.shrunk(_shrink(norm, max_norm))
 
-    return transformation(_Clip(check.call, clip, max_norm=max_norm))
+    return transformation(_Clip(check.call, clip, max_norm=Setting(max_norm, POSITIVE)))
 
 
 class _Clip(Stage):
     def __init__(
-        self, name: str, clip: Callable[[Flow, Context], Flow], **settings: Scalar
+        self, name: str, clip: Callable[[Flow, Context], Flow], **settings: Setting
     ) -> None:
         self.name, self.clip, self.settings = name, clip, settings
         self.placement = Placement(takes_norms="max_norm" in settings)

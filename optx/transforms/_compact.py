@@ -10,21 +10,18 @@ from jax.sharding import NamedSharding
 from jax.tree_util import DictKey, GetAttrKey
 
 from optx._base.boxes import boxed_like
-from optx._base.facts import facts_of
+from optx._base.conversion import Conversion
+from optx._base.fields import fields_of, is_known
 from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, find, is_record, is_trainable, leaf_name, names
+from optx._core.context import Context
 from optx._core.entry import as_stage, transformation
-from optx._core.protocol import (
-    Context,
-    Flow,
-    GradientTransformation,
-    Passes,
-    Placement,
-    Stage,
-    Transform,
-)
+from optx._core.flow import Flow
+from optx._core.protocol import GradientTransformation, Transform
+from optx._core.stage import Stage, Wrapper
 from optx._core.state_check import CONVERT, Remembered
+from optx._core.traits import Passes, Placement
 from optx._storage.moments import (
     COMPACT,
     FORMATS,
@@ -46,7 +43,9 @@ _NEEDS_DIGITS = (
 )
 
 
-@state_class(inner=("inner",), spare=("roundings",), set_by={"inner": "transform or format"})
+@state_class(
+    Conversion(spare=("roundings",)), inner=("inner",), set_by={"inner": "transform or format"}
+)
 class CompactState(NamedTuple):
     roundings: jax.Array  # The steps so far, which seed the noise.
     inner: Any
@@ -81,13 +80,13 @@ def compact(inner: Transform, **fields: Any) -> GradientTransformation:
     return transformation(_Compact(stage, formats))
 
 
-class _Compact(Stage):
+class _Compact(Wrapper):
     name = "compact"
     state_type = CompactState
     placement = Placement(Passes.ALL)
 
     def __init__(self, inner: Stage, formats: dict[str, str]) -> None:
-        self.inner, self.formats, self.children = inner, formats, (inner,)
+        self.children, self.formats = (inner,), formats
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> CompactState:
         shardings = {key: _mesh_sharding(x) for key, x in by_key(params).items()}
@@ -99,10 +98,10 @@ class _Compact(Stage):
                 self._check_fields(found)
             nodes = []
             for slot in found:
-                node, own = slot.node, slot.param
-                if own in arrays and shardings[own] and slot.array.shape == np.shape(arrays[own]):
+                node, key = slot.node, slot.param
+                if key in arrays and shardings[key] and slot.array.shape == np.shape(arrays[key]):
                     # Outside jit, `zeros_like` would have taken its parameter's sharding.
-                    placed = jax.lax.with_sharding_constraint(slot.array, shardings[own])
+                    placed = jax.lax.with_sharding_constraint(slot.array, shardings[key])
                     node = boxed_like(node, [placed, *jax.tree.leaves(node)[1:]])
                 if (stored := self._format(slot)) is not WIDE:
                     (value,) = jax.tree.leaves(node)
@@ -189,10 +188,10 @@ def _fields_around(slot: Slot) -> tuple[str, ...]:
 def _is_average(slot: Slot) -> bool:
     """Whether a slot bears rounding. Of an unknown class, any floating array but a scalar may."""
     owner, depth = slot.owner
-    if not (is_trainable(slot.array) or facts_of(slot.stored).is_array):
+    if not (is_trainable(slot.array) or fields_of(slot.stored).is_array):
         return False
-    if facts_of(owner).kind:
-        return slot.path[depth].name in facts_of(owner).averages
+    if is_known(owner):
+        return slot.path[depth].name in fields_of(owner).averages
     return slot.param is not None or np.ndim(slot.array) > 0
 
 
@@ -205,7 +204,7 @@ def _mesh_sharding(x: Any) -> NamedSharding | None:
 
 def _loaded(slot: Slot, dtype: Any) -> Any:
     """A slot's value in the dtype and the box that `inner` gave it."""
-    box = slot.node[0] if facts_of(slot.node).is_array else slot.node
+    box = slot.node[0] if fields_of(slot.node).is_array else slot.node
     return boxed_like(box, cast(load(slot.stored), dtype))
 
 

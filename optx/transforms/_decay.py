@@ -10,9 +10,11 @@ from optx._base.checks import Check, Rate, is_plain_zero
 from optx._base.labels import masked_out
 from optx._base.numerics import cast, real_dtype
 from optx._base.trees import drop, overlay, refuse_complex
+from optx._core.context import Context
 from optx._core.entry import transformation
-from optx._core.foreign.trial import largest_update
-from optx._core.protocol import Context, Flow, GradientTransformation
+from optx._core.flow import Flow
+from optx._core.protocol import GradientTransformation
+from optx._core.update_size import largest_update
 from optx.transforms._scale import Rated
 
 

@@ -1,23 +1,39 @@
 """NAdam and NAdamW."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
-from optx._base import xla
-from optx._base.checks import NON_NEGATIVE, Check, Rate, Scalar
-from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
-from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree
+from optx._base.conversion import Conversion
+from optx._base.numerics import cast, scalar_dtype, zero_count
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation
-from optx.transforms._moments import Moments, Weights, bias_correction
-from optx.transforms._optimizer import optimizer
+from optx.transforms._adam import adam_coefficients, adam_settings, longest_direction, over_root
+from optx.transforms._rules import (
+    NON_NEGATIVE,
+    Coefficients,
+    GradientTransformation,
+    Moment,
+    Path,
+    Rate,
+    Rule,
+    Scalar,
+    Setting,
+    Tree,
+    optimizer,
+    state_class,
+)
+
+
+def _after_adam(converted: "NAdamState", fresh: "NAdamState") -> "NAdamState":
+    """Fill in `mu_product`, which Adam lacks. It halves on each step, so it is soon nearly 0."""
+    is_unknown = (converted.mu_product == 1) & (converted.count > 0)
+    return converted._replace(mu_product=jnp.where(is_unknown, 0, converted.mu_product))
 
 
 @state_class(
-    kind="AdamState",
+    Conversion(kind="AdamState", finish=_after_adam),
     averages=("mu", "nu"),
     squares=("nu",),
     count="count",
@@ -38,10 +54,53 @@ class NAdamState(NamedTuple):
     mu: Tree
     nu: Tree
 
-    def settled(self, fresh: "NAdamState") -> "NAdamState":
-        """Adam keeps no such product. It halves on each step, so it is soon as good as 0."""
-        is_unknown = (self.mu_product == 1) & (self.count > 0)
-        return self._replace(mu_product=jnp.where(is_unknown, 0, self.mu_product))
+
+class _NAdam(Rule):
+    state_type = NAdamState
+
+    def __init__(
+        self,
+        name: str,
+        b1: Scalar,
+        b2: Scalar,
+        eps: Scalar,
+        state_dtype: Any,
+        momentum_decay: Scalar,
+    ) -> None:
+        decay = Setting(momentum_decay, NON_NEGATIVE, 0.004)
+        super().__init__(name, state_dtype, **adam_settings(b1, b2, eps), momentum_decay=decay)
+
+    @staticmethod
+    def step_leaf(grad: jax.Array, c: Coefficients, mu: Moment, nu: Moment) -> jax.Array:
+        m = mu.add(grad, decay=c.b1, weight=c.one_minus_b1)
+        v = nu.add_square(grad, decay=c.b2, weight=c.one_minus_b2)
+        return over_root(c.unbias_m * m + c.share_of_grad * grad, c.unbias_v * v, c)
+
+    def coefficients(self, state: NAdamState, dtype: Any) -> dict[str, Any]:
+        now, following = self._momentum(state, 0), self._momentum(state, 1)
+        # A b1 that is just below 1 may have been rounded to 1.
+        one_minus = lambda x: jnp.maximum(1 - x, jnp.finfo(x.dtype).epsneg)
+        return adam_coefficients(self, state.count, dtype) | {
+            "unbias_m": following / one_minus(state.mu_product * following),
+            "share_of_grad": one_minus(now) / one_minus(state.mu_product),
+        }
+
+    def advanced(self, state: NAdamState) -> NAdamState:
+        state = super().advanced(state)
+        return state._replace(mu_product=state.mu_product * self._momentum(state, 0))
+
+    def _momentum(self, state: NAdamState, ahead: int) -> jax.Array:
+        """The momentum coefficient of the update that lies so many `ahead` of this one."""
+        numbers = state.count, self.value("b1"), self.value("momentum_decay")
+        t, b1, decay = (cast(x, state.mu_product.dtype) for x in numbers)
+        return b1 * (1 - 0.96 ** (decay * (t + ahead)) / 2)
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> NAdamState:
+        mu, nu = self.zeros(params), self.zeros(params, is_square=True)
+        return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        return longest_direction(size)
 
 
 def nadam(
@@ -124,42 +183,3 @@ def scale_by_nadam(
         1.0565
     """
     return transformation(_NAdam("scale_by_nadam", b1, b2, eps, state_dtype, momentum_decay))
-
-
-class _NAdam(Moments):
-    state_type = NAdamState
-
-    def __init__(
-        self,
-        call: str,
-        b1: Scalar,
-        b2: Scalar,
-        eps: Scalar,
-        state_dtype: Any,
-        momentum_decay: Scalar,
-    ) -> None:
-        super().__init__(call, b1, b2, eps, state_dtype)
-        self.psi = Check(self.name).precise("momentum_decay", momentum_decay, NON_NEGATIVE, 0.004)
-        self.settings = {**self.settings, "momentum_decay": self.psi}
-
-    def init(self, params: Tree, frozen: frozenset[Path]) -> NAdamState:
-        mu, nu = self.zeros(params, signed=True), self.zeros(params, signed=False)
-        return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
-
-    def step(self, flow: Flow, state: NAdamState, ctx: Context) -> tuple[Flow, NAdamState]:
-        count = increment(state.count)
-        t, b1, psi = (cast(x, state.mu_product.dtype) for x in (count, self.b1, self.psi))
-        mu_now, mu_next = (b1 * (1 - 0.96 ** (psi * step) / 2) for step in (t, t + 1))
-        product = state.mu_product * mu_now
-        # A b1 that is just below 1 may have been rounded to 1.
-        below_one = lambda x: jnp.maximum(1 - x, jnp.finfo(x.dtype).epsneg)
-        weights = Weights(
-            mu=mu_next / below_one(product * mu_next),
-            grad=below_one(mu_now) / below_one(product),
-            nu=1 / bias_correction(self.b2, count, scalar_dtype(state.mu)),
-        )
-        product, weights = xla.in_one_kernel((product, weights))
-        moments = state.mu, state.nu, None
-        updates, mu, nu, _ = self.moved(flow, moments, count, weights, ctx)
-        count, product = keep(ctx.ok, (count, product), (state.count, state.mu_product))
-        return Flow(updates), NAdamState(count, product, mu, nu)

@@ -8,16 +8,12 @@ import jax
 from optx._base.labels import is_function, resolve
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
+from optx._core.context import Context
 from optx._core.entry import as_stage, transformation
-from optx._core.protocol import (
-    Context,
-    Flow,
-    GradientTransformation,
-    Passes,
-    Placement,
-    Stage,
-    Transform,
-)
+from optx._core.flow import Flow
+from optx._core.protocol import GradientTransformation, Transform
+from optx._core.stage import Child, Stage, Wrapper
+from optx._core.traits import Passes, Placement
 
 
 @state_class(groups="groups", set_by={"groups": "grouping"})
@@ -79,31 +75,36 @@ class Freeze(Stage):
         return Flow(flow.tree), state  # `entry` has already zeroed the frozen leaves.
 
 
-class Partition(Stage):
+class Partition(Wrapper):
     name = "partition"
     state_type = PartitionState
     placement = Placement(Passes.SOME_LEAVES)
 
     def __init__(self, groups: dict[Any, Stage], labels: Any) -> None:
-        self.groups, self.labels, self.children = groups, labels, tuple(groups.values())
+        self.keys, self.children, self.labels = tuple(groups), tuple(groups.values()), labels
         if not is_function(labels):
             self._check_known(dict(jax.tree.leaves_with_path(labels)))
 
+    @property
+    def groups(self) -> dict[Any, Stage]:
+        """The stage of each label."""
+        return dict(zip(self.keys, self.children, strict=True))
+
     def _check_known(self, labels: dict[Path, Any]) -> None:
         for path, label in labels.items():
-            if not isinstance(label, Hashable) or label not in self.groups:
+            if not isinstance(label, Hashable) or label not in self.keys:
                 raise ValueError(
                     f"partition: {leaf_name(path)} has the unknown label {label!r}. "
                     f"Use one of {list(self.groups)}, or add a transform for it."
                 )
 
     def _split(self, params: Tree) -> list[tuple[str, Stage, set[Path]]]:
-        """Each group's key in the state, its stage, and the leaves that are not its own."""
+        """Each group's key in the state, its stage, and the leaves of the other groups."""
         labels = resolve(self.name, "labels", self.labels, params)
         self._check_known(labels)
         return [
-            (str(own), stage, {path for path, label in labels.items() if label != own})
-            for own, stage in self.groups.items()
+            (str(key), stage, {path for path, label in labels.items() if label != key})
+            for key, stage in self.groups.items()
         ]
 
     def frozen(self, params: Tree) -> frozenset[Path]:
@@ -115,14 +116,14 @@ class Partition(Stage):
         states = {key: s.init(drop(params, others), frozen - others) for key, s, others in groups}
         return PartitionState(states)
 
-    def inner_states(self, state: PartitionState) -> list[tuple[str, Stage, Any]]:
-        return [(str(own), stage, state.groups[str(own)]) for own, stage in self.groups.items()]
+    def split_state(self, state: PartitionState) -> list[Child]:
+        return [(str(key), stage, state.groups[str(key)]) for key, stage in self.groups.items()]
 
     def step(self, flow: Flow, state: PartitionState, ctx: Context) -> tuple[Flow, Any]:
         updates, states = flow.tree, {}
         for key, stage, others in self._split(ctx.given):
-            own = ctx._replace(params=drop(ctx.params, others), given=drop(ctx.given, others))
+            in_group = ctx._replace(params=drop(ctx.params, others), given=drop(ctx.given, others))
             part = Flow(drop(flow.tree, others), flow.factor)
-            part, states[key] = stage.run(part, state.groups[key], own)
+            part, states[key] = stage.run(part, state.groups[key], in_group)
             updates = overlay(updates, part.materialize())
         return Flow(updates), PartitionState(states)

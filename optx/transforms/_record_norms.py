@@ -8,18 +8,27 @@ import jax.numpy as jnp
 from optx._base import xla
 from optx._base.boxes import boxed_like, without_boxes
 from optx._base.checks import Check
+from optx._base.conversion import Conversion
 from optx._base.numerics import all_of, cast, keep, scalar_dtype
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
+from optx._core.context import Context
 from optx._core.entry import transformation
+from optx._core.flow import Flow
 from optx._core.norms import leaf_squares, norm_from
-from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._core.protocol import GradientTransformation
 from optx._core.report import Report
+from optx._core.stage import Stage
+from optx._core.traits import Placement
 
 _TAKEN = (*Report._fields, "updated", "learning_rate")
 
 
-@state_class(mirrors=("leaves",), spare=("leaves",), set_by={"total": "name", "leaves": "per_leaf"})
+@state_class(
+    Conversion(spare=("leaves",)),
+    mirrors=("leaves",),
+    set_by={"total": "name", "leaves": "per_leaf"},
+)
 class NormsState(NamedTuple):
     total: dict[str, jax.Array]  # Its one key is the name, so that any wrapper may hide the stage.
     leaves: Tree | None  # A scalar for each parameter, with `per_leaf`.
@@ -31,7 +40,7 @@ def record_norms(name: str, *, per_leaf: bool = False) -> GradientTransformation
     At the head of a chain it reuses the guard's norms, and so costs no pass over the gradients.
     There it notes skipped calls too, which shows the layer that blew up. Anywhere else it costs one
     pass, and keeps its last value on a call that is skipped, or that only adds to a window of
-    `accumulate`. Where workers have their own gradients, it notes their root mean square norm.
+    `accumulate`. Where the workers' gradients differ, it notes their root mean square norm.
 
     Args:
         name: The key in `metrics`. It must differ from the other keys.

@@ -6,23 +6,23 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from optx._base.checks import FINITE, Check, Rate, last_rate, rate_at
+from optx._base.checks import FINITE, Check, Rate, Setting, rate_at
+from optx._base.conversion import Conversion
 from optx._base.numerics import derivative_if, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
+from optx._core.context import Context
 from optx._core.entry import transformation
-from optx._core.protocol import (
-    Applies,
-    Context,
-    EmptyState,
-    Flow,
-    GradientTransformation,
-    Placement,
-    Stage,
-)
+from optx._core.flow import Flow
+from optx._core.protocol import EmptyState, GradientTransformation
+from optx._core.stage import Stage
+from optx._core.traits import Applies, Placement
+
+# The range of a rate during a run. It may be negative, since a schedule's rounding can make it so.
+RUNNING_RATE = FINITE
 
 
-@state_class(count="count", only_schedules_count=True, is_schedule=True)
+@state_class(Conversion(only_schedules_count=True, is_schedule=True), count="count")
 class ScheduleState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
@@ -56,18 +56,17 @@ def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
 class Rated(Stage):
     """A stage with one coefficient, `rate`. If that is a schedule, the state is its count."""
 
-    argument = "rate"
+    argument = "rate"  # The name that the user knows the coefficient by.
 
     def __init__(self, name: str, rate: Rate, **placement: Any) -> None:
-        self.name, self.rate, self.settings = name, rate, {self.argument: rate}
+        self.name, self.rate = name, rate
+        self.settings = {self.argument: Setting(rate, RUNNING_RATE)}
         self.placement = Placement(counts=True, **placement)
         self.state_type = ScheduleState if callable(rate) else EmptyState
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
+        """The stage's result, given the present value of its coefficient."""
         raise NotImplementedError
-
-    def last(self, state: Any) -> jax.Array:
-        return last_rate(self.name, self.rate, state.count if callable(self.rate) else 0)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> ScheduleState | EmptyState:
         return ScheduleState(zero_count()) if callable(self.rate) else EmptyState()
@@ -83,10 +82,7 @@ class _Scale(Rated):
     argument = "factor"
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(rate, self.rate, ctx)
-
-    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array | None:
-        return rate if rate is None else rate * self.last(state)
+        return flow.multiplied(rate, self.rate, ctx.ok is not None)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return size * jnp.abs(values[self.argument])
@@ -96,7 +92,4 @@ class _LearningRate(_Scale):
     argument = "learning_rate"
 
     def apply(self, flow: Flow, rate: jax.Array, ctx: Context) -> Flow:
-        return flow.multiplied(-rate, self.rate, ctx)
-
-    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array:
-        return self.last(state) * (1 if rate is None else rate)
+        return flow.multiplied(-rate, self.rate, ctx.ok is not None)

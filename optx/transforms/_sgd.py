@@ -1,28 +1,67 @@
 """Gradient descent and momentum."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 
-from optx._base.checks import FRACTION, Check, Rate, Scalar, is_plain_zero
-from optx._base.numerics import cast, increment, keep, wide_zeros, zero_count
-from optx._base.state_classes import state_class
-from optx._base.trees import Path, Tree, unzip
+from optx._base.checks import Check, is_plain_zero
+from optx._base.conversion import Conversion
+from optx._base.numerics import zero_count
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation, Stage
-from optx.transforms._optimizer import optimizer
+from optx.transforms._rules import (
+    FRACTION,
+    Coefficients,
+    GradientTransformation,
+    Moment,
+    Path,
+    Rate,
+    Rule,
+    Scalar,
+    Setting,
+    Tree,
+    optimizer,
+    state_class,
+)
 
 
 @state_class(
+    Conversion(only_schedules_count=True),
     averages=("trace",),
     count="count",
-    only_schedules_count=True,
     set_by={"trace": "momentum"},
 )
 class TraceState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    trace: Tree | None  # None without momentum.
+    trace: Tree | None  # The momentum buffer. None without momentum.
+
+
+class _Trace(Rule):
+    """`sgd` calls its setting `momentum` and `trace` calls it `decay`, so `argument` names it."""
+
+    state_type = TraceState
+
+    def __init__(self, name: str, argument: str, momentum: Scalar, nesterov: bool) -> None:
+        self.momentum, self.nesterov = checked_momentum(name, argument, momentum, nesterov)
+        super().__init__(name, **{argument: Setting(self.momentum, FRACTION)})
+
+    @staticmethod
+    def step_leaf(grad: jax.Array, c: Coefficients, trace: Moment | None) -> jax.Array:
+        if trace is None:
+            return grad
+        buffer = trace.add(grad, decay=c.momentum)
+        return grad + c.momentum * buffer if c.nesterov else buffer
+
+    def coefficients(self, state: TraceState, dtype: Any) -> dict[str, Any]:
+        return {"momentum": self.momentum, "nesterov": self.nesterov}
+
+    def init(self, params: Tree, frozen: frozenset[Path]) -> TraceState:
+        buffer = None if is_plain_zero(self.momentum) else self.zeros(params)
+        return TraceState(zero_count(), buffer)
+
+    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
+        (name,) = self.settings
+        return size / (1 - values[name])  # The buffer's limit, if all gradients are of this size.
 
 
 def sgd(
@@ -68,37 +107,3 @@ def checked_momentum(call: str, name: str, momentum: Scalar, nesterov: bool) -> 
     if check.flag("nesterov", nesterov) and is_plain_zero(checked):
         raise ValueError(check.fault(name, "> 0 for nesterov=True", momentum, 0.9))
     return checked, bool(nesterov)
-
-
-class _Trace(Stage):
-    state_type = TraceState
-
-    def __init__(self, name: str, argument: str, momentum: Scalar, nesterov: bool) -> None:
-        self.momentum, self.nesterov = checked_momentum(name, argument, momentum, nesterov)
-        self.name, self.argument, self.settings = name, argument, {argument: self.momentum}
-
-    def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        return size / (1 - values[self.argument])  # The buffer's limit, if all gradients are so.
-
-    def init(self, params: Tree, frozen: frozenset[Path]) -> TraceState:
-        buffers = None if is_plain_zero(self.momentum) else wide_zeros(params)
-        return TraceState(zero_count(), buffers)
-
-    def step(self, flow: Flow, state: TraceState, ctx: Context) -> tuple[Flow, TraceState]:
-        count = keep(ctx.ok, increment(state.count), state.count)
-        if is_plain_zero(self.momentum):
-            return flow, TraceState(count, None)
-        grads = flow.values()
-        leaf = lambda g, b: momentum_step(g, b, self.momentum, ctx.ok, self.nesterov)
-        updates, buffers = unzip(grads, jax.tree.map(leaf, grads, state.trace), 2)
-        return Flow(updates), TraceState(count, buffers)
-
-
-@jax.jit(static_argnums=4)
-def momentum_step(
-    grad: jax.Array, buffer: jax.Array, momentum: Scalar, ok: jax.Array | None, nesterov: bool
-) -> tuple[jax.Array, jax.Array]:
-    """One leaf's direction and new momentum buffer. If `ok` is false, the buffer is unchanged."""
-    grad, momentum = cast(grad, buffer.dtype), cast(momentum, buffer.dtype)
-    buffer = keep(ok, momentum * buffer + grad, buffer)
-    return grad + momentum * buffer if nesterov else buffer, buffer

@@ -12,18 +12,24 @@ from optx._base.numerics import cast, keep
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.gate import Account, Evidence, Gate
+from optx._core.gate import Account, Evidence, Gate, GateState
 from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
 
-@state_class(gate="gate", set_by={"arguments": "predicate", "shown": "predicate"})
+@GateState.register
+@state_class(set_by={"arguments": "predicate", "shown": "predicate"})
 class SkipIfState(NamedTuple):
     """What the predicate saw and said on the latest step that any gate vetoed, for `explain`."""
 
     vetoed: jax.Array
     arguments: dict[str, jax.Array]  # In float32, for "grad_norm" and each name that it reads.
     shown: dict[str, jax.Array]  # False for an argument that was left out, or was not a scalar.
+
+    noun = "gate"
+
+    def concern(self, record: SkipRecord) -> None:
+        return None
 
     def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if record.fault != Fault.VETO or not self.vetoed:
@@ -127,11 +133,11 @@ class _SkipIf(Gate):
         return evidence.vetoed_if(evidence.anywhere(vetoes) if named else vetoes)
 
     def advance(
-        self, state: SkipIfState, evidence: Evidence, own: jax.Array, final: jax.Array
+        self, state: SkipIfState, evidence: Evidence, judged: jax.Array, final: jax.Array
     ) -> SkipIfState:
         seen = {**evidence.measured, "grad_norm": evidence.norm}
         new = SkipIfState(
-            own == Fault.VETO.value,
+            judged == Fault.VETO.value,
             {name: cast(seen.get(name, 0), jnp.float32) for name in state.arguments},
             {name: jnp.asarray(name in seen) for name in state.shown},
         )

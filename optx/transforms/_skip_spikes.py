@@ -8,12 +8,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.checks import POSITIVE, Check, Scalar, is_real_scalar
+from optx._base.checks import POSITIVE, Check, Scalar, Setting, is_real_scalar
 from optx._base.numerics import cast, keep, scalar_dtype, stacked, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.entry import transformation
-from optx._core.gate import Account, Evidence, Gate
+from optx._core.gate import Account, Evidence, Gate, GateState
 from optx._core.protocol import GradientTransformation
 from optx._core.record import Fault, SkipRecord
 
@@ -35,7 +35,8 @@ class _Finding(enum.IntEnum):
     GAVE_IN = 3  # It was a spike, and the last of `max_consecutive` in a row.
 
 
-@state_class(gate="gate", set_by={"history": "on or window"})
+@GateState.register
+@state_class(set_by={"history": "on or window"})
 class SpikeState(NamedTuple):
     # A ring buffer of the values of the steps that were taken. Its one key is `on`, for `explain`.
     history: dict[str, jax.Array]
@@ -45,6 +46,8 @@ class SpikeState(NamedTuple):
     streak: jax.Array  # Spikes since the last step that was taken.
     finding: jax.Array  # A `_Finding`, of the latest step that any gate vetoed.
     spike: jax.Array  # Of the latest spike: its value, and the mean, deviation and limit then.
+
+    noun = "gate"
 
     def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if record.fault != Fault.VETO or int(self.finding) == _Finding.NOTHING:
@@ -140,7 +143,7 @@ class _SkipSpikes(Gate):
     def __init__(self, on: str, threshold: Scalar, window: int, max_consecutive: int) -> None:
         self.on, self.reads = on, () if on == "grad_norm" else (on,)
         self.threshold, self.window, self.max_consecutive = threshold, window, max_consecutive
-        self.settings = {"threshold": threshold}
+        self.settings = {"threshold": Setting(threshold, POSITIVE)}
         self.unjudged, self.enough = (min(n, (window + 1) // 2) for n in (_UNJUDGED, _ENOUGH))
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> SpikeState:
@@ -192,7 +195,7 @@ class _SkipSpikes(Gate):
         return evidence.vetoed_if(~jnp.isfinite(value) | (is_ready & (value > limit)))
 
     def advance(
-        self, state: SpikeState, evidence: Evidence, own: jax.Array, final: jax.Array
+        self, state: SpikeState, evidence: Evidence, judged: jax.Array, final: jax.Array
     ) -> SpikeState:
         value, *_ = figures = self._figures(state, evidence)
         slot = jnp.arange(self.window, dtype=jnp.int32) == state.written % self.window
@@ -203,8 +206,8 @@ class _SkipSpikes(Gate):
             streak=zero_count(),
         )
 
-        objects = own == Fault.VETO.value
-        is_spike = objects & jnp.isfinite(value)  # A NaN is no sign of a new level.
+        vetoes = judged == Fault.VETO.value
+        is_spike = vetoes & jnp.isfinite(value)  # A NaN is no sign of a new level.
         streak = state.streak + cast(is_spike, jnp.int32)
         afresh = streak >= self.max_consecutive
         finding = jnp.where(is_spike, _Finding.SPIKE.value, _Finding.NON_FINITE.value)
@@ -212,7 +215,7 @@ class _SkipSpikes(Gate):
         vetoed = state._replace(
             written=jnp.where(afresh, 0, state.written),
             streak=jnp.where(afresh, 0, streak),
-            finding=cast(jnp.where(objects, finding, _Finding.NOTHING.value), jnp.int8),
+            finding=cast(jnp.where(vetoes, finding, _Finding.NOTHING.value), jnp.int8),
             spike=jnp.where(is_spike, stacked(figures), state.spike),
         )
         # A step without any gradient, such as an empty micro-batch, says nothing about the level.

@@ -134,9 +134,9 @@ ROWS = [
     Row("ordered_after", lambda: scratch(ADAM, leaves=8), 0.05),
     Row("overwriting", lambda: instructions(ADAM, "copy"), 6),
     Row("each_if", lambda: scratch(compressed()), 1),
-    Row("seldom", lambda: h100_plan(RAMP).temp_bytes / (2 * np.prod(SHAPE)), 6, on_h100=True),
+    Row("rare_branch", lambda: h100_plan(RAMP).temp_bytes / (2 * np.prod(SHAPE)), 6, on_h100=True),
     Row("in_one_kernel", lambda: h100_plan(ADAM).kernels, 15, on_h100=True),
-    Row("unknown", distinct_kernels, 30),
+    Row("hide_constant", distinct_kernels, 30),
     Row("computed_once", scalars_left_to_weigh, 0),
     Row("unfolded", reductions_evaluated_by_the_compiler, 0),
 ]

@@ -2,7 +2,7 @@
 
 import optx
 from optx._core.entry import transformation
-from optx._core.protocol import Stage
+from optx._core.stage import Stage
 
 
 def test_init_is_told_which_leaves_any_stage_freezes():

@@ -134,10 +134,17 @@ def dots(tx, grads):
     return len(find("dot_general", tx.update, grads, tx.init(grads), grads))
 
 
+def compiled_dots(tx, grads):
+    return jax.jit(tx.update).lower(grads, tx.init(grads), grads).compile().as_text().count(" dot(")
+
+
 def test_leaves_of_one_shape_share_their_matmuls_and_a_trial_does_not_repeat_them():
     alone = dots(optx.muon(0.1), [normal(4, 16)])
     assert dots(optx.muon(0.1), [normal(4, 16)] * 9) == alone
-    assert dots(optx.chain(optx.muon(0.1), optax.scale(2.0)), [normal(4, 16)]) == alone
+    tried = optx.chain(optx.muon(0.1), optax.scale(2.0))
+    assert (
+        compiled_dots(tried, [normal(4, 16)]) == compiled_dots(optx.muon(0.1), [normal(4, 16)]) > 0
+    )
 
 
 def test_micro_batches_that_make_no_update_skip_the_iteration():

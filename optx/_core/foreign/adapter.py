@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import Tracer
 
-from optx._base.facts import all_having, holds_ours
+from optx._base.fields import all_states, holds_ours
 from optx._base.numerics import cast, keep, widen
 from optx._base.trees import (
     Path,
@@ -21,19 +21,27 @@ from optx._base.trees import (
     leaf_name,
     paths,
 )
-from optx._core import placement
 from optx._core.arguments import per_example_error
+from optx._core.context import Context
+from optx._core.flow import Flow
+from optx._core.foreign import hidden
+from optx._core.foreign.behaviour import is_line_search
+from optx._core.foreign.faults import Faults
 from optx._core.foreign.select_first import Program, Verdict
-from optx._core.foreign.trial import has_window
-from optx._core.protocol import Applies, Context, Flow, Placement, Stage, Step
 from optx._core.record import GuardState
+from optx._core.stage import Stage
 from optx._core.state_check import remembering
+from optx._core.traits import Applies, Placement
+from optx._core.windows import accumulators_in
+
+Step = Callable[[Flow, Any, Context], tuple[Flow, Any]]
 
 
 class Foreign(Stage):
-    """Such a stage does not know the verdict. It always runs, with selects added to its program."""
+    """Another library's stage. It cannot be told the verdict, so selects are added around it."""
 
     state_type, placement = object, Placement(applies=Applies.UNKNOWN)
+    is_bounded = False
 
     def __init__(self, name: str, init: Callable[..., Any], update: Callable[..., Any]) -> None:
         self.name, self.their_init, self.their_update = name, init, update
@@ -46,72 +54,79 @@ class Foreign(Stage):
             ) from None
         rest = [p for p in signature.parameters.values() if p.name not in named]
         self.takes_any = any(p.kind is p.VAR_KEYWORD for p in rest)
-        self.takes = {p.name for p in rest}
-
-    def named_extras(self) -> set[str]:
-        return self.takes
+        self.reads = tuple(p.name for p in rest)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return remembering(self, self._init, jax.tree.map(widen, params))
 
     def _init(self, params: Tree) -> Any:
         state = self.their_init(params)
-        placement.check_hidden_state(self.name, state, None)
+        hidden.check_no_gate_in(self.name, state)
         # Copy every leaf, since a state that holds the parameters themselves cannot be donated.
         return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        return jnp.zeros_like(size)  # It had no trial, so it is trusted.
+        return jnp.zeros_like(size)  # Without a trial, the user has vouched for it.
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
-        return ctx.once(lambda: self._first(flow, state, ctx), flow, state)
-
-    def _first(self, flow: Flow, state: Any, ctx: Context) -> tuple[tuple[Flow, Any], Step | None]:
-        update = functools.partial(self._checked_update, ctx)
-        arguments = lambda flow, state, ctx: (flow.values(), state, jax.tree.map(widen, ctx.params))
-        args = arguments(flow, state, ctx)
-        if holds_ours(state):
-            placement.check_hidden_state(self.name, state, ctx)
-        program = None if ctx.ok is None else Program.of(ctx.ok, update, *args)
-        if not (program or ctx.ok is None or isinstance(ctx.ok, Tracer) or ctx.ok):
-            return (Flow(args[0]), state), None  # Outside jit, the step is known not to count.
-
-        def guarded(args: Any, verdict: Verdict) -> tuple[Tree, Any]:
-            if program:
-                return program.guarded(args, args[1], verdict)
+        update, args, program = self._prepared(flow, state, ctx)
+        if ctx.ok is None:
             updates, new = update(*args)
-            return updates, jax.tree.map(verdict.choose, new, args[1])
+        elif _is_known_to_skip(program, ctx.ok):
+            updates, new = args[0], state
+        else:
+            updates, new = _guarded(update, args, program, Verdict(ctx.ok))
+        return Flow(updates), new
+
+    def first_of_two_steps(
+        self, flow: Flow, state: Any, ctx: Context, faults: Faults
+    ) -> tuple[Flow, Any, Step | None]:
+        """The stage's run in a trial: its updates, its new state, and a step that repeats them.
+
+        That step is None if repeating the stage would be costly, or would have side effects.
+        """
+        assert ctx.ok is not None
+        update, args, program = self._prepared(flow, state, ctx)
+        if _is_known_to_skip(program, ctx.ok):
+            return Flow(args[0]), state, None
+        updates, new = program.run(args, ctx.ok) if program else update(*args)
+        # A chain inside this stage has a second guard. If that one skips, the whole step must.
+        for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
+            skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
+            faults.veto(ctx.ok & skipped.any())
+        # This state is dropped, so it needs a select only if it must tell which windows closed.
+        new = keep(ctx.ok, new, state) if accumulators_in(state) else new
 
         def repeated(flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
             assert ctx.ok is not None
-            updates, new = guarded(arguments(flow, state, ctx), Verdict(ctx.ok, after_trial=True))
+            verdict = Verdict(ctx.ok, after_trial=True)
+            updates, new = _guarded(update, _arguments(flow, state, ctx), program, verdict)
             return Flow(jax.tree.map(_finite_part, updates)), new
 
-        if ctx.ok is None or not ctx.trial:
-            updates, new = update(*args) if ctx.ok is None else guarded(args, Verdict(ctx.ok))
-            return (Flow(updates), new), None
-        updates, new = program.run(args, ctx.ok) if program else update(*args)
-        # A chain inside this stage has a guard of its own. If that skips, the whole step must.
-        for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
-            skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
-            ctx.trial.veto(ctx.ok & skipped.any())
-        # The trial does not wait for the verdict, except to tell which windows it has closed.
-        new = keep(ctx.ok, new, state) if has_window(state) else new
-        return (Flow(updates), new), repeated if program and program.is_repeatable else None
+        return Flow(updates), new, repeated if program and program.is_repeatable else None
+
+    def _prepared(self, flow: Flow, state: Any, ctx: Context) -> tuple[Any, Any, Program | None]:
+        """The stage's `update`, its arguments, and its traced program if that can be had."""
+        update, args = functools.partial(self._checked_update, ctx), _arguments(flow, state, ctx)
+        if holds_ours(state):
+            hidden.check_no_gate_in(self.name, state)
+            hidden.check_no_masters_in(self.name, state, ctx)
+        return update, args, None if ctx.ok is None else Program.of(ctx.ok, update, *args)
 
     def _checked_update(
         self, ctx: Context, grads: Tree, state: Any, params: Tree | None
     ) -> tuple[Tree, Any]:
         # A line search refuses what its loss does not take, such as the argument of a gate.
-        withheld = ctx.claimed if (searches := any(all_having(state, "is_strict"))) else ()
-        is_wanted = lambda name: name in self.takes or (self.takes_any and name not in withheld)
+        searches = any(map(is_line_search, all_states(state)))
+        withheld = ctx.our_extras if searches else ()
+        is_wanted = lambda name: name in self.reads or (self.takes_any and name not in withheld)
         extra = {name: x for name, x in ctx.extra.items() if is_wanted(name)}
         if searches and len(paths(extra.get("grad", grads))) > len(paths(grads)):
             raise ValueError(
                 f"{self.name} has a line search, which needs all the parameters that value_fn and "
                 "grad are for, but it steps only some. Take it out of the partition."
             )
-        with placement.hiding(ctx) if holds_ours(state) else contextlib.nullcontext():
+        with hidden.hiding(ctx) if holds_ours(state) else contextlib.nullcontext():
             result = self.their_update(grads, state, params, **extra)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(
@@ -125,6 +140,7 @@ class Foreign(Stage):
         return updates, jax.tree.map_with_path(self._as_before, new, state)
 
     def _as_before(self, path: Path, new: Any, old: Any) -> jax.Array:
+        """An array of the new state, in the dtype that it had in the old one."""
         dtype = jnp.asarray(old).dtype
         if is_trainable(new) and not is_trainable(old):
             raise TypeError(
@@ -132,6 +148,27 @@ class Foreign(Stage):
                 "State must keep its dtype, so start it as a float."
             )
         return cast(new, dtype)
+
+
+def _arguments(flow: Flow, state: Any, ctx: Context) -> tuple[Tree, Any, Tree]:
+    """What a foreign `update` gets: unscaled gradients and parameters, in float32 or wider."""
+    return flow.values(), state, jax.tree.map(widen, ctx.params)
+
+
+def _is_known_to_skip(program: Program | None, ok: jax.Array) -> bool:
+    """Whether the verdict is a concrete false, as it can be outside `jit`. Then nothing runs."""
+    return not (program or isinstance(ok, Tracer) or ok)
+
+
+def _guarded(
+    update: Callable[..., Any], args: Any, program: Program | None, verdict: Verdict
+) -> tuple[Tree, Any]:
+    """The updates, and the new state or the old one, as `verdict` chooses."""
+    old = args[1]
+    if program:
+        return program.guarded(args, old, verdict)
+    updates, new = update(*args)
+    return updates, jax.tree.map(verdict.choose, new, old)
 
 
 @jax.jit

@@ -50,7 +50,8 @@ def _borrowed_in_batch(size: int, batched: list[Any], ok: Any, arrays: list[Any]
 
     if batched[0]:
         arrays = [
-            filled(x) if own and size else x for x, own in zip(arrays, batched[1], strict=True)
+            filled(x) if is_mapped and size else x
+            for x, is_mapped in zip(arrays, batched[1], strict=True)
         ]
         ok = ok.any()
     return _borrowed(ok, arrays), (False, batched[1])  # The call serves any `vmap` further out.

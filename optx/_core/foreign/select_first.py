@@ -176,18 +176,18 @@ def _rewritten(
     readers = collections.Counter(atom for atom in atoms if not isinstance(atom, Literal))
     shared = lambda x, var: x if jnp.ndim(x) else xla.computed_once(x, readers[var])
     for eqn in jaxpr.eqns:
-        operands, own = list(map(read, eqn.invars)), [early[var] for var in eqn.outvars]
+        operands, replaced = list(map(read, eqn.invars)), [early[var] for var in eqn.outvars]
         is_marked = any(mark for _, mark in operands)
         with as_written(eqn):
             # A call is opened if it has work on the state, or for several leaves, as is usual for
             # a bias correction.
-            is_opened = is_marked or len(own) > 1 or any(old is not None for old in own)
+            is_opened = is_marked or len(replaced) > 1 or any(old is not None for old in replaced)
             if is_opened and (body := plain_call(eqn)):
-                results = _rewritten(body, getattr(body, "consts", ()), operands, own, verdict)
+                results = _rewritten(body, getattr(body, "consts", ()), operands, replaced, verdict)
             else:
-                made = map(verdict.choose, bind(eqn, _made_safe(eqn, operands, ok)), own)
+                made = map(verdict.choose, bind(eqn, _made_safe(eqn, operands, ok)), replaced)
                 results = [(x, is_marked) for x in map(shared, made, eqn.outvars)]
-            for var, result, old in zip(eqn.outvars, results, own, strict=True):
+            for var, result, old in zip(eqn.outvars, results, replaced, strict=True):
                 chosen[var] = result
                 values[var] = result if old is None else (derivative_if(ok, result[0]), True)
 

@@ -7,7 +7,7 @@ from jax.core import Tracer
 
 from optx._base.boxes import boxed_like, leaf_key, without_boxes
 from optx._base.checks import Check
-from optx._base.facts import map_having
+from optx._base.conversion import conversion_of
 from optx._base.labels import masked_out
 from optx._base.meshes import placed
 from optx._base.trees import Tree, is_record, paths, trainable
@@ -115,7 +115,9 @@ def convert_state(
         values = Values(matching, old, new.state, grown, keeps_workers=not built_step_of(tx))
         nodes = {s.path: values.node(p, at) for p in matching.new for at, s in p.slots.items()}
         result = with_nodes(new.state, [nodes[slot.path] for slot in slots(new.state, params)])
-        return map_having(_settled, "settled", result, new.state)
+        return jax.tree.map(
+            _finished, result, new.state, is_leaf=lambda x: bool(conversion_of(x).finish)
+        )
 
     result = convert_with_workers(convert, state, new, params, faults)
     if messages := refusals if discard else faults + refusals:
@@ -127,9 +129,11 @@ def convert_state(
     return result
 
 
-def _settled(node: Any, fresh: Any) -> Any:
+def _finished(node: Any, fresh: Any) -> Any:
     """Let a converted state make its fields consistent, and keep their dtypes and shardings."""
-    done = without_boxes(node).settled(without_boxes(fresh))
+    if not (finish := conversion_of(node).finish):
+        return node
+    done = finish(without_boxes(node), without_boxes(fresh))
     same_or_placed = lambda new, old: new if new is old else placed(new, old)
     return jax.tree.map(same_or_placed, boxed_like(node, done), node)
 

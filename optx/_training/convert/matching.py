@@ -15,12 +15,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.boxes import leaf_key, without_boxes
-from optx._base.facts import is_open, is_stateless
+from optx._base.fields import is_open, is_stateless
 from optx._base.meshes import on_host
 from optx._base.numerics import as_numbers, is_key
 from optx._base.trees import Tree, leaf_name
-from optx._core.protocol import Stage
 from optx._core.record import SkipRecord
+from optx._core.stage import Stage, walk
 from optx._storage.slots import Key, Slot, by_key
 from optx._training.convert.parts import COUNT, Part, Place, assign_stages, groups_in, parts
 from optx.transforms._partition import Freeze
@@ -70,7 +70,7 @@ class Matching:
             assign_stages(self.new, new, params, *stage_and_state)
         stage = stage_and_state[0] if stage_and_state else None
         self.frozen = set(map(leaf_key, stage.frozen(params) if stage else ()))
-        self.can_freeze = stage is not None and any(isinstance(s, Freeze) for s in stage.walk())
+        self.can_freeze = stage is not None and any(isinstance(s, Freeze) for s in walk(stage))
         self.old_groups, self.new_groups = dict(groups_in(old)), dict(groups_in(new))
         self.sources: dict[tuple[Part, Place], Slot] = {}
         self.counts: dict[Part, Any] = {}
@@ -105,7 +105,7 @@ class Matching:
         self.unconfirmed.add(old)
         self.faults.append(
             f"{old.name} may not mean the same in {new.name} of the new state, since {reason}. "
-            f"{_ADVICE_BY_KIND.get(old.facts.kind, _GENERAL_ADVICE)} If so, pass same_rule=True."
+            f"{_ADVICE_BY_KIND.get(str(old.kind), _GENERAL_ADVICE)} If so, pass same_rule=True."
         )
         return False
 
@@ -166,7 +166,7 @@ class Matching:
         maybe_frozen = stateless(self.old_groups)
         if not self.can_freeze:
             maybe_frozen -= stateless(self.new_groups)
-        if not (old.facts.squares and any(x[: len(old.group)] == old.group for x in maybe_frozen)):
+        if not (old.fields.squares and any(x[: len(old.group)] == old.group for x in maybe_frozen)):
             return set()
         squares = list(filter(old.is_square, old.per_parameter))
         trained = {at[1] for at in squares if np.any(on_host(old.slots[at].array))}
@@ -177,7 +177,7 @@ class Matching:
 
         These are parts of the same kind that keep nothing for each parameter, such as a schedule's.
         """
-        if part.facts.squares and part.per_parameter:
+        if part.fields.squares and part.per_parameter:
             return []  # All moments of `part` are new, so its bias correction must start again.
         alike = lambda other: (
             other.kind == part.kind and _scalar_shapes(other) == _scalar_shapes(part)
@@ -211,10 +211,10 @@ class Matching:
         for place, slot in part.slots.items():
             candidates = [old for old in partners if place[1] is None and place in old.slots]
             if candidates and _carries_scalar(part, place, candidates[0]):
-                if place[0][:1] and place[0][0] not in part.facts.spare:
+                if place[0][:1] and place[0][0] not in part.conversion.spare:
                     _check_all_equal(slot, place, candidates)
                 self.sources[part, place] = candidates[0].slots[place]
-        for old in partners if (rule := part.facts.defines_rule) else ():
+        for old in partners if (rule := part.conversion.defines_rule) else ():
             now, was = (np.float32(getattr(without_boxes(p.node), str(rule))) for p in (part, old))
             if not np.array_equal(now, was):
                 self.faults.append(
@@ -223,11 +223,11 @@ class Matching:
                 )
         # If no partner has supplied a count, a schedule takes it from a stage of another kind.
         has_schedule = _has_schedule(part)
-        wants_count = has_schedule or part.facts.only_schedules_count
+        wants_count = has_schedule or part.conversion.only_schedules_count
         if COUNT not in part.slots or (part, COUNT) in self.sources or not wants_count:
             return
         count = self._updates_so_far(part)
-        if count is not None and part.facts.squares and np.any(count):
+        if count is not None and part.fields.squares and np.any(count):
             self.faults.append(
                 f"{part.name} starts with new moments, so its count must start from 0. Its "
                 f"schedule reads that count too, and would fall back from update {count}. Use "
@@ -246,13 +246,13 @@ class Matching:
         if part.group in self.old_groups and is_stateless(self.old_groups[part.group]):
             return 0  # The group kept no count, as under `freeze`, so its schedules are new.
         counters = [old for old in self._related_old_parts(part) if COUNT in old.slots]
-        schedules = [old for old in counters if old.facts.is_schedule and not old.facts.inner]
+        schedules = [old for old in counters if old.conversion.is_schedule and not old.fields.inner]
         if counters := schedules or counters:
             _check_all_equal(part.slots[COUNT], COUNT, counters)
             return on_host(counters[0].slots[COUNT].array)
         records = [without_boxes(old.node) for old in self.old if type(old.node) is SkipRecord]
         # The record of skips counts calls. Under accumulation there are more calls than updates.
-        has_window = any(old.facts.window for old in self.old)
+        has_window = any(old.fields.window for old in self.old)
         return on_host(records[0].steps) if records and not has_window else None
 
     def _joining_leaf_errors(self) -> Iterator[str]:
@@ -262,7 +262,7 @@ class Matching:
         one.
         """
         for part in self.new:
-            needed = [at for at in part.per_parameter if part.is_square(at) or not part.facts.kind]
+            needed = [at for at in part.per_parameter if part.is_square(at) or not part.is_known]
             joining = dict.fromkeys(at[1] for at in needed if (part, at) not in self.sources)
             if joining and self._is_running(part):
                 first, *others = ("/".join(key or ()) for key in joining)
@@ -276,12 +276,12 @@ class Matching:
 
     def _is_running(self, part: Part) -> bool:
         """Whether the stage of a new part continues from a count above 0."""
-        if part.facts.kind:
+        if part.is_known:
             counts = [(part, COUNT)]
         else:
             # In an unknown class, any scalar may be a count. A state that is a plain tuple is split
             # into several parts, so all unknown parts of the stage are searched.
-            unknown = (p for p in self.new if p.stage is part.stage and not p.facts.kind)
+            unknown = (p for p in self.new if p.stage is part.stage and not p.is_known)
             counts = [(p, at) for p in unknown for at in p.slots if at[1] is None]
         arrays = (self.sources[count].array for count in counts if count in self.sources)
         return any(not is_key(x) and np.any(on_host(x)) for x in arrays)
@@ -298,7 +298,7 @@ class Matching:
             for place, slot in part.slots.items():
                 if slot.path in used or not _must_be_carried(part, place):
                     continue
-                if not (part.facts.window or jnp.any(as_numbers(slot.array))):
+                if not (part.fields.window or jnp.any(as_numbers(slot.array))):
                     continue
                 key = place[1] or ()
                 # One leaf may have several arrays, as in SM3.
@@ -318,7 +318,7 @@ class Matching:
                         "holds a mean or a sum. So its micro-batches are lost. Convert right after "
                         "an update instead."
                     )
-                elif part.facts.window:
+                elif part.fields.window:
                     reason = "so its micro-batches are lost. Convert right after an update instead."
                 else:
                     reason = "so what it has gathered from the gradients is lost."
@@ -337,11 +337,11 @@ class Matching:
             )
             if (part, COUNT) in self.sources and _has_schedule(part):
                 count = self.sources[part, COUNT].array
-            elif not (part.facts.kind or has_new_schedule) and any(map(_is_integer, fresh)):
+            elif not (part.is_known or has_new_schedule) and any(map(_is_integer, fresh)):
                 count = 0  # In a class that is unknown, any integer may be a schedule's count.
             else:
                 continue
-            for old in (old for old in self._related_old_parts(part) if old.facts.is_schedule):
+            for old in (old for old in self._related_old_parts(part) if old.conversion.is_schedule):
                 slot = old.slots[COUNT]
                 if slot.path not in used and np.any(on_host(slot.array) != on_host(count)):
                     yield (
@@ -358,7 +358,7 @@ def _is_integer(x: Any) -> bool:
 
 def _is_open_foreign_window(part: Part) -> bool:
     """Whether `part` is another library's accumulator, with micro-batches waiting in it."""
-    return bool(part.facts.window) and not part.is_ours and is_open(part.node)
+    return bool(part.fields.window) and not part.is_ours and is_open(part.node)
 
 
 def _equals_initial(old: Part, new: Part) -> bool:
@@ -373,20 +373,21 @@ def _equals_initial(old: Part, new: Part) -> bool:
 
 def _carries_scalar(part: Part, place: Place, old: Part) -> bool:
     """Whether a slot of `part` that belongs to no parameter takes its value from `old`."""
-    facts, field = part.facts, place[0][0] if place[0] else ""
-    if field in facts.spare:
+    rules, field = part.conversion, place[0][0] if place[0] else ""
+    if field in rules.spare:
         return np.shape(part.slots[place].array) == np.shape(old.slots[place].array)
-    if field in facts.settings:
+    if field in rules.settings:
         # A hyperparameter keeps the new transform's value, unless a schedule computes it.
-        return place[0][-1] in getattr(part.node, facts.schedules or "", ())
-    return not (field == facts.window and _is_open_foreign_window(old))
+        return place[0][-1] in getattr(part.node, rules.schedules or "", ())
+    return not (field == part.fields.window and _is_open_foreign_window(old))
 
 
 def _has_schedule(part: Part) -> bool:
     """Whether a schedule reads the count of `part`."""
-    if part.stage and (part.per_parameter or part.facts.only_schedules_count):
-        return part.facts.is_schedule or any(map(callable, part.stage.settings.values()))
-    return part.facts.is_schedule
+    if part.stage and (part.per_parameter or part.conversion.only_schedules_count):
+        is_scheduled = any(callable(setting.value) for setting in part.stage.settings.values())
+        return part.conversion.is_schedule or is_scheduled
+    return part.conversion.is_schedule
 
 
 def _must_be_carried(part: Part, place: Place) -> bool:
@@ -395,15 +396,14 @@ def _must_be_carried(part: Part, place: Place) -> bool:
     That holds for arrays that belong to a parameter, except those that their class declares spare
     and those of an empty accumulator. It holds for every slot of an unknown class.
     """
-    facts = part.facts
-    if facts.window and not is_open(part.node):
+    if part.fields.window and not is_open(part.node):
         return False
-    return not facts.kind or (place[1] is not None and place[0][0] not in facts.spare)
+    return not part.is_known or (place[1] is not None and place[0][0] not in part.conversion.spare)
 
 
 def _scalar_shapes(part: Part) -> dict[Place, tuple[int, ...]]:
     """The shapes of the slots that belong to no parameter, except those declared spare."""
-    is_fixed = lambda field, key: key is None and not set(field[:1]) & set(part.facts.spare)
+    is_fixed = lambda field, key: key is None and not set(field[:1]) & set(part.conversion.spare)
     return {at: np.shape(slot.array) for at, slot in part.slots.items() if is_fixed(*at)}
 
 

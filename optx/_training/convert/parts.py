@@ -8,12 +8,14 @@ from typing import Any
 import jax
 from jax.tree_util import SequenceKey
 
-from optx._base.facts import facts_of
-from optx._base.state_classes import OURS, Facts
+from optx._base.conversion import Conversion, conversion_of
+from optx._base.fields import fields_of, is_known
+from optx._base.state_classes import OURS, Fields
 from optx._base.trees import Path, Tree, names
 from optx._core.chain import Chain
 from optx._core.placement import applied_by
-from optx._core.protocol import Applies, Stage
+from optx._core.stage import Stage, children_with_states
+from optx._core.traits import Applies
 from optx._storage.slots import Key, Slot, slots
 
 Group = tuple[str, ...]  # The labels of the partitions around a stage, from the outermost in.
@@ -53,13 +55,23 @@ class Part:
         return type(self.node) in OURS
 
     @property
-    def facts(self) -> Facts:
-        return facts_of(self.node)
+    def is_known(self) -> bool:
+        """Whether its class is ours or optax's, so that its fields have a declared meaning."""
+        return is_known(self.node)
+
+    @property
+    def fields(self) -> Fields:
+        return fields_of(self.node)
+
+    @property
+    def conversion(self) -> Conversion:
+        return conversion_of(self.node)
 
     @property
     def kind(self) -> Hashable:
         """Only parts of the same kind are matched. An unknown class is a kind by itself."""
-        return self.facts.kind or type(self.node)
+        cls = type(self.node)
+        return self.conversion.kind or (cls.__name__ if self.is_known else cls)
 
     @property
     def name(self) -> str:
@@ -70,7 +82,7 @@ class Part:
     def group(self) -> Group:
         """The labels of the `partition` groups that contain this part."""
         steps = itertools.pairwise(zip(self.holders, names(self.path), strict=True))
-        return tuple(label for (node, key), (_, label) in steps if key == facts_of(node).groups)
+        return tuple(label for (node, key), (_, label) in steps if key == fields_of(node).groups)
 
     @property
     def per_parameter(self) -> list[Place]:
@@ -79,7 +91,7 @@ class Part:
 
     def is_square(self, place: Place) -> bool:
         """Whether the update is divided by this slot, as it is by Adam's second moment."""
-        return bool(place[0]) and place[0][0] in self.facts.squares
+        return bool(place[0]) and place[0][0] in self.fields.squares
 
     def runs_before(self, other: "Part") -> bool:
         """Whether a chain runs this part's stage before that of `other`."""
@@ -94,10 +106,10 @@ def parts(state: Any, params: Tree) -> list[Part]:
     found = dict[Path, Part]()
     for slot in slots(state, params):
         node, depth = slot.owner
-        path, field, facts = slot.path[:depth], names(slot.fields[depth:]), facts_of(node)
+        path, field = slot.path[:depth], names(slot.fields[depth:])
         part = found.setdefault(path, Part(node, path, slot.holders[:depth]))
-        field = tuple(facts.renamed.get(name, name) for name in field)
-        part.slots[COUNT if field == (facts.count,) else (field, slot.param)] = slot
+        field = tuple(part.conversion.renamed.get(name, name) for name in field)
+        part.slots[COUNT if field == (part.fields.count,) else (field, slot.param)] = slot
     return list(found.values())
 
 
@@ -119,7 +131,7 @@ def assign_stages(
         follows_rate = applied_by(earlier) >= least
         for i in jax.tree.leaves(numbered):
             part_of_leaf[i].stage, part_of_leaf[i].follows_rate = stage, follows_rate
-        for _, child, numbers in stage.inner_states(numbered):
+        for _, child, numbers in children_with_states(stage, numbered):
             assign(child, numbers, earlier)
             earlier = [*earlier, child] if isinstance(stage, Chain) else earlier
 
@@ -130,8 +142,8 @@ def assign_stages(
 
 def groups_in(node: Any, group: Group = ()) -> Iterator[tuple[Group, Any]]:
     """Every group of every partition in a state, with the state of that group."""
-    is_partition = lambda node: bool(facts_of(node).groups)
+    is_partition = lambda node: bool(fields_of(node).groups)
     for partition in filter(is_partition, jax.tree.leaves(node, is_partition)):
-        for label, group_state in getattr(partition, str(facts_of(partition).groups)).items():
+        for label, group_state in getattr(partition, str(fields_of(partition).groups)).items():
             yield (*group, str(label)), group_state
             yield from groups_in(group_state, (*group, str(label)))

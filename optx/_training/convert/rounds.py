@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.facts import all_having, is_open
+from optx._base.fields import is_open, windows_in
 from optx._base.meshes import fetched, placed
 from optx._base.numerics import as_numbers, is_key
 from optx._base.trees import Tree, find, names, replace
@@ -57,7 +57,7 @@ def convert_with_workers(
     order = _source_workers(inner, took_part, workers, params) if was_local else [0]
     rows = {i: _of_worker(inner, i) for i in order} if was_local else {0: old}
     for i in np.flatnonzero(took_part).tolist():
-        if i not in order and any(map(is_open, all_having(_of_worker(inner, i), "window"))):
+        if i not in order and any(map(is_open, windows_in(_of_worker(inner, i)))):
             faults.append(
                 f"worker {i} has no successor, so its micro-batches are lost. Convert after a "
                 "round that ends with an update instead."

@@ -133,7 +133,7 @@ class Values:
         row. For the same reason, a stored step size, as in Rprop, starts from the smallest old
         entry.
         """
-        is_step_size = place[0][:1] == (part.facts.step_sizes,)
+        is_step_size = place[0][:1] == (part.conversion.step_sizes,)
         if (part.is_square(place) or is_step_size) and old.size:
             gained = np.subtract(shape, old.shape[-len(shape) :])
             widths = [(0, 0)] * (old.ndim - len(shape)) + [(0, int(n)) for n in gained]

@@ -41,7 +41,7 @@ from jax.core import Tracer
 
 from optx._base import xla
 from optx._base.numerics import varying_along, wide_dtype
-from optx._core.protocol import Flow
+from optx._core.flow import Flow
 from optx._exchange.largest_entries import Kept, LargestEntries, Marks
 from optx._exchange.mean import Bucket, Table, packed_mean
 from optx._exchange.wire import Wire

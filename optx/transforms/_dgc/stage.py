@@ -8,27 +8,32 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.checks import UNIT, Check, Scalar, is_plain_zero
-from optx._base.facts import facts_of
-from optx._base.numerics import all_of, increment, keep, varying_axes, wide_zeros, zero_count
+from optx._base.checks import FRACTION, UNIT, Check, Scalar, Setting, is_plain_zero
+from optx._base.conversion import Conversion
+from optx._base.fields import fields_of
+from optx._base.numerics import all_of, cast, increment, keep, varying_axes, wide_zeros, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
+from optx._core.context import Context
 from optx._core.entry import transformation
-from optx._core.protocol import Context, Flow, GradientTransformation, Placement, Stage
+from optx._core.flow import Flow
+from optx._core.protocol import GradientTransformation
+from optx._core.stage import Stage
+from optx._core.traits import Placement
 from optx._exchange.by_shard import on_each_shard
 from optx._exchange.largest_entries import LargestEntries
 from optx._exchange.mean import buckets
 from optx._exchange.sparse import check_unsharded
-from optx._exchange.workers import Workers, tree_of
+from optx._exchange.workers import PerWorkerState, Workers, tree_of
 from optx.transforms._dgc.compression import Compression, Phases
 from optx.transforms._dgc.residual import Rule
 from optx.transforms._dgc.round import Round, zero_mean
-from optx.transforms._sgd import checked_momentum, momentum_step
+from optx.transforms._sgd import checked_momentum
 
-_FACTS = {"kind": "DGCState", "averages": ("u", "v"), "set_by": {"u": "momentum", "v": "min_size"}}
+_FIELDS = {"averages": ("u", "v"), "set_by": {"u": "momentum", "v": "min_size"}}
 
 
-@state_class(**_FACTS)
+@state_class(**_FIELDS)
 class DGCState(NamedTuple):
     """The state of `dgc`. `count` is the number of updates so far, which decides the phase."""
 
@@ -37,17 +42,18 @@ class DGCState(NamedTuple):
     v: Tree  # The residual, unscaled. None for leaves that are not compressed.
 
 
-@state_class(**_FACTS)
+@PerWorkerState.register
+@state_class(Conversion(kind="DGCState"), **_FIELDS)
 class DGCWorkerState(DGCState):
     """The `DGCState` of one of several workers.
 
     It has the same fields. The separate class tells `per_worker` that the workers' buffers differ.
     """
 
-    def own_leaves(self) -> "DGCWorkerState":
+    def per_worker_leaves(self) -> "DGCWorkerState":
         """Workers differ in u and v at the compressed leaves. Small leaves share their momentum."""
         like_v = lambda v, u: tree_of(v is not None, u)
-        is_leaf = lambda v: v is None or facts_of(v).is_array  # `compact` may hold u or v.
+        is_leaf = lambda v: v is None or fields_of(v).is_array  # `compact` may hold u or v.
         u = None if self.u is None else jax.tree.map(like_v, self.v, self.u, is_leaf=is_leaf)
         return DGCWorkerState(tree_of(False, self.count), u, tree_of(True, self.v))
 
@@ -148,7 +154,10 @@ class DGC(Stage):
         self.placement = Placement(exchanges=True, axis_name=axis_name)
         self.state_type = DGCState if axis_name is None else DGCWorkerState
         decay = 1.0 if rule.residual_decay is None else rule.residual_decay
-        self.settings = {"momentum": rule.momentum, "residual_decay": decay}
+        self.settings = {
+            "momentum": Setting(rule.momentum, FRACTION),
+            "residual_decay": Setting(decay, UNIT),
+        }
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         return size / (1 - values["momentum"])
@@ -164,11 +173,6 @@ class DGC(Stage):
         return self.state_type(zero_count(), u, v)
 
     def step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
-        # The guard may run the stages twice, first as a trial. A second exchange would double the
-        # traffic, so the result of the first is reused.
-        return ctx.once(lambda: (self._step(flow, state, ctx), None), flow, state)
-
-    def _step(self, flow: Flow, state: DGCState, ctx: Context) -> tuple[Flow, DGCState]:
         workers = Workers.along(self.name, self.placement.axis_name)
         active = drop(flow.tree, ctx.frozen)
         _check_differ_by_worker(_by_path(active), workers)
@@ -214,7 +218,7 @@ class DGC(Stage):
             for path, mean in zip(small, result.small, strict=True):
                 means[path] = mean
                 if path in u:
-                    stepped = momentum_step(mean, u[path], rule.momentum, ok, rule.nesterov)
+                    stepped = _momentum_step(mean, u[path], rule.momentum, ok, rule.nesterov)
                     means[path], u[path] = stepped
         return _replaced(grads, means), _replaced(old_u, u), _replaced(old_v, v)
 
@@ -258,3 +262,13 @@ def _by_path(tree: Tree) -> dict[Path, Any]:
 def _replaced(tree: Tree, leaves: dict[Path, Any]) -> Tree:
     """`tree`, with each leaf whose path is in `leaves` replaced by the value there."""
     return jax.tree.map_with_path(lambda path, x: leaves.get(path, x), tree)
+
+
+@jax.jit(static_argnums=4)
+def _momentum_step(
+    grad: jax.Array, buffer: jax.Array, momentum: Scalar, ok: jax.Array | None, nesterov: bool
+) -> tuple[jax.Array, jax.Array]:
+    """The direction and the new momentum of a leaf that is not compressed, as in `sgd`."""
+    grad, momentum = cast(grad, buffer.dtype), cast(momentum, buffer.dtype)
+    buffer = keep(ok, momentum * buffer + grad, buffer)
+    return grad + momentum * buffer if nesterov else buffer, buffer

@@ -11,14 +11,21 @@ import optax
 import pytest
 
 import optx
-from optx._base import optax_states
-from optx._base.facts import facts_of
+from optx._base import conversion
+from optx._base.fields import fields_of, is_known
+from optx._base.optax_states import OPTAX_FIELDS
 from optx._base.state_classes import OURS
+from optx._core.foreign import behaviour
 from optx._storage.slots import slots
 from tests.helpers import assert_same_bits, mostly_full, random_tree, run
 
 pytestmark = pytest.mark.lenient
-NAMED = "averages mirrors squares step_sizes inner groups count window spare settings".split()  # noqa: SIM905
+FIELDS = "averages", "mirrors", "squares", "inner", "groups", "count", "window"
+RULES = "step_sizes", "spare", "settings"
+
+
+def blank(cls):
+    return cls._make([None] * len(cls._fields))
 
 
 def optax_classes():
@@ -61,20 +68,27 @@ NEEDS_A_LOSS = "lbfgs", "polyak", "momo", "plateau", "sophia", "hutchinson"
 
 
 def test_the_classes_of_optax_that_are_unknown_hold_no_state():
-    unknown = {cls.__name__ for cls in optax_classes() if not optax_states.optax_facts(cls)}
+    unknown = {cls.__name__ for cls in optax_classes() if not is_known(blank(cls))}
     assert unknown == {
         *("GradientTransformation", "GradientTransformationExtraArgs", "LookaheadParams"),
         *("GaLoreDimensionNumbers", "MuonDimensionNumbers", "MaskedNode", "Aux"),
         *("BacktrackingLineSearchState", "ZoomLinesearchState", "SplitRealAndImaginaryArrays"),
     }
-    assert set(optax_states._FACTS) <= {cls.__name__ for cls in optax_classes()}
+    assert set(OPTAX_FIELDS) <= {cls.__name__ for cls in optax_classes()}
+    listed = (
+        conversion._OPTAX,
+        behaviour._INJECTED,
+        behaviour._LINE_SEARCHES,
+        behaviour._HOLDING_BACK,
+    )
+    assert set().union(*listed) <= set(OPTAX_FIELDS)
 
 
 def test_every_declared_field_exists():
     for cls in optax_classes() | set(OURS):
-        facts = facts_of(cls._make([None] * len(cls._fields)))
-        named = (getattr(facts, fact) or () for fact in NAMED)
-        fields = {name for own in named for name in ([own] if isinstance(own, str) else own)}
+        named = [getattr(fields_of(blank(cls)), role) or () for role in FIELDS]
+        named += [getattr(conversion.conversion_of(blank(cls)), rule) or () for rule in RULES]
+        fields = {name for x in named for name in ([x] if isinstance(x, str) else x)}
         assert fields - {"hyperparams_states"} <= set(cls._fields), cls
 
 

@@ -6,12 +6,17 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._base.checks import Check, Rate, last_rate, rate_at
+from optx._base.checks import Check, Rate, Setting, rate_at
 from optx._base.numerics import derivative_if, scalar_dtype
 from optx._base.trees import Path, Tree
+from optx._core.context import Context
 from optx._core.entry import transformation
-from optx._core.protocol import Applies, Context, Flow, GradientTransformation, Stage
+from optx._core.flow import Flow
+from optx._core.protocol import GradientTransformation
+from optx._core.stage import Stage
+from optx._core.traits import Applies
 from optx.transforms._decay import Decay
+from optx.transforms._scale import RUNNING_RATE
 
 
 def optimizer(
@@ -27,6 +32,15 @@ def optimizer(
     The optimizer's state is that of `direction`, which must have a `count` for schedules to read.
     Nothing else is stored, so a checkpoint stays valid when the learning rate or the weight decay
     changes, or becomes a schedule.
+
+    Args:
+        direction: Usually a `Rule`.
+        learning_rate: A number, a JAX scalar or a schedule. The update is minus this times the
+            direction.
+        weight_decay: The same kinds of value. With a plain 0, nothing is computed.
+        decoupled: Whether the decay is added to the direction, as in AdamW. Otherwise it is added
+            to the gradient.
+        mask: The leaves that decay, as for `add_decayed_weights`.
     """
     check = Check(direction.name)
     rate = check.rate("learning_rate", learning_rate, 1e-3)
@@ -35,11 +49,18 @@ def optimizer(
 
 
 class _Optimizer(Stage):
+    """Weight decay, a direction and a learning rate as one stage, with the direction's state."""
+
     def __init__(self, direction: Stage, rate: Rate, decay: Decay, decoupled: bool) -> None:
         self.name, self.state_type = direction.name, direction.state_type
         self.placement = direction.placement._replace(applies=Applies.OPTIMIZER)
         self.direction, self.rate, self.decay, self.decoupled = direction, rate, decay, decoupled
-        self.settings = {"learning_rate": rate, "weight_decay": decay.rate, **direction.settings}
+        self.is_bounded, self.is_costly = direction.is_bounded, direction.is_costly
+        self.settings = {
+            "learning_rate": Setting(rate, RUNNING_RATE),
+            "weight_decay": Setting(decay.rate, RUNNING_RATE),
+            **direction.settings,
+        }
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         decayed = lambda size: self.decay.size_after(size, {"rate": values["weight_decay"]})
@@ -48,9 +69,6 @@ class _Optimizer(Stage):
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
         return self.direction.init(params, frozen)
-
-    def rate_after(self, rate: jax.Array | None, state: Any) -> jax.Array:
-        return last_rate(self.name, self.rate, state.count) * (1 if rate is None else rate)
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         dtype = scalar_dtype(flow.tree)
@@ -61,4 +79,4 @@ class _Optimizer(Stage):
         flow, state = self.direction.step(flow, state, ctx)
         if self.decoupled:
             flow = self.decay.apply(flow, decay, ctx)
-        return flow.multiplied(-rate, self.rate, ctx), state
+        return flow.multiplied(-rate, self.rate, ctx.ok is not None), state
