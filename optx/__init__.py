@@ -8,6 +8,7 @@ from optx._core.report import Report, report
 from optx._core.rollback import rollback
 from optx._exchange.sparse import SparseGrad, top_k_magnitude
 from optx._exchange.workers import per_worker
+from optx._inspect.checkup.checkup import Checkup, checkup
 from optx._inspect.diagnose import Diagnosis, diagnose
 from optx._inspect.explain import explain
 from optx._inspect.metrics import metrics
@@ -40,6 +41,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AdamState",
+    "Checkup",
     "Diagnosis",
     "GradientTransformation",
     "NAdamState",
@@ -54,6 +56,7 @@ __all__ = [
     "average_weights",
     "averaged_params",
     "chain",
+    "checkup",
     "clip_by_global_norm",
     "clip_by_norm",
     "clip_by_value",

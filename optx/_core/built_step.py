@@ -14,6 +14,7 @@ from optx._core.foreign.behaviour import injects_hyperparams
 from optx._core.protocol import EmptyState, Transform
 from optx._core.record import GuardState, with_record
 from optx._core.stage import Stage, children_with_states
+from optx._core.step_parts import DryRun
 
 
 class BuiltStep:
@@ -52,6 +53,10 @@ class BuiltStep:
 
     def shardings(self, params: Tree, spread_over: str | None) -> Any:
         """What `state_shardings` returns."""
+        raise NotImplementedError
+
+    def dry_run(self, call: str, args: tuple[Any, ...], extra: dict[str, Any]) -> DryRun:
+        """Prepare `step(*args, **extra)` without making the call. `call` is named in errors."""
         raise NotImplementedError
 
 

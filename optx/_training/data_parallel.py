@@ -14,7 +14,7 @@ from optx._exchange.workers import Workers, workers_differ
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, LossSetup, Objective
 from optx._training.on_workers import OnWorkers
-from optx._training.trainer import StepResult
+from optx._training.trainer import StepBody, StepResult
 from optx._training.worker_mesh import WorkerMesh
 
 _CALL = "data_parallel"
@@ -88,10 +88,16 @@ class _EveryStep(OnWorkers):
     """The trainer of `data_parallel`, whose workers exchange their gradients in every step."""
 
     def on_worker(
-        self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self,
+        workers: Workers,
+        blueprint: Blueprint,
+        carry: Carry,
+        batch: Tree,
+        extra: Any,
+        body: StepBody,
     ) -> StepResult:
         setup = self.loss_setup(blueprint, carry.params, workers=workers, worker=workers.number())
-        return self.one_step(setup, carry, batch, extra)
+        return body(setup, carry, batch, extra)
 
     def exchange_gradients(self, setup: LossSetup, grads: Tree, state: Any) -> Tree:
         if workers_differ(state):  # A `dgc` in the transform does the exchange.

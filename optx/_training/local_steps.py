@@ -1,7 +1,7 @@
 """`local_steps`: workers take several steps alone, and then combine their changes."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -30,7 +30,7 @@ from optx._training.model_state import merged
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, Objective
 from optx._training.on_workers import OnWorkers
-from optx._training.trainer import StepResult
+from optx._training.trainer import StepBody, StepResult
 from optx._training.worker_mesh import WorkerMesh
 from optx.amp._loss_scale import LossScaleState
 from optx.amp._master import master_params
@@ -158,6 +158,13 @@ class Rounds(OnWorkers):
             )
         return state
 
+    def dry_run(self, call: str, args: tuple[Any, ...], extra: dict[str, Any]) -> NoReturn:
+        raise TypeError(
+            f"{call}: a call of local_steps is a whole round, in which the workers take different "
+            "steps. To look at one such step, build it with init, step = optx.train_step(loss_fn, "
+            f"inner), and call {call}(step, params, init(params), batch) with one batch."
+        )
+
     def place_arguments(self, carry: Carry, batch: Tree) -> Any:
         for path, x in jax.tree.leaves_with_path(row_leaves(batch)):
             if np.ndim(x) < 2 or len(x) != self.steps_per_call:
@@ -204,12 +211,18 @@ class Rounds(OnWorkers):
         return LocalState(inner, outer, jnp.ones((), bool), zero_count())
 
     def on_worker(
-        self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self,
+        workers: Workers,
+        blueprint: Blueprint,
+        carry: Carry,
+        batch: Tree,
+        extra: Any,
+        body: StepBody,
     ) -> StepResult:
         params, before, state = carry
         shared, start = self._trained(params), carry._replace(state=state.inner)
         (local, after, inner), (losses, aux) = self._inner_steps(
-            workers, blueprint, start, batch, extra
+            workers, blueprint, start, batch, extra, body
         )
         # The distance is measured between the master weights, where there are any.
         precise = lambda state, p: master_params(state, p) if _has_masters(state) else p
@@ -243,7 +256,13 @@ class Rounds(OnWorkers):
         return Carry(overlay(params, shared), model_states, state), losses, aux
 
     def _inner_steps(
-        self, workers: Workers, blueprint: Blueprint, start: Carry, batches: Tree, extra: Any
+        self,
+        workers: Workers,
+        blueprint: Blueprint,
+        start: Carry,
+        batches: Tree,
+        extra: Any,
+        body: StepBody,
     ) -> tuple[Carry, Any]:
         """Run one worker's steps of a round.
 
@@ -258,7 +277,7 @@ class Rounds(OnWorkers):
             number, rows = inputs
             batch = overlay(rows, with_folded_keys(shared_leaves(batches), number))
             carry = carry._replace(params=overlay(start.params, carry.params))
-            carry, loss, aux = self.one_step(setup, carry, batch, extra)
+            carry, loss, aux = body(setup, carry, batch, extra)
             return carry._replace(params=self._trained(carry.params)), (loss, aux)
 
         inputs = jnp.arange(self.steps_per_call), row_leaves(batches)

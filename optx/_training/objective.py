@@ -102,6 +102,7 @@ class Evaluation(NamedTuple):
         loss: The mean loss over the whole batch.
         model_states: The model's state after the last micro-batch, as in `Carry`.
         weight: The total weight of the whole batch, or None without a `batch_weight`.
+        jaxpr: The loss on one micro-batch. Its first inputs are the parameters that train.
     """
 
     grads: Tree
@@ -109,6 +110,7 @@ class Evaluation(NamedTuple):
     loss: jax.Array
     model_states: tuple[Tree, Tree]
     weight: jax.Array | None
+    jaxpr: AnyJaxpr
 
 
 class Objective(NamedTuple):
@@ -165,7 +167,7 @@ class Objective(NamedTuple):
         # Frozen parameters were not differentiated. They get zeros, which no stage reads.
         grads = overlay(jax.tree.map(jnp.zeros_like, trainable(carry.params)), grads)
         mean = workers.mean(weighted(losses, shares).sum())
-        return Evaluation(grads, aux, mean, loss.model_states(new), weight)
+        return Evaluation(grads, aux, mean, loss.model_states(new), weight, loss.jaxpr)
 
     def call_loss_fn(
         self, model: Any, model_state: Tree, batch: Tree

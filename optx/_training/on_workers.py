@@ -18,7 +18,7 @@ from optx._exchange.workers import Workers, per_worker, workers_differ
 from optx._training.batches import check_rows, row_leaves, shared_leaves
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, Objective
-from optx._training.trainer import StepResult, Trainer
+from optx._training.trainer import StepBody, StepResult, Trainer
 from optx._training.worker_mesh import Layouts, WorkerMesh, with_worker_axis, without_worker_axis
 
 
@@ -51,7 +51,13 @@ class OnWorkers(Trainer):
         return self.guarded_state(params)
 
     def on_worker(
-        self, workers: Workers, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self,
+        workers: Workers,
+        blueprint: Blueprint,
+        carry: Carry,
+        batch: Tree,
+        extra: Any,
+        body: StepBody,
     ) -> StepResult:
         """The step of one worker. All workers must return the same loss, but not the same aux."""
         raise NotImplementedError
@@ -104,7 +110,13 @@ class OnWorkers(Trainer):
         return Carry(params, model_states, state), batch, layouts, None
 
     def traced_step(
-        self, plan: Layouts | None, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self,
+        plan: Layouts | None,
+        blueprint: Blueprint,
+        carry: Carry,
+        batch: Tree,
+        extra: Any,
+        body: StepBody,
     ) -> StepResult:
         params, model_states, state = carry
         mesh, layouts = self.worker_mesh, plan
@@ -116,7 +128,7 @@ class OnWorkers(Trainer):
             with Shards().in_force():
                 workers = Workers.along(self.call, mesh.axis)
                 carry, loss, aux = self.on_worker(
-                    workers, blueprint, carry, overlay(rows, shared), extra
+                    workers, blueprint, carry, overlay(rows, shared), extra, body
                 )
             return carry._replace(state=with_worker_axis(is_per_worker, carry.state)), loss, aux
 

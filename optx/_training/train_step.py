@@ -28,7 +28,7 @@ from optx._training.layouts import shardings_of_state, spread_sharding
 from optx._training.models import Blueprint
 from optx._training.objective import Carry, LossSetup, Objective
 from optx._training.row_hints import RowHints
-from optx._training.trainer import StepResult, Trainer
+from optx._training.trainer import StepBody, StepResult, Trainer
 
 _CALL = "train_step"
 
@@ -180,7 +180,13 @@ class _OneWorker(Trainer):
         return carry, batch, plan, plan.carry if all(plan.carry) else None
 
     def traced_step(
-        self, plan: _Plan, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self,
+        plan: _Plan,
+        blueprint: Blueprint,
+        carry: Carry,
+        batch: Tree,
+        extra: Any,
+        body: StepBody,
     ) -> StepResult:
         if self.objective.micro_batches > 1:
             check_rows(_CALL, batch, 1, self.objective.micro_batches)
@@ -194,7 +200,7 @@ class _OneWorker(Trainer):
 
         with _in_mesh_of(carry):
             old = jax.tree.map(on_device, carry)
-            new, loss, aux = self.one_step(setup, old, batch, extra)
+            new, loss, aux = body(setup, old, batch, extra)
             # Under `spread_over`, each device adds its shard of the update to the matching shard of
             # the parameters, and only the new parameters are gathered.
             new = new._replace(params=self._spread(new.params, carry_shardings.params))

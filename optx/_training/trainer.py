@@ -20,10 +20,13 @@ from optx._core.protocol import Transform
 from optx._core.report import guard_state
 from optx._core.rollback import rollback
 from optx._core.stage import walk
+from optx._core.step_parts import Gradient
 from optx._inspect.diagnose import diagnose
 from optx._inspect.explain import explain
+from optx._training.dry_run import PlacedCall, compile_parts
 from optx._training.models import (
     Blueprint,
+    Parts,
     check_only_parameters,
     taken_apart,
     with_static,
@@ -34,6 +37,8 @@ from optx._training.runs import Runs, copy_aliased_arrays
 
 # The new parameters and states, the loss, and the auxiliary output of the loss function.
 StepResult = tuple[Carry, jax.Array, Tree]
+# What one worker does in a step. It has the signature of `Trainer.one_step`.
+StepBody = Callable[[LossSetup, Carry, Tree, Any], tuple[Carry, Any, Tree]]
 
 
 class Trainer(BuiltStep):
@@ -54,6 +59,7 @@ class Trainer(BuiltStep):
         self.patience = None if patience is None else check.integer("patience", patience, 1, 100)
         self._runs = Runs(self.patience)
         self._compiled = functools.cache(self._compile)
+        self.compiled_part = compile_parts(self)
 
     def functions(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
         """The pair `(init, step)` for the user."""
@@ -74,9 +80,12 @@ class Trainer(BuiltStep):
         raise NotImplementedError
 
     def traced_step(
-        self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any
+        self, plan: Any, blueprint: Blueprint, carry: Carry, batch: Tree, extra: Any, body: StepBody
     ) -> StepResult:
-        """The part of a call that runs under `jit`. It calls `one_step` once or several times."""
+        """The part of a call that runs under `jit`. It calls `body` once or several times.
+
+        `body` is `one_step`, except in a dry run.
+        """
         raise NotImplementedError
 
     def is_stuck(self, state: Any, patience: int) -> bool:
@@ -99,8 +108,7 @@ class Trainer(BuiltStep):
     ) -> tuple[Any, Tree, Any, Any]:
         """Like `step`, but it also takes and returns the model's state, after the model."""
         parts = taken_apart(params)
-        state = self.checked_state(state, parts.params)
-        carry = Carry(parts.params, (parts.variables, with_static(model_state)), state)
+        carry = self._carry(parts, model_state, state)
         carry, batch, plan, shardings = self.place_arguments(carry, with_static(batch))
         extra = with_static(extra)
         leaves, structure = jax.tree.flatten(carry)
@@ -130,6 +138,26 @@ class Trainer(BuiltStep):
         loss = (loss, aux) if self.objective.has_aux else loss
         return model, without_static(model_state), state, loss
 
+    def dry_run(self, call: str, args: tuple[Any, ...], extra: dict[str, Any]) -> PlacedCall:
+        names = "model", *["model_state"] * self.objective.has_state, "state", "batch"
+        if len(args) != len(names):
+            raise TypeError(
+                f"{call}: the step takes {len(names)} arguments, but got {len(args)}. The order is "
+                f"{call}(step, {', '.join(names)})."
+            )
+        model, *model_state, state, batch = args
+        parts = taken_apart(model)
+        carry = self._carry(parts, model_state[0] if model_state else None, state)
+        if any(isinstance(x, Tracer) for x in jax.tree.leaves((carry, batch, extra))):
+            raise TypeError(f"{call}: the arguments are being traced. Call it outside jit.")
+        self._check_not_donated(jax.tree.leaves(carry))
+        carry, batch, plan, _ = self.place_arguments(carry, with_static(batch))
+        return PlacedCall(self, plan, parts.blueprint, carry, batch, with_static(extra))
+
+    def _carry(self, parts: Parts, model_state: Tree, state: Any) -> Carry:
+        state = self.checked_state(state, parts.params)
+        return Carry(parts.params, (parts.variables, with_static(model_state)), state)
+
     def loss_setup(self, blueprint: Blueprint, params: Tree, **rest: Any) -> LossSetup:
         """The `LossSetup` for this transform. It refuses one that freezes every parameter."""
         floats = trainable(params)
@@ -151,38 +179,44 @@ class Trainer(BuiltStep):
         If the step is skipped, the model's state is rolled back to its value before the step.
         """
         params, old_model_states, state = carry
-        grads, aux, loss, model_states, weight = self.objective.evaluate(setup, carry, batch)
+        grads, aux, loss, model_states, weight, _ = self.objective.evaluate(setup, carry, batch)
         grads = self.exchange_gradients(setup, grads, state)
-        # optax's stages call the loss `value`. The caller's extra arguments take precedence.
-        defaults = {"loss": loss, "value": loss}
-        if weight is not None:
-            defaults["batch_weight"] = weight
-        extra = defaults | without_static(extra)
-        updates, state = self.transform_for(state).update(grads, state, params, **extra)
+        updates, state = self.update(Gradient(grads, loss, weight), state, params, extra)
         params = apply_updates(params, updates)
         return Carry(params, rollback(state, model_states, old_model_states), state), loss, aux
+
+    def update(self, gradient: Gradient, state: Any, params: Tree, extra: Any) -> tuple[Tree, Any]:
+        """Call the transform's `update`, with the loss and the batch's weight as extras."""
+        # optax's stages call the loss `value`. The caller's extra arguments take precedence.
+        defaults = {"loss": gradient.loss, "value": gradient.loss}
+        if gradient.weight is not None:
+            defaults["batch_weight"] = gradient.weight
+        extra = defaults | without_static(extra)
+        return self.transform_for(state).update(gradient.grads, state, params, **extra)
 
     def _compile(self, donates: bool, shardings: Any) -> Callable[..., Any]:
         """The jitted step. It takes the carry as a flat list, so that its leaves can be donated."""
 
         def step(plan: Any, blueprint: Blueprint, structure: Any, leaves: Any, *rest: Any) -> Any:
             carry, (batch, extra) = structure.unflatten(leaves), rest
-            check_only_parameters(self.call, carry.params)
-            self._check_extras(extra)
-            carry, loss, aux = self.traced_step(plan, blueprint, carry, batch, extra)
+            self.check_arguments(carry, extra)
+            carry, loss, aux = self.traced_step(plan, blueprint, carry, batch, extra, self.one_step)
             return tuple(jax.tree.leaves(carry)), loss, aux
 
         options: dict[str, Any] = {"out_shardings": (shardings, None, None)} if shardings else {}
         donated = (3,) if donates else ()
         return jax.jit(step, static_argnums=(0, 1, 2), donate_argnums=donated, **options)
 
-    def _check_extras(self, extra: dict[str, Any]) -> None:
-        """Refuse an extra argument of `step` that no stage reads, since it would be ignored."""
-        stages = list(walk(self.stage))
-        named = {"loss", "batch_weight"}.union(*(stage.reads for stage in stages))
-        if not any(stage.takes_any for stage in stages) and (
-            unread := sorted(extra.keys() - named)
-        ):
+    def named_extras(self) -> set[str]:
+        """The extra arguments that the guard or some stage reads by name."""
+        named = (stage.reads for stage in walk(self.stage))
+        return {"loss", "batch_weight"}.union(*named)
+
+    def check_arguments(self, carry: Carry, extra: dict[str, Any]) -> None:
+        """Refuse model state among the parameters, and an extra argument that would be ignored."""
+        check_only_parameters(self.call, carry.params)
+        unread = sorted(extra.keys() - self.named_extras())
+        if unread and not any(stage.takes_any for stage in walk(self.stage)):
             raise TypeError(
                 f"{self.call}: step got {unread[0]}, which no stage of tx reads. Extra arguments "
                 "go to update. What loss_fn needs belongs in the batch."
@@ -210,7 +244,7 @@ class Trainer(BuiltStep):
 
         def rerun(params: Tree, variables: Tree, model_state: Tree, state: Any, batch: Tree) -> Any:
             carry = Carry(params, (variables, model_state), state)
-            return self.traced_step(plan, blueprint, carry, batch, extra)
+            return self.traced_step(plan, blueprint, carry, batch, extra, self.one_step)
 
         causes = [explain(carry.state, carry.params)]
         # The stop must be reported even for a program that `diagnose` cannot follow.

@@ -28,6 +28,10 @@ R = TypeVar("R")
 
 _MIN_FLOAT8_DIM = 1024
 
+# While this is true, every `auto_cast` acts as if it had `enable=False`. `checkup` sets it to get
+# the gradient in float32. JAX's caches know of it, so no trace is reused under the other value.
+casting_is_off = jax.make_user_context(default_value=False)
+
 
 def auto_cast(
     fn: Callable[P, R],
@@ -104,7 +108,7 @@ def auto_cast(
 
     @functools.wraps(fn, updated=())
     def cast_fn(*args: P.args, **kwargs: P.kwargs) -> R:
-        if not enable:
+        if not enable or casting_is_off.value:
             with jax.named_scope(mark("disabled")):
                 return fn(*args, **kwargs)
         policy = Policy(low or enclosing_dtype.value or BFLOAT16, level, *lists, float8_dim)
