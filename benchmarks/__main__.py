@@ -19,6 +19,7 @@ NAMES = [
     "spikes",
     "loss_scale",
     "diagnose",
+    "checkup",
     "gpu",
 ]
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
+from sklearn.datasets import load_digits
 
 import optx
 from benchmarks import models
@@ -19,8 +20,8 @@ ALL = [f"{layer}/{name}" for layer in range(3) for name in "bw"]
 
 @functools.cache
 def digits():
-    images, labels = models.digits()
-    return images[:64].reshape(64, -1), labels[:64]
+    images, labels = load_digits(return_X_y=True)
+    return np.float32(images[:64] / 16), np.int32(labels[:64])
 
 
 def mlp(dtype=jnp.float32):

@@ -83,7 +83,7 @@ def checkup(step: Callable[..., Any], /, *args: Any, **extra: Any) -> Checkup:
     Examples:
         >>> loss_fn = lambda p, x: jnp.mean((x @ p["w"] + jax.lax.stop_gradient(p["b"])) ** 2)
         >>> init, step = optx.train_step(loss_fn, optx.adamw(1e-3))
-        >>> params = {"w": jnp.ones((4, 2)), "b": jnp.ones(2)}
+        >>> params = {"w": jnp.ones((4, 2)), "b": jnp.ones(())}
         >>> optx.checkup(step, params, init(params), jnp.ones((8, 4))).findings
         {'no_gradient': ['b']}
     """

@@ -270,7 +270,6 @@ def _update_sums(
     # Under a spread state the update is split more finely than the others.
     weights, g, change = (split_like(x, u) for x in (_finite(weights), g, _finite(change)))
     u = _finite(u).astype(weights.dtype)
-    terms = UpdateSums(
-        *map(abs_square, (weights, u, change)), (g * u).real, (weights.conj() * u).real
-    )
+    squares = abs_square(weights), abs_square(u), abs_square(change)
+    terms = UpdateSums(*squares, (g * u).real, (weights.conj() * u).real)
     return stacked(x.sum(_within_rows(u, axis)) for x in terms)

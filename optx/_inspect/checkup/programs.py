@@ -103,9 +103,12 @@ def _propagated(
     """
     jaxpr = opened(jaxpr)
     marks = dict(zip(jaxpr.invars, inputs, strict=False))
-    read = lambda atom: marks.get(atom, blank) if isinstance(atom, Var) else blank
+
+    def read(atom: Any) -> Mark:
+        return marks.get(atom, blank) if isinstance(atom, Var) else blank
+
     for eqn in jaxpr.eqns:
-        if any(operands := list(map(read, eqn.invars))):
+        if any(operands := [read(atom) for atom in eqn.invars]):
             marks.update(zip(eqn.outvars, through(eqn, operands), strict=False))
     return list(map(read, jaxpr.outvars))
 
