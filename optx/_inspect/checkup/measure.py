@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._base.checks import REFUSALS
-from optx._base.facts import all_having, facts_of
+from optx._base.fields import all_states
 from optx._base.meshes import fetched
 from optx._base.numerics import real_dtype
 from optx._base.trees import Path, Tree, paths
@@ -125,10 +125,9 @@ class Meter:
         """Whether the gradient is small because of what was learned, and not at any weights."""
         return math.hypot(*self.here.norms) <= 1e-3 * math.hypot(*self.elsewhere.norms)
 
-    def declares(self, fact: str, unless: str | None = None) -> bool:
-        """Whether a class in the optimizer's state declares `fact`, and not `unless` too."""
-        nodes = all_having(self._call.state, fact)
-        return any(not (unless and getattr(facts_of(node), unless)) for node in nodes)
+    def states(self) -> list[Any]:
+        """The states of the stages, as far as their classes are known."""
+        return list(all_states(self._call.state))
 
     def frozen_norms(self) -> dict[Path, float]:
         if len(self.paths) == len(paths(self._call.params)):

@@ -14,7 +14,7 @@ import numpy as np
 from jax.core import eval_jaxpr
 
 from optx._base.boxes import leaf_key
-from optx._base.facts import all_having, facts_of, map_having
+from optx._base.fields import fields_of, is_known, windows_in
 from optx._base.meshes import on_device, split_like
 from optx._base.numerics import abs_square, cast, stacked, widen
 from optx._base.trees import Tree, find, is_none, is_record, is_trainable, overlay, paths, replace
@@ -163,7 +163,7 @@ def update(step: Halves, point: Tree, found: Gradient, probe: Probe, outline: Ou
         for path, w, g, u, before, after, axis in columns
     ]
     record = guard_state("checkup", new).record
-    windows = [getattr(node, str(facts_of(node).window)) for node in all_having(new, "window")]
+    windows = [getattr(node, str(fields_of(node).window)) for node in windows_in(new)]
     return Updated(
         jax.tree.map(lambda x, old: x.astype(old.dtype), moved, point),
         sums,
@@ -231,17 +231,17 @@ def _altered(state: Any, probe: Probe) -> Any:
         return count + cast(probe.ahead, count.dtype) - back.astype(count.dtype)
 
     def alter(node: Any) -> Any:
-        if not is_record(node):
+        if not (is_known(node) and is_record(node)):
             return node
-        facts, node = facts_of(node), type(node)(*_altered(tuple(node), probe))
-        rules: dict[str, Any] = {facts.count: shifted} if facts.count else {}
-        rules |= dict.fromkeys(facts.averages, functools.partial(scaled, probe.averages, 0))
+        fields, node = fields_of(node), type(node)(*_altered(tuple(node), probe))
+        rules: dict[str, Any] = {fields.count: shifted} if fields.count else {}
+        rules |= dict.fromkeys(fields.averages, functools.partial(scaled, probe.averages, 0))
         second = functools.partial(scaled, probe.averages**2, probe.squares_plus)
-        rules |= dict.fromkeys(facts.squares, second)
+        rules |= dict.fromkeys(fields.squares, second)
         changed = {name: jax.tree.map(rule, getattr(node, name)) for name, rule in rules.items()}
         return node._replace(**changed)
 
-    return map_having(alter, "kind", state)
+    return jax.tree.map(alter, state, is_leaf=is_known)
 
 
 def _times(x: jax.Array, factor: Any) -> jax.Array:

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from optx._base.fields import fields_of
+from optx._core.foreign.behaviour import holds_updates_back
 from optx._inspect.checkup.finding import Finding, norm, share
 from optx._inspect.checkup.measure import Meter, Update
 from optx._inspect.checkup.on_device import Probe
@@ -38,7 +40,7 @@ def judged(meter: Meter, trains: np.ndarray) -> Iterator[Finding]:
     small_steps = list(_eps(meter, base, active))
     yield from small_steps
     # Some wrappers make no update on some calls, or ascend on purpose, and no field shows when.
-    if meter.declares("holds_back", unless="window"):
+    if any(holds_updates_back(node) and not fields_of(node).window for node in meter.states()):
         yield Finding("irregular", active)
     else:
         yield from _uphill(meter, base, active)
@@ -113,7 +115,8 @@ def _too_long(meter: Meter, active: np.ndarray) -> Iterator[Finding]:
 
 def _eps(meter: Meter, base: Probe, active: np.ndarray) -> Iterator[Finding]:
     base = base._replace(has_weights=False)
-    if not meter.declares("squares") or (unweighted := meter.probed(base)).fault:
+    has_squares = any(fields_of(node).squares for node in meter.states())
+    if not has_squares or (unweighted := meter.probed(base)).fault:
         return
     shrunk = meter.probed(base._replace(gradient=_SHRINK, averages=_SHRINK))
     rows = active & (shrunk.norms < 2 * _SHRINK / (1 + _SHRINK) * unweighted.norms)
