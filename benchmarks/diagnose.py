@@ -1,4 +1,7 @@
-"""What `diagnose` costs beside the step that it looks into, and how that grows with the layers."""
+"""What `diagnose` costs beside the step that it looks into, and how that grows with the layers.
+
+All times are processor time, summed over threads, so other work on the machine hardly changes them.
+"""
 
 import functools
 import time
@@ -7,6 +10,7 @@ from unittest import mock
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 from flax import nnx
 
 import optx
@@ -19,20 +23,33 @@ from optx._inspect.watch.watcher import Watcher
 
 def measured(jitted, args):
     """The result, and the seconds to compile, the seconds to run and the bytes of memory."""
-    start = time.perf_counter()
+    start = time.process_time()
     compiled = jitted.lower(*args).compile()
-    copies, ready = jax.block_until_ready(jax.tree.map(jnp.copy, args)), time.perf_counter()
+    copies, ready = jax.block_until_ready(jax.tree.map(jnp.copy, args)), time.process_time()
     result = jax.block_until_ready(compiled(*copies))
     m = compiled.memory_analysis()
     held = m.argument_size_in_bytes + m.output_size_in_bytes - m.alias_size_in_bytes
-    return result, (ready - start, time.perf_counter() - ready, held + m.temp_size_in_bytes)
+    return result, (ready - start, time.process_time() - ready, held + m.temp_size_in_bytes)
 
 
-def compared(loss, params, batch):
-    """The cells of a row, for a whole step with a fault that only the last gradients show."""
-    first = lambda params: jax.tree.leaves(params)[0]
-    faulty = lambda params, batch: loss(params, batch) + jnp.linalg.norm(0 * first(params))
-    ours = Contender(optx.chain(optx.clip_by_global_norm(1.0), optx.adamw(1e-3)))
+def steep_derivative(loss, params, batch):
+    """A fault that the backward pass makes last, so that no run of `diagnose` can stop early."""
+    return loss(params, batch) + jnp.linalg.norm(0 * jax.tree.leaves(params)[0])
+
+
+def first_op(loss, params, batch):
+    """A fault at the start of the forward pass, which makes every later value NaN."""
+    return loss(params | {"embed": jnp.sqrt(params["embed"])}, batch)
+
+
+def no_fault(loss, params, batch):
+    return loss(params, batch)
+
+
+def compared(loss, params, batch, fault=steep_derivative, optimizer=None, primitive="div"):
+    """The cells of a row, for a whole step in which `diagnose` must blame `primitive`."""
+    faulty = functools.partial(fault, loss)
+    ours = Contender(optx.chain(optx.clip_by_global_norm(1.0), optimizer or optx.adamw(1e-3)))
 
     def step(params, state, batch):
         value, grads = jax.value_and_grad(optx.amp.auto_cast(faulty))(params, batch)
@@ -47,11 +64,11 @@ def compared(loss, params, batch):
     jax.clear_caches()
     compiling, running, memory = measured(jax.jit(step, donate_argnums=(0, 1)), args)[1]
     jax.clear_caches()
-    start = time.perf_counter()
+    start = time.process_time()
     with mock.patch.object(Watcher, "log", log):
         found = optx.diagnose(jax.jit(step, donate_argnums=(0, 1)), *args)
-    total, (_, ran, held) = time.perf_counter() - start, np.transpose(runs)
-    if not found.backward:
+    total, (_, ran, held) = time.process_time() - start, np.transpose(runs)
+    if found.primitive != primitive:
         raise RuntimeError(f"The planted fault was not found: {found}")
     # All the time that is not spent running counts as compiling, the walk through the log too.
     ratios = (total - ran.sum()) / compiling, ran.sum() / running, held.max() / memory
@@ -90,5 +107,18 @@ def unrolled():
     print_table("diagnose, relative to the step", ("Transformer", *HEADER), rows)
 
 
+def faults(layers=20):
+    batch = [x[:8] for x in models.characters(32)]
+    params = models.init_transformer(jax.random.key(0), layers=layers)
+    row = functools.partial(compared, models.transformer_loss, params, batch)
+    nan_rate = lambda count: jnp.sqrt(count - 1.0)
+    rows = [
+        ("In the first op", *row(first_op, primitive="sqrt")),
+        ("In a schedule of optax's Adam", *row(no_fault, optax.adamw(nan_rate), "sqrt")),
+        ("None", *row(no_fault, primitive=None)),
+    ]
+    print_table(f"diagnose at {layers} layers, relative to the step", ("Fault", *HEADER), rows)
+
+
 if __name__ == "__main__":
-    main(__doc__, [pretrained, scanned, unrolled])
+    main(__doc__, [pretrained, scanned, unrolled, faults])

@@ -16,7 +16,7 @@ from jax.sharding import AbstractMesh, use_abstract_mesh
 
 from optx._base.checks import rate_at
 from optx._base.numerics import zero_count
-from optx._core.record import Fault, fault_of_setting
+from optx._core.record import VALUE_TEST, Fault, fault_of_setting
 from optx._core.stage import Stage, children_with_states, walk
 from optx._core.traits import Passes
 from optx._core.update_size import largest_update
@@ -38,7 +38,8 @@ def forecast(
             count = state.count if callable(setting) else None
             values[name] = rate_at(stage.name, setting, count, norm.dtype)
             if not isinstance(setting, float):
-                is_first_fault = (fault == 0) & ~allowed.holds(values[name])
+                with jax.named_scope(VALUE_TEST):
+                    is_first_fault = (fault == 0) & ~allowed.holds(values[name])
                 fault = jnp.where(is_first_fault, fault_of_setting(name, allowed), fault)
         held = [(child, part) for _, child, part in children_with_states(stage, state)]
         if stage.placement.passes is Passes.SOME_LEAVES:

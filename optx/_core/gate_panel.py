@@ -12,7 +12,7 @@ from optx._core.context import Context
 from optx._core.gate import Evidence, Gate, LossScaleGate
 from optx._core.loss_gate import LossGate, losses_in
 from optx._core.protocol import EmptyState
-from optx._core.record import VERDICT, GuardState, fault_of
+from optx._core.record import GRADIENT_TEST, GuardState, fault_of
 from optx._core.stage import Stage, walk
 from optx._core.weight_gate import WeightGate
 from optx._core.windows import accumulators_in
@@ -78,7 +78,7 @@ def _evidence(
         squares, means = jnp.split(workers.mean(jnp.append(squares, stacked)), [len(squares)])
         square, measured = structure.unflatten(jnp.unstack(means))
         norm = safe_sqrt(square)
-    with jax.named_scope(VERDICT):
+    with jax.named_scope(GRADIENT_TEST):
         fault = fault_of(square)
     shared = Evidence(norm, fault, {}, extra, ctx.anywhere)
     each = (shared._replace(measured=figures) for figures in measured)

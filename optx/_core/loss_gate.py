@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from optx._base.numerics import stacked
 from optx._base.trees import trainable
 from optx._core.gate import Evidence, Gate
-from optx._core.record import Fault
+from optx._core.record import VALUE_TEST, Fault
 
 
 def losses_in(extra: Mapping[str, Any]) -> list[Any]:
@@ -27,7 +27,8 @@ class LossGate(Gate):
     name = "update"
 
     def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
-        return {"is_bad": ~stacked(jnp.isfinite(x).all() for x in losses_in(extra)).all()}
+        with jax.named_scope(VALUE_TEST):
+            return {"is_bad": ~stacked(jnp.isfinite(x).all() for x in losses_in(extra)).all()}
 
     def judge(self, state: Any, evidence: Evidence) -> jax.Array:
         return jnp.where(evidence.measured["is_bad"].astype(bool), Fault.LOSS.code, evidence.fault)

@@ -12,8 +12,9 @@ from optx._base.numerics import cast, increment, keep, scalar_dtype, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Tree
 
-# The name scope of the guard's test for inf and NaN, by which `diagnose` finds a skipped step.
-VERDICT = "optx_verdict"
+# `diagnose` finds the guard's work in a traced step by these name scopes: the test of the
+# gradients, the tests of any other value for inf and NaN, and the decision to take the step.
+GRADIENT_TEST, VALUE_TEST, VERDICT = "optx_gradient_test", "optx_value_test", "optx_verdict"
 
 
 class Fault(enum.IntEnum):
@@ -123,7 +124,9 @@ def recorded(
         leaf_faults=leaf_faults,
     )
     norm = xla.overwriting(norm, old.grad_norm, old.steps)
-    return keep(fault == 0, taken, skipped)._replace(grad_norm=norm)
+    with jax.named_scope(VERDICT):
+        is_taken = fault == 0
+    return keep(is_taken, taken, skipped)._replace(grad_norm=norm)
 
 
 def with_record(inner: Any, params: Tree) -> GuardState:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from optx._base.checks import NON_NEGATIVE, Check, is_real_scalar
 from optx._base.numerics import cast
 from optx._core.gate import Evidence, Gate
-from optx._core.record import Fault, fault_of
+from optx._core.record import VALUE_TEST, Fault, fault_of
 
 
 def batch_weight(call: str, extra: Mapping[str, Any], dtype: Any) -> jax.Array:
@@ -37,8 +37,10 @@ class WeightGate(Gate):
 
     def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
         weight = batch_weight(self.name, extra, jnp.float32)
+        with jax.named_scope(VALUE_TEST):
+            is_refused = ~NON_NEGATIVE.holds(weight)
         return {
-            "refused": ~NON_NEGATIVE.holds(weight),
+            "refused": is_refused,
             "square_unless_empty": jnp.where(weight == 0, 0, norm * norm),
         } | ({} if self.has_window else {"has_examples": weight > 0})
 

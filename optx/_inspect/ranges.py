@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from optx._inspect.watch.readings import largest
-from optx._inspect.watch.subject import Subject, is_readable, steps
+from optx._inspect.watch.subject import Subject, is_readable, result_bodies
 from optx._inspect.watch.watcher import Watcher
 from optx.amp._cast.bodies import LOOPS
 from optx.amp._cast.policy import EXACT
@@ -17,7 +17,7 @@ from optx.amp._cast.program import Program
 from optx.amp._cast.sites import is_transposed, user_line
 from optx.amp._cast.table import Table
 
-_MOST_TURNS = 256  # The turns of a longer scan share their rows, as those of a `while` loop do.
+_MOST_TURNS = 256  # A longer scan gets one row for all its turns, as a `while` loop does.
 _FLOAT16_TOP = float(jnp.finfo(jnp.float16).max)
 
 
@@ -59,13 +59,14 @@ class Ranges(Table):
                 yield os.path.basename(source), *cells, f"{100 * lost:.3g}%" if lost else ""
 
     def _summary(self) -> str:
-        # Where some ops are narrow already, the others were left wide on purpose.
+        # If some ops are in less than float32, the others were left in float32 on purpose, and
+        # their range is of no interest.
         narrow = [row for row in self.rows if jnp.dtype(row.dtype).itemsize < 4]
         rows, which = narrow or self.rows, " below float32" * bool(narrow)
         sentences = []
         for backward, name in enumerate(("forward", "backward")):
-            if own := [row for row in rows if row.backward == backward]:
-                top = _largest(own)
+            if of_pass := [row for row in rows if row.backward == backward]:
+                top = _largest(of_pass)
                 sentences.append(
                     f"The {name} pass{which} reaches {top.largest:.3g}, at {_place(top)}"
                     f"{_room(top.largest, bool(backward))}."
@@ -87,6 +88,7 @@ def _place(row: Row) -> str:
 
 
 def _room(size: float, backward: bool) -> str:
+    """The end of a sentence, which says how a pass's largest value compares with float16's."""
     if not 0 < size < math.inf:
         return ", and optx.diagnose finds where that began" * (size != 0)
     doublings = math.floor(math.log2(_FLOAT16_TOP / size))
@@ -119,13 +121,13 @@ def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
 
     def rows(program: Program, log: np.ndarray, turns: tuple[int | None, ...]) -> Iterator[Row]:
         for op, records, readings in watcher.parts(program, log):
-            for body, matrix in zip(steps(op), records, strict=True):
+            for body, matrix in zip(result_bodies(op), records, strict=True):
                 merges = op.name == "while" or len(matrix) > _MOST_TURNS
                 order = -1 if op.eqn.params.get("reverse") else 1
                 for record in [matrix.max(axis=0)] if merges else matrix[::order]:
                     turn = (None if merges else int(record[0]) - 1,) * (op.name in LOOPS)
                     yield from rows(body, record[1:], turns + turn) if record[0] else ()
-            if values := watcher.peaks(op):
+            if values := watcher.read_at(op):
                 lost = readings[len(values)] if len(readings) > len(values) else 0
                 figures = largest(max(readings[: len(values)])), largest(lost)
                 site = *sites[op], turns, values[0].aval.dtype.name

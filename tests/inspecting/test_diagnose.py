@@ -12,6 +12,7 @@ from jax import P, lax
 import optx
 from optx import amp, diagnose
 from optx._inspect.watch import readings
+from optx._inspect.watch.watcher import Watcher
 from tests.inspecting.lines import line
 from tests.training.meshes import KINDS, grid, placed, rows, token_loss, weights
 
@@ -320,8 +321,50 @@ def test_bad_input(call):
         jax.jit(lambda x: call(risky, x))(X)
 
 
-def test_the_compiler_is_left_no_reading_of_a_constant_to_evaluate():
+@pytest.mark.parametrize("read", [readings.peak, lambda x: readings.rough_peak(x).rank >> 1])
+def test_the_compiler_is_left_no_reading_of_a_constant_to_evaluate(read):
     """XLA would do that entry by entry, which takes seconds and raises its alarm."""
-    of_zeros = jax.jit(lambda: readings.peak(jnp.zeros((16, 16))))
+    of_zeros = jax.jit(lambda: read(jnp.zeros((16, 16))))
     assert " reduce(" in of_zeros.lower().compile().as_text()
     assert of_zeros() == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16", "float8_e5m2"])
+@pytest.mark.parametrize(
+    "values", [[], [0, -0.0], [3, -4], [-np.inf, 1], [-np.inf, np.inf], [np.inf, -np.nan], [np.nan]]
+)
+def test_a_rough_reading_has_the_worst_kind_and_the_largest_magnitude(values, dtype):
+    x = np.array(values, np.float32)
+    (peak,) = readings.as_peaks(readings.rough_peak(jnp.asarray(x, dtype)).rank[None]).tolist()
+    flags = True, (x == -np.inf).any(), (x == np.inf).any(), np.isnan(x).any()
+    assert readings.kind(peak) == np.flatnonzero(flags)[-1]
+    np.testing.assert_equal(readings.largest(peak), np.abs(x).max(initial=0))
+
+
+def test_a_fault_that_does_not_come_back_in_the_second_run_is_not_pinned_on_another_op():
+    results = iter([np.nan])
+
+    def fn(x):
+        flaky = lambda x: np.full_like(x, next(results, 1.0))
+        return ((jax.pure_callback(flaky, x, x) @ x.T) @ x).sum()
+
+    assert diagnose(fn, X).finite
+
+
+@pytest.mark.parametrize("fault", ["first layer", "last gradient"])
+def test_a_skipped_step_takes_two_runs_and_few_readings(fault, monkeypatch):
+    """Each reading is a kernel to compile. A step has several results for each parameter."""
+
+    def loss(layers, x):
+        x = risky(x) if fault == "first layer" else x + jnp.linalg.norm(0 * layers[0])
+        for w in layers:
+            x = jnp.tanh(x @ w)
+        return x.sum()
+
+    runs, log = [], Watcher.log
+    monkeypatch.setattr(Watcher, "log", lambda self: runs.append(len(self.watched)) or log(self))
+    tx, layers = optx.chain(optx.adam()), [np.eye(3, dtype=np.float32)] * 16
+    assert not diagnose(step_of(loss, tx), layers, tx.init(layers), X).finite
+    first, second = runs
+    assert first < 5 * len(layers)  # A layer has three matmuls and a gradient.
+    assert second < len(layers) * (1 if fault == "first layer" else 2)

@@ -12,7 +12,7 @@ from jax import lax
 from optx._base import xla
 from optx._base.numerics import keep, stacked, unspoiled
 from optx._base.trees import Path, Tree, is_trainable
-from optx._core.record import Fault
+from optx._core.record import VALUE_TEST, Fault
 from optx._core.update_size import LARGEST_EXPONENT, with_exponent
 
 # The trial reduces each element to a byte. That is the exponent of its update, as float32 stores
@@ -49,7 +49,8 @@ class Faults:
 
         If `live` is false, the stage's results are thrown away, so no fault in them counts.
         """
-        codes = dict.fromkeys(self.leaves, np.uint8(0)) | dict(_codes(updates, new, old))
+        with jax.named_scope(VALUE_TEST):
+            codes = dict.fromkeys(self.leaves, np.uint8(0)) | dict(_codes(updates, new, old))
         worst = keep(live, stacked(codes.values()), jnp.zeros(len(codes), jnp.uint8))
         self.bad_updates = self.bad_updates | (worst[: len(self.leaves)] == _BAD_UPDATE)
         self.bad_state |= (worst == _BAD_STATE).any()

@@ -1,14 +1,16 @@
 """The scalars that are read off an array. Each is a uint32, and the maximum merges two of them.
 
-The peak of a finite array is the bits of its largest magnitude, as a float32. Otherwise its top bit
-is set, the next two give the worst `Kind` of value, and the rest the first element of that kind.
+The main reading is the peak. For a finite array, the peak is the bits of the largest magnitude, as
+a float32. For any other array, the peak's top bit is set, the next two bits give the worst `Kind`
+of element, and the other bits give the position of the first element of that kind.
 """
 
 import enum
 import functools
 import math
+import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ from optx._base import xla
 from optx._base.jaxprs import bind, words
 from optx._base.numerics import widen
 from optx._base.trees import is_trainable
+from optx._core.record import Fault
 from optx.amp._cast.policy import WHITE
 from optx.amp._cast.program import Op
 
@@ -31,6 +34,8 @@ CAN_UNDERFLOW = _PRODUCTS | _EXPONENTIALS | words("convert_element_type reduce_p
 
 
 class Kind(enum.IntEnum):
+    """The kinds of element, from the best to the worst."""
+
     FINITE = 0
     MINUS_INF = 1
     INF = 2
@@ -42,6 +47,7 @@ class Kind(enum.IntEnum):
 
 @jax.jit
 def peak(x: jax.Array) -> jax.Array:
+    """The peak of `x`, as this module's docstring defines it."""
     if jnp.iscomplexobj(x):
         return jnp.maximum(peak(x.real), peak(x.imag))
     # The array may be a constant, as the zeros in one branch of a `where` are.
@@ -55,10 +61,59 @@ def peak(x: jax.Array) -> jax.Array:
     code = jnp.where(x > 0, inf, jnp.where(x < 0, minus_inf, nan)) + index
     code = jnp.where(size < np.inf, np.uint32(0), code)
     size = size if x.dtype == np.float32 else jnp.minimum(size, _TOP).astype(np.float32)
-    # A reduction of two arrays at once is one kernel, and writes neither of them to memory.
-    pair, merge = (lax.bitcast_convert_type(size, np.uint32), code), functools.partial(map, lax.max)
-    zeros = np.uint32(0), np.uint32(0)
-    return lax.max(*lax.reduce(pair, zeros, lambda a, b: tuple(merge(a, b)), range(x.ndim)))
+    return _highest(lax.bitcast_convert_type(size, np.uint32), code)
+
+
+class RoughPeak(NamedTuple):
+    """A peak without a position, in a form that `as_peaks` still has to convert."""
+
+    rank: jax.Array
+
+
+def rough_peak(x: jax.Array) -> RoughPeak | jax.Array:
+    """A reading of `x` that gives no position, and so compiles much faster than `peak`."""
+    fits_float32 = jax.typeof(x).dtype.itemsize <= 4
+    return RoughPeak(_highest_rank(x)) if fits_float32 else peak(x)
+
+
+@jax.jit
+def _highest_rank(x: jax.Array) -> jax.Array:
+    # With the inverted sign moved to the lowest bit, floats are ordered by their magnitude. The
+    # ranks of -inf, inf and the NaNs follow in that order, which is the order of `Kind`.
+    bits = lax.bitcast_convert_type(widen(x), np.uint32)
+    one = xla.unfolded(np.uint32(1))  # `x` may be a constant.
+    rank = (bits << one) | (~bits >> 31)
+    return _highest(rank, rank)
+
+
+def _highest(first: jax.Array, second: jax.Array) -> jax.Array:
+    """The largest element of two arrays of uint32.
+
+    A reduction of two arrays at once is one kernel, and writes neither of them to memory. A CPU
+    would write the operand of a plain `max` to memory, and reduce it in several kernels.
+    """
+    zeros, merge = (np.uint32(0), np.uint32(0)), lambda a, b: tuple(map(lax.max, a, b))
+    return lax.max(*lax.reduce((first, second), zeros, merge, range(first.ndim)))
+
+
+def as_peaks(ranks: jax.Array) -> jax.Array:
+    """The peaks for a vector of the ranks of `RoughPeak`s. One kernel converts them all."""
+    minus_inf = np.float32(np.inf).view(np.uint32) << np.uint32(1)
+    worst = jnp.minimum(ranks - minus_inf, 2) + np.uint32(4 + Kind.MINUS_INF)
+    return jnp.where(ranks < minus_inf, ranks >> 1, worst << _INDEX_BITS)
+
+
+def of_verdict(fault: jax.Array) -> jax.Array:
+    """A reading of a step's `Fault`, which has the form of a peak.
+
+    Its kind is finite for a step that is taken. It is NaN if the step is skipped for the loss, an
+    extra argument, a setting or a stage, whose values may hold the inf or NaN that is looked for.
+    It is inf for any other skip.
+    """
+    others = Fault.OVERFLOW, Fault.NAN, Fault.EMPTY, Fault.VETO, Fault.TOO_LARGE
+    is_other = functools.reduce(operator.or_, (fault == np.int8(other) for other in others))
+    code = jnp.where(is_other, np.uint32(_code(Kind.INF)), np.uint32(_code(Kind.NAN)))
+    return jnp.where(fault == 0, np.uint32(0), code).max(initial=0)
 
 
 def peak_of_scalar(x: Any) -> int:
@@ -73,7 +128,7 @@ def _code(kind: Kind) -> int:
 
 
 def _indexed(shape: Sequence[int]) -> Sequence[int]:
-    """The leading axes of `shape`, as many as a peak has bits for."""
+    """The leading axes of `shape`, as many as a peak has room to index."""
     return shape if math.prod(shape) <= _LAST else _indexed(shape[:-1])
 
 
@@ -87,6 +142,7 @@ def kind(reading: int) -> Kind:
 
 
 def first_element(reading: int, shape: Sequence[int]) -> list[int]:
+    """The index of the first element of the worst kind, from the peak of an array of `shape`."""
     return list(map(int, np.unravel_index(_LAST - (reading & _LAST), _indexed(shape))))
 
 
@@ -104,7 +160,7 @@ def underflow(op: Op, inputs: Sequence[Any], result: Any) -> jax.Array:
     first, *rest = map(jnp.asarray, inputs)
     exact = jnp.isfinite(first) if op.name in _EXPONENTIALS else first != 0
     if op.name in _PRODUCTS:
-        # Run it again in float32 and scaled up, which also shows what float32 itself loses.
+        # Run the op again in float32 and scaled up, which also shows what float32 loses.
         rest = [widen(x) if is_trainable(x) else x for x in rest]
         wide = dict.fromkeys(op.eqn.params.keys() & {"preferred_element_type", "out_dtype"})
         gain = 1.0 if op.eqn.params.get("y", 1) < 0 else 2.0**60

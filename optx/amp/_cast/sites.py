@@ -54,6 +54,18 @@ def user_line(op: Op) -> str:
     ) or innermost_line(op)
 
 
+def optimizer_line(op: Op) -> str | None:
+    """The line of the stage or the schedule that `op` belongs to. None for an op of the model.
+
+    The user's line that called `update` is the same for all stages, so it is not given.
+    """
+    lines = list(_lines(op))
+    if not any(line.startswith(f"{_OPTX_FOLDER}_core{os.sep}") for line in lines):
+        return None
+    inner = list(itertools.takewhile(lambda line: not line.startswith(_OPTX_FOLDER), lines))
+    return next(itertools.chain((line for line in inner if _INSTALLED not in line), lines))
+
+
 def is_inexact(value: Value) -> bool:
     return jnp.issubdtype(getattr(value.aval, "dtype", bool), jnp.inexact)
 
