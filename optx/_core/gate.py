@@ -102,6 +102,10 @@ class GateState(abc.ABC):
     def concern(self, record: SkipRecord) -> str | None:
         """A sentence for `explain` on a harm that no skip shows, if this gate sees one."""
 
+    @abc.abstractmethod
+    def has_vetoed(self) -> bool:
+        """Whether this state shows that the gate has rejected a step with finite gradients."""
+
 
 def is_stuck(record: SkipRecord) -> bool:
     """Whether so many steps in a row were skipped that the run is unlikely to recover by itself."""

@@ -106,6 +106,9 @@ class LossScaleState(NamedTuple):
 
     noun = "loss scale"
 
+    def has_vetoed(self) -> bool:
+        return False
+
     def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if int(record.fault) not in (Fault.OVERFLOW, Fault.NAN):
             return so_far

@@ -31,6 +31,9 @@ class SkipIfState(NamedTuple):
     def concern(self, record: SkipRecord) -> None:
         return None
 
+    def has_vetoed(self) -> bool:
+        return bool(self.vetoed)
+
     def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if record.fault != Fault.VETO or not self.vetoed:
             return so_far

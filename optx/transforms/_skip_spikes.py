@@ -49,6 +49,9 @@ class SpikeState(NamedTuple):
 
     noun = "gate"
 
+    def has_vetoed(self) -> bool:
+        return int(self.finding) != _Finding.NOTHING
+
     def explain_skip(self, record: SkipRecord, so_far: Account) -> Account:
         if record.fault != Fault.VETO or int(self.finding) == _Finding.NOTHING:
             return so_far

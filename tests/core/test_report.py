@@ -40,7 +40,9 @@ def test_a_report_outlives_a_donated_state():
 
 
 def test_explain_a_clean_run():
-    assert explained([GOOD] * 2) == "2 steps taken, none skipped."
+    counts, advice = explained([GOOD] * 2).splitlines()
+    assert counts == "2 steps taken, none skipped."
+    assert "optx.checkup(step, *args)" in advice
 
 
 def test_explain_remembers_the_last_skip():
@@ -48,7 +50,7 @@ def test_explain_remembers_the_last_skip():
     assert "call 3, 2 good steps ago" in text
     assert "['b']: inf or too large" in text
     assert "['w']" not in text
-    assert "recovered" in text
+    assert "skips have cost it 2 of 5 steps (40%)" in text
 
 
 def test_explain_tells_backing_off_from_stuck():
@@ -88,7 +90,7 @@ def test_states_that_cannot_be_read():
     with pytest.raises(TypeError, match="outside jit"):
         jax.jit(optx.explain)(state, GOOD)
     with pytest.raises(ValueError, match="batch of states"):
-        optx.explain(jax.tree.map(lambda x: x[None], state), GOOD)
+        optx.explain(jax.tree.map(lambda x: x[..., None], state), GOOD)
 
 
 def test_a_name_cannot_act_on_the_terminal():

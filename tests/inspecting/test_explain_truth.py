@@ -35,7 +35,6 @@ def test_a_run_that_diverges_after_the_gate_gave_in(calls):
     text = optx.explain(state, params)
     assert "skip_spikes gave in at call 117" in text
     assert "far above what it was" in text
-    assert "recovered" not in text
 
 
 def test_a_level_that_came_back_down_is_no_concern():
@@ -44,19 +43,60 @@ def test_a_level_that_came_back_down_is_no_concern():
     assert "diverging" not in optx.explain(state, W)
 
 
-def test_a_huge_norm_is_no_recovery():
+def test_a_huge_norm_after_a_skip():
     text = optx.explain(after(optx.chain(), [np.nan, 1, 1e12]), W)
     assert "diverging" in text
-    assert "recovered" not in text
 
 
-def test_gradients_that_underflow():
-    text = optx.explain(after(optx.chain(optx.adam()), [0] * 30), W)
-    assert "all zero" in text
-    assert "dynamic_loss_scale()" in text
-    scaled = optx.explain(after(optx.chain(amp.static_loss_scale(2)), [np.nan, 0]), W)
-    assert "a higher loss scale" in scaled
-    assert "recovered" not in scaled
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_a_fit_that_has_converged_to_zero_gets_no_advice_on_float16(dtype):
+    scale = [amp.dynamic_loss_scale(8)] * (dtype == "float16")
+    hinge = lambda w, x: jax.nn.relu(1 - x @ w).mean()
+    init, step = optx.train_step(
+        amp.auto_cast(hinge, dtype="float16") if scale else hinge, optx.chain(*scale, optx.sgd(0.5))
+    )
+    w = jnp.zeros(2)
+    state = init(w)
+    for _ in range(9):
+        w, state, loss = step(w, state, np.eye(2, dtype=np.float32))
+    assert loss == 0
+    text = optx.explain(state, w)
+    assert "all zero. That is expected if the loss has reached its minimum" in text
+    for words in ("float16", "underflow", "loss_scale"):
+        assert words not in text
+
+
+@pytest.mark.parametrize(
+    "gate", [optx.skip_spikes(), optx.skip_if(lambda norm: norm > 9)], ids=["spikes", "if"]
+)
+class TestAGateThatDropsARareTask:
+    SIZES = [1] * 18 + ([50] + [1] * 8) * 30 + [1] * 12
+
+    def test_the_share_and_the_warning(self, gate):
+        text = optx.explain(after(optx.chain(gate), self.SIZES), W)
+        assert "A gate has dropped up to 30 of 300 steps (10%)" in text
+        assert "may be dropping real data" in text
+        assert "harm" not in text
+
+    def test_while_it_skips(self, gate):
+        text = optx.explain(after(optx.chain(gate), [1] * 19 + [50]), W)
+        assert "A gate has dropped 1 of 20 steps (5%)." in text
+
+    def test_a_later_nan_does_not_hide_the_vetoes(self, gate):
+        text = optx.explain(after(optx.chain(gate), [*self.SIZES[:-2], np.nan, 1]), W)
+        assert "the gradients held a NaN" in text
+        assert "up to 30 of 300 steps (10%)" in text
+
+    def test_a_gate_that_never_vetoed_is_not_accused(self, gate):
+        assert "gate" not in optx.explain(after(optx.chain(gate), [1, np.nan, np.nan, 1]), W)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "is_sent"), [([], True), ([1, 1], True), ([np.nan, 1], True), ([1, np.nan], False)]
+)
+def test_a_run_that_takes_its_steps_is_sent_to_checkup(sizes, is_sent):
+    text = optx.explain(after(optx.chain(optx.sgd(0.0)), sizes), W)
+    assert ("optx.checkup(step, *args)" in text) == is_sent
 
 
 def test_a_scale_that_bad_batches_wore_down():
@@ -64,7 +104,6 @@ def test_a_scale_that_bad_batches_wore_down():
     text = optx.explain(after(tx, ([np.nan] + [1] * 9) * 18), W)
     for words in ("down to 1,", "underflow", "bad batch"):
         assert words in text
-    assert "recovered" not in text
     assert "underflow" not in optx.explain(after(tx, [np.nan, 1]), W)
 
 
@@ -99,7 +138,7 @@ def test_the_statistics_of_an_nnx_model():
     for whole in (model, nnx.state(model)):
         text = optx.explain(optimizer, whole)
         assert "mean" in text.split("optx.rollback")[1]
-        assert "recovered" not in text
+        assert "The run goes on" not in text
     assert "optx.rollback" in optx.explain(optimizer, nnx.state(model, nnx.Param))
 
 

@@ -183,7 +183,7 @@ def test_a_whole_equinox_model_with_dropout_as_the_parameters(filtered):
     assert_close(after.layers[0].bias, model.layers[0].bias - 0.2, rtol=0, atol=2e-3)
     for held in (after, amp.master_params(state, after)):
         assert (type(held.layers[1].p), held.layers[1].p) == (float, 0.25)
-    assert optx.explain(state, after) == "2 steps taken, none skipped."
+    assert optx.explain(state, after).startswith("2 steps taken, none skipped.\nThe optimizer's")
 
 
 def test_equinox_layers_that_are_left_out_of_the_gradient_stay():

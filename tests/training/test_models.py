@@ -53,7 +53,7 @@ def test_an_nnx_model_steps_as_under_flaxs_own_optimizer(compile):
     floats = lambda model: nnx.state(model, nnx.Not(nnx.RngKey))
     assert_close(floats(model), floats(expected), atol=1e-5)
     assert model.head.kernel is model.linear.kernel
-    assert optx.explain(state, model) == "3 steps taken, none skipped."
+    assert optx.explain(state, model).startswith("3 steps taken, none skipped.\nThe optimizer's")
 
 
 @every_builder

@@ -81,7 +81,7 @@ def _highest_rank(x: jax.Array) -> jax.Array:
     # With the inverted sign moved to the lowest bit, floats are ordered by their magnitude. The
     # ranks of -inf, inf and the NaNs follow in that order, which is the order of `Kind`.
     bits = lax.bitcast_convert_type(widen(x), np.uint32)
-    one = xla.unfolded(np.uint32(1))  # `x` may be a constant.
+    one = xla.unfolded(jnp.uint32(1))  # `x` may be a constant.
     rank = (bits << one) | (~bits >> 31)
     return _highest(rank, rank)
 

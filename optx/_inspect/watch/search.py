@@ -78,6 +78,9 @@ def _plan(subject: Subject) -> _Plan:
     norms, results = {op.inputs[0] for op in marks.gradient_tests}, set(subject.program.outputs)
     stepped = results & subject.downstream(norms)
     tested = set[Value]().union(*marks.value_tests.values())
+    # A bad argument shows in the value that a stage computes from it, and is found from there.
+    arguments = {value for value in tested if value.aval.ndim and value in subject.names}
+    tested -= arguments
     values |= norms | (results - stepped) | {value for value in tested if not value.aval.ndim}
     first, *later = (set(filter(is_readable, group)) for group in (values, tested, stepped))
     return _Plan(first | {op.outputs[0] for op in marks.verdicts}, *later)
