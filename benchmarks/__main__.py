@@ -10,6 +10,7 @@ NAMES = [
     "cost_model",
     "quality",
     "muon",
+    "soap",
     "dgc",
     "traffic",
     "compact",

@@ -51,12 +51,13 @@ class Work(NamedTuple):
     flops: float
     received: float  # Elements.
     scratch: float  # Bytes.
+    state: float  # Bytes.
     compile_seconds: float
 
 
 def work(tx, layout, kind=AxisType.Auto, layers=16, width=2048):
-    sizes, *specs = LAYOUTS[layout]
-    cards, names = np.reshape(h100.cards(8), sizes), ("a", "b")[: len(sizes)]
+    sizes, *specs = ((1,), (), ()) if layout == "one card" else LAYOUTS[layout]
+    cards, names = np.reshape(h100.cards(np.prod(sizes)), sizes), ("a", "b")[: len(sizes)]
     mesh = Mesh(cards, names, axis_types=(kind,) * len(sizes))
     placed = [NamedSharding(mesh, jax.P(*specs[out])) for _, out in layer(width)] * layers
     params = trees.abstract_tree([shape for shape, _ in layer(width)] * layers)
@@ -67,11 +68,11 @@ def work(tx, layout, kind=AxisType.Auto, layers=16, width=2048):
     )
     options = {"out_shardings": (placed, shardings), "compiler_options": h100.CUBLAS}
     step, start = jax.jit(Contender(tx).step, donate_argnums=(0, 1), **options), time.monotonic()
-    own, count = (
-        h100.counted(step.lower(params, state, params).compile()),
-        sum(p.size for p in params),
-    )
-    totals = own.flops, own.program.received("size"), own.temp_bytes
+    found = h100.counted(step.lower(params, state, params).compile())
+    shards = ((x.sharding.shard_shape(x.shape), x.dtype) for x in jax.tree.leaves(state))
+    held = sum(np.prod(shape) * dtype.itemsize for shape, dtype in shards)
+    totals = found.flops, found.program.received("size"), found.temp_bytes, held
+    count = sum(p.size for p in params)
     return Work(*(x / count for x in totals), time.monotonic() - start)
 
 
@@ -84,7 +85,7 @@ def mesh():
         for layout in LAYOUTS:
             runs = {"optax": (theirs, AxisType.Auto), "optx": (ours, AxisType.Auto)}
             for name, (tx, kind) in (runs | {"optx, explicit": (ours, AxisType.Explicit)}).items():
-                flops, received, scratch, seconds = work(tx, layout, kind)
+                flops, received, scratch, _, seconds = work(tx, layout, kind)
                 yield (
                     layout,
                     name,

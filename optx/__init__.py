@@ -2,6 +2,7 @@
 
 from optx import amp
 from optx import states as states
+from optx._base.by_path import by_path
 from optx._core.apply import apply_updates
 from optx._core.protocol import GradientTransformation
 from optx._core.report import Report, report
@@ -36,6 +37,7 @@ from optx.transforms._schedules import piecewise_constant, warmup_cosine
 from optx.transforms._sgd import sgd, trace
 from optx.transforms._skip_if import skip_if
 from optx.transforms._skip_spikes import skip_spikes
+from optx.transforms._soap.stage import soap
 
 __version__ = "0.1.0"
 
@@ -55,6 +57,7 @@ __all__ = [
     "apply_updates",
     "average_weights",
     "averaged_params",
+    "by_path",
     "chain",
     "checkup",
     "clip_by_global_norm",
@@ -87,6 +90,7 @@ __all__ = [
     "sgd",
     "skip_if",
     "skip_spikes",
+    "soap",
     "state_shardings",
     "top_k_magnitude",
     "trace",

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import optx
+from tests.lion import lion
 
 SCHEDULE = optx.piecewise_constant([1, 3], [0.1, 0.05, 0.02])
 # With the usual eps, all of Adam's first updates have one size, and rounding would decide which of
@@ -25,6 +26,16 @@ def by_rank(params):
 
 def matrices(params):
     return jax.tree.map(lambda p: jnp.ndim(p) > 1, params)
+
+
+def square_or_vector(params):
+    """Of any other matrix, the first gradient leaves a part of SOAP's bases up to rounding."""
+    return jax.tree.map(lambda p: len(set(jnp.shape(p))) < 2, params)
+
+
+def halves(path, leaf):
+    outputs = jnp.shape(leaf)[1]
+    return (outputs // 2, outputs - outputs // 2) if outputs > 1 else None
 
 
 def running_sum():
@@ -59,6 +70,8 @@ def entries(lib):
     amp, foreign = lib.amp, getattr(lib, "foreign", lambda tx: tx)
     own_stage, belief = foreign(running_sum()), signal_to_noise()
 
+    soap = lib.soap(SCHEDULE, eps=1.0, weight_decay=0.1, refresh_every=2)
+
     def muon(*args, **options):
         return lib.partition({"matrix": lib.muon(*args, **options), "other": lib.sgd(0.1)}, by_rank)
 
@@ -74,6 +87,10 @@ def entries(lib):
         "nadamw_int8": lib.nadamw(state_dtype="int8", eps=EPS),
         "muon": muon(SCHEDULE, weight_decay=0.1),
         "muon_int8": muon(0.1, nesterov=False, consistent_rms=0.2, state_dtype="int8"),
+        "soap": lib.partition({True: soap, False: lib.sgd(0.1)}, square_or_vector),
+        "muon_split": muon(0.1, split=halves),
+        "lion": foreign(lion(SCHEDULE, memory=jnp.float32(0.5), weight_decay=0.1)),
+        "lion_int8": foreign(lion(0.1, state_dtype="int8")),
         "scale_by_adam": lib.scale_by_adam(eps=EPS),
         "scale_by_nadam": lib.scale_by_nadam(eps=EPS),
         "trace": lib.trace(0.5),
@@ -130,6 +147,9 @@ REAL_ONLY = {
     "nadamw_int8",
     "muon",
     "muon_int8",
+    "muon_split",
+    "soap",
+    "lion_int8",
     "compact_bfloat16",
     "compact_int8",
     "dgc",
@@ -142,6 +162,7 @@ EVIDENCE = {
     "adam_bfloat16": jnp.bfloat16,
     "nadamw_int8": jnp.int8,
     "muon_int8": jnp.int8,
+    "lion_int8": jnp.int8,
     "compact_bfloat16": jnp.bfloat16,
     "compact_int8": jnp.int8,
     "dgc_compact": jnp.float32,

@@ -53,6 +53,7 @@ FORMATS = {
         jnp.float32,
         1028,
     ),
+    "soap": (optx.chain(optx.soap(RATE, refresh_every=2)), jnp.float32, 4),
     # Version 3 saved the first, whose average has the latest weights in it already.
     "average": (optx.chain(optx.sgd(RATE), optx.average_weights(0.9)), jnp.float32, 4),
     "average_with_share": (optx.chain(optx.sgd(RATE), optx.average_weights(0.9)), jnp.float32, 4),

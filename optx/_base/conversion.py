@@ -22,6 +22,9 @@ class Conversion:
         only_schedules_count: Whether nothing but a schedule reads the count of updates.
         is_schedule: Whether a schedule is sure to read that count.
         finish: `finish(converted, fresh)` makes the fields of a converted state agree.
+        unpack: For a class that keeps several parameters in one array, `unpack(state)` gives a
+            state of another class, with a separate array for each parameter. That one is matched.
+        pack: In that other class, `pack(converted, fresh)` is the way back.
     """
 
     kind: str | None = None
@@ -34,6 +37,8 @@ class Conversion:
     only_schedules_count: bool = False
     is_schedule: bool = False
     finish: Callable[[Any, Any], Any] | None = None
+    unpack: Callable[[Any], Any] | None = None
+    pack: Callable[[Any, Any], Any] | None = None
 
 
 DECLARED: dict[type, Conversion] = {}  # `state_class` enters our classes here.

@@ -4,6 +4,7 @@ The user gives such a choice for each leaf as a "spec": a tree like the paramete
 tree, or a function from the parameters to either.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -11,6 +12,7 @@ import numpy as np
 from jax.core import Tracer
 
 from optx._base.boxes import without_nnx_boxes
+from optx._base.by_path import ByPath
 from optx._base.checks import Check
 from optx._base.trees import Path, Tree, is_none, leaf_name, names, paths
 
@@ -31,6 +33,8 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
     It raises if a leaf has no entry, or if an entry matches no leaf. The error names `spec` as the
     argument `name` of the public function `call`.
     """
+    if isinstance(spec, ByPath):
+        return spec.values(call, name, params)
     tree = spec
     if is_function(spec):
         remedy = " For a function f(path, leaf), pass functools.partial(jax.tree.map_with_path, f)."
@@ -58,6 +62,20 @@ def resolve(call: str, name: str, spec: Any, params: Tree) -> dict[Path, Any]:
                 "such leaf. Remove it, or check its spelling."
             )
     return found
+
+
+def chosen_for_each_leaf(
+    call: str, name: str, spec: Any, params: Tree, is_wanted: Callable[[Path, Any], bool]
+) -> dict[Path, Any]:
+    """The entry of each wanted leaf, for an argument whose entries may be tuples.
+
+    `spec` is one entry for all leaves, a `by_path`, or a function of a leaf's path and the leaf.
+    """
+    bare = zip(paths(params), jax.tree.leaves_with_path(without_nnx_boxes(params)), strict=True)
+    wanted = {path: arguments for path, arguments in bare if is_wanted(path, arguments[1])}
+    if isinstance(spec, ByPath):
+        return {path: x for path, x in spec.values(call, name, params).items() if path in wanted}
+    return {path: spec(*x) if callable(spec) else spec for path, x in wanted.items()}
 
 
 def masked_out(call: str, mask: Any, params: Tree, name: str = "mask") -> set[Path]:

@@ -6,7 +6,7 @@ XLA, is not visible under `jit`, and can only be constrained.
 """
 
 import math
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import jax
@@ -105,6 +105,21 @@ def _restricted(sharding: NamedSharding, axes: Collection[str], x: Any) -> Named
     """`sharding` for the array `x`, with only the mesh axes in `axes`."""
     layout = within(layout_from(sharding.spec, np.ndim(x)), axes)
     return NamedSharding(sharding.mesh, spec_of(layout))
+
+
+def with_automatic_axes(fn: Callable[..., Tree], *args: Tree) -> Tree:
+    """`fn(*args)`, for an `fn` whose result has the shapes of its last argument.
+
+    On an explicit mesh, XLA is left to choose the shardings inside `fn`, and the result gets those
+    of that argument.
+    """
+    shardings = jax.tree.map(lambda x: jax.typeof(x).sharding, args[-1])
+    for sharding in jax.tree.leaves(shardings):
+        if axes := sharding.mesh.explicit_axes:
+            on_mesh = lambda x, mesh=sharding.mesh: NamedSharding(mesh, x.spec)
+            out = jax.tree.map(on_mesh, shardings)
+            return jax.sharding.auto_axes(fn, axes=axes, out_sharding=out)(*args)  # pyright: ignore
+    return fn(*args)
 
 
 def fetched(x: Any) -> np.ndarray:

@@ -30,6 +30,7 @@ class Fields:
         set_by: For each field whose layout depends on an argument of the transform, the name of
             that argument. The error for a state that does not fit quotes it.
         is_array: Whether the whole class stands for one array, as an int8 moment's two arrays do.
+        is_dealt: Whether each array is a stack of matrices that is dealt out over the devices.
     """
 
     count: str | None = None
@@ -41,6 +42,7 @@ class Fields:
     window: str | None = None
     set_by: Mapping[str, str] = dataclasses.field(default_factory=dict)
     is_array: bool = False
+    is_dealt: bool = False
 
     def __post_init__(self) -> None:
         for name in sorted(set(self.squares) - {*self.averages, *self.mirrors}):

@@ -5,7 +5,7 @@ Only shapes and paths are read, so this works for the state of any library.
 
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,6 +13,7 @@ import numpy as np
 from jax.core import Tracer
 from jax.sharding import NamedSharding
 
+from optx._base.fields import fields_of
 from optx._base.meshes import (
     Layout,
     layout_of,
@@ -21,6 +22,7 @@ from optx._base.meshes import (
     spec_of,
 )
 from optx._base.trees import Tree, leaf_name, trainable
+from optx._exchange.dealing import dealt_layout
 from optx._storage.blocks import MIN_SIZE
 from optx._storage.slots import Key, by_key, slots
 
@@ -47,7 +49,7 @@ def shardings_of_state(
     if spread_over is not None:
         shapes = {key: np.shape(x) for key, x in by_key(params).items()}
         layouts = {k: spread(shapes[k], x, mesh, spread_over) for k, x in layouts.items()}
-    found = state_layouts(state, params, layouts, mesh)
+    found = state_layouts(state, params, layouts, mesh, mesh.axis_names)
     return _with_memory_kinds(
         state, params, [NamedSharding(mesh, spec_of(layout)) for layout in found]
     )
@@ -61,13 +63,18 @@ def spread_sharding(param: Any, axis: str | None) -> NamedSharding | None:
 
 
 def state_layouts(
-    state: Any, params: Tree, layouts: Mapping[Key, Layout], mesh: Any
+    state: Any, params: Tree, layouts: Mapping[Key, Layout], mesh: Any, axes: Sequence[str]
 ) -> list[Layout]:
-    """A layout for each leaf of `state`, given the layout of each parameter in `layouts`."""
+    """A layout for each leaf of `state`, given the layout of each parameter in `layouts`.
+
+    Stacks of matrices are dealt out over the mesh axes in `axes`.
+    """
     shapes, found = {key: np.shape(x) for key, x in by_key(params).items()}, []
     for slot in slots(state, params):
         shape = np.shape(slot.array)
-        if slot.param in shapes:
+        if fields_of(slot.owner[0]).is_dealt:
+            layout = dealt_layout(shape, mesh, axes)
+        elif slot.param in shapes:
             layout = _layout_from_param(shape, shapes[slot.param], layouts[slot.param])
         else:
             # This array has no known parameter, as when a state keeps its arrays in a list. If it
@@ -79,7 +86,7 @@ def state_layouts(
         # int8 moment, which have the same axes as the moment, but one of them shorter.
         for x in jax.tree.leaves(slot.node):
             sizes = zip(np.shape(x), layout, strict=True)
-            found.append(tuple(() if n % shard_count(mesh, axes) else axes for n, axes in sizes))
+            found.append(tuple(() if n % shard_count(mesh, split) else split for n, split in sizes))
     return found
 
 

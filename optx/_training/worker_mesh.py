@@ -99,7 +99,7 @@ class WorkerMesh:
         found: list[Layout] = [()] * len(is_per_worker)
         if layouts and any(map(any, layouts)):
             by_name = dict(zip(by_key(params), layouts, strict=True))
-            found = state_layouts(state, params, by_name, self.mesh)
+            found = state_layouts(state, params, by_name, self.mesh, tuple(self.others))
         pairs = zip(is_per_worker, found, strict=True)
         found = [((self.axis,), *layout[1:]) if differs else layout for differs, layout in pairs]
         return structure.unflatten(map(self._sharding, found))

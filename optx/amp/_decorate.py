@@ -10,6 +10,7 @@ from jax.core import Tracer
 from jax.typing import DTypeLike
 
 from optx._base.boxes import leaf_key, non_parameters, shared_like, with_aliases
+from optx._base.by_path import ByPath
 from optx._base.checks import Check
 from optx._base.labels import is_function, masked_out
 from optx._base.numerics import cast, widen
@@ -133,7 +134,7 @@ def _half_dtype(dtype: DTypeLike | None, stages: list[Stage]) -> np.dtype:
 def _paths_to_keep(params: Tree, keep_float32: Any) -> set[Path]:
     """The paths of the leaves that `keep_float32` exempts from the cast."""
     mask = _is_vector if keep_float32 is None else keep_float32
-    if is_function(mask):
+    if is_function(mask) and not isinstance(mask, ByPath):
         predicate = Check("decorate").function("keep_float32", mask, "path", "leaf")
         mask = jax.tree.map_with_path(predicate, params)
     return set(paths(params)) - masked_out("decorate", mask, params, "keep_float32")

@@ -8,35 +8,47 @@ import jax
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from optx._base.boxes import without_nnx_boxes
+from optx._base.boxes import loaded
+from optx._base.by_path import ByPath
 from optx._base.checks import Check
+from optx._base.labels import chosen_for_each_leaf
 from optx._base.meshes import Layout, layout_of
-from optx._base.trees import Path, Tree, leaf_name, paths
+from optx._base.trees import Path, Tree, leaf_name
 from optx._core.context import Context
 
 Axes = tuple[int | tuple[int, ...], int | tuple[int, ...]]
-AxesSpec = Axes | Callable[[Path, Any], Axes | None] | None
+AxesSpec = Axes | Callable[[Path, Any], Axes | None] | ByPath | None
 
-_OR_AXES = (
-    ", or name its (input, output) axes: axes=(-2, -1) for a stack of matrices, or (0, (1, 2)) for "
-    "an attention kernel of shape (width, heads, size)"
+_NAME_ITS_AXES = (
+    "name its (input, output) axes: axes=(-2, -1) for a stack of matrices, (0, (1, 2)) for an "
+    "attention kernel of shape (width, heads, size), or ((0, 1, 2), 3) for a convolution's kernel "
+    "of shape (height, width, inputs, outputs). In Equinox, a convolution needs ((1, 2, 3), 0). "
+    "optx.by_path gives each leaf its own axes"
 )
+# Equinox's layers that store a matrix as (outputs, inputs), with the fields that hold one.
+_OUTPUTS_FIRST = {
+    "Linear": ("weight",),
+    "GRUCell": ("weight_ih", "weight_hh"),
+    "LSTMCell": ("weight_ih", "weight_hh"),
+}
 
 
 class View(NamedTuple):
     """How a leaf is seen as a batch of matrices.
 
     Attributes:
-        order: The leaf's axes: first those of the batch, then of the rows, then of the columns.
+        groups: The leaf's axes that count the matrices, then those of the rows and the columns.
         shape: The number of matrices, of rows and of columns.
-        inputs: The size of the layer's input, which is the number of either rows or columns.
-        outputs: The size of its output.
+        output_axis: The axis of `shape` that is the layer's output: 1 or 2.
     """
 
-    order: tuple[int, ...]
+    groups: tuple[tuple[int, ...], ...]
     shape: tuple[int, int, int]
-    inputs: int
-    outputs: int
+    output_axis: int
+
+    @property
+    def order(self) -> tuple[int, ...]:
+        return tuple(axis for group in self.groups for axis in group)
 
     def as_matrices(self, leaf: jax.Array) -> jax.Array:
         return leaf.transpose(self.order).reshape(self.shape)
@@ -51,26 +63,54 @@ class View(NamedTuple):
         return moved if self.shape[0] > 1 else ((), *moved)
 
 
-def views_of(call: str, axes: AxesSpec, params: Tree, frozen: frozenset[Path]) -> dict[int, View]:
-    """The view of each leaf that has something to step, by its position among the leaves."""
-    bare = jax.tree.leaves_with_path(without_nnx_boxes(params))
-    views = {
-        i: _view(call, path, np.shape(leaf), axes(path, leaf) if callable(axes) else axes)
-        for i, (boxed_path, (path, leaf)) in enumerate(zip(paths(params), bare, strict=True))
-        if boxed_path not in frozen
-    }
+def checked_choice(call: str, name: str, spec: Any) -> Any:
+    """Accept one value for all leaves, a `by_path`, or a function of a leaf's path and the leaf."""
+    if callable(spec) and not isinstance(spec, ByPath):
+        return Check(call).function(name, spec, "path", "leaf")
+    return spec
+
+
+def views_of(
+    call: str, axes: AxesSpec, params: Tree, frozen: frozenset[Path], takes_vectors: bool = False
+) -> dict[int, View]:
+    """The view of each leaf that has matrices to step, by its position among the leaves.
+
+    A vector or a scalar is left out if the optimizer `takes_vectors`, and is refused otherwise.
+    """
+    is_wanted = lambda path, leaf: path not in frozen and (np.ndim(leaf) > 1 or not takes_vectors)
+    chosen = chosen_for_each_leaf(call, "axes", axes, params, is_wanted)
+    transposed, views = _outputs_first(params), {}
+    for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
+        if path in chosen:
+            pair = (-1, -2) if chosen[path] is None and path in transposed else chosen[path]
+            views[i] = _view(call, path, np.shape(leaf), pair, takes_vectors)
     return {i: view for i, view in views.items() if all(view.shape)}
 
 
-def _view(call: str, path: Path, shape: tuple[int, ...], axes: Any) -> View:
+def _outputs_first(params: Tree) -> set[Path]:
+    """The paths of the matrices whose layer is known to store them as (outputs, inputs)."""
+    fields = {loaded("equinox.nn", name): names for name, names in _OUTPUTS_FIRST.items()}
+    layers = jax.tree.leaves_with_path(params, lambda node: isinstance(node, tuple(fields)))
+    return {
+        (*path, jax.tree_util.GetAttrKey(name))
+        for path, layer in layers
+        for cls, names in fields.items()
+        if isinstance(layer, cls)
+        for name in names
+    }
+
+
+def _view(call: str, path: Path, shape: tuple[int, ...], axes: Any, takes_vectors: bool) -> View:
     if len(shape) < 2 or (axes is None and len(shape) > 2):
+        remedies = ["send it to adamw with partition"] * (not takes_vectors)
+        remedy = ", or ".join(remedies + [_NAME_ITS_AXES] * (len(shape) > 2))
         raise ValueError(
-            f"{call}: {leaf_name(path)} has shape {shape}, which is no matrix. Send it to adamw "
-            f"with partition{_OR_AXES if len(shape) > 2 else ''}."
+            f"{call}: {leaf_name(path)} has shape {shape}, which is no matrix. "
+            f"{remedy[0].upper()}{remedy[1:]}."
         )
     pair: Any = (0, 1) if axes is None else axes
     try:
-        inputs, outputs = (normalize_axis_tuple(x, len(shape)) for x in pair)
+        inputs, outputs = (tuple(sorted(normalize_axis_tuple(x, len(shape)))) for x in pair)
         is_valid = inputs and outputs and not set(inputs) & set(outputs)
     except (TypeError, ValueError):
         is_valid = inputs = outputs = ()
@@ -78,14 +118,10 @@ def _view(call: str, path: Path, shape: tuple[int, ...], axes: Any) -> View:
         wanted = f"a pair (input, output) of distinct axes of {leaf_name(path)}, of shape {shape}"
         raise ValueError(Check(call).fault("axes", wanted, axes, "(-2, -1)"))
     # Transposing a matrix only transposes its step, so the leaf keeps its order where it can.
-    groups = (
-        [axis for axis in range(len(shape)) if axis not in inputs + outputs],
-        *sorted(map(sorted, (inputs, outputs))),
-    )
-    size = lambda group: math.prod(shape[axis] for axis in group)
-    batch, rows, columns = map(size, groups)
-    order = tuple(axis for group in groups for axis in group)
-    return View(order, (batch, rows, columns), size(inputs), size(outputs))
+    batch = tuple(axis for axis in range(len(shape)) if axis not in inputs + outputs)
+    groups = batch, *sorted((inputs, outputs))
+    count, rows, columns = (math.prod(shape[axis] for axis in group) for group in groups)
+    return View(groups, (count, rows, columns), groups.index(outputs))
 
 
 def check_whole(call: str, grads: Tree, ctx: Context) -> None:

@@ -1,20 +1,25 @@
 """Muon."""
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
+from optx._base.by_path import ByPath
 from optx._base.checks import FINITE_POSITIVE, Check
 from optx._base.conversion import Conversion
+from optx._base.labels import chosen_for_each_leaf
+from optx._base.meshes import with_automatic_axes
 from optx._base.numerics import cast, increment, scalar_dtype, zero_count
-from optx._base.trees import refuse_complex
+from optx._base.trees import leaf_name, paths, refuse_complex
 from optx._core.context import Context
 from optx._core.flow import Flow
 from optx._core.traits import Placement
-from optx.transforms._matrices import AxesSpec, View, check_whole, views_of
+from optx.transforms._matrices import AxesSpec, View, check_whole, checked_choice, views_of
 from optx.transforms._newton_schulz import orthogonalized
 from optx.transforms._rules import (
     FRACTION,
@@ -32,6 +37,8 @@ from optx.transforms._rules import (
     optimizer,
     state_class,
 )
+
+Sizes = tuple[int, ...]
 
 _COEFFICIENTS = 3.4445, -4.7750, 2.0315
 
@@ -61,6 +68,7 @@ class _Muon(Rule):
         eps: Scalar,
         rms: Scalar | None,
         axes: AxesSpec,
+        split: Any,
         state_dtype: Any,
     ) -> None:
         super().__init__(
@@ -72,7 +80,8 @@ class _Muon(Rule):
         check = Check(self.name)
         self.nesterov = check.flag("nesterov", nesterov)
         self.steps = check.integer("ns_steps", steps, 1, 5)
-        self.axes = check.function("axes", axes, "path", "leaf") if callable(axes) else axes
+        self.axes = checked_choice(self.name, "axes", axes)
+        self.split = checked_choice(self.name, "split", split)
         self.rms = None
         if rms is not None:
             self.rms = check.scalar("consistent_rms", rms, FINITE_POSITIVE, 0.2)
@@ -100,7 +109,8 @@ class _Muon(Rule):
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> MuonState:
         refuse_complex(self.name, params)
-        views_of(self.name, self.axes, params, frozen)  # This refuses a leaf that is no matrix.
+        # This refuses a leaf that is no matrix, or that `split` does not fit.
+        self._splits(params, views_of(self.name, self.axes, params, frozen))
         coefficients = jnp.array(_COEFFICIENTS, scalar_dtype(params))
         return MuonState(zero_count(), self.zeros(params), coefficients)
 
@@ -111,11 +121,14 @@ class _Muon(Rule):
 
     def step(self, flow: Flow, state: MuonState, ctx: Context) -> tuple[Flow, MuonState]:
         views = views_of(self.name, self.axes, ctx.given, ctx.frozen)
+        splits = self._splits(ctx.given, views)
         check_whole(self.name, flow.tree, ctx)
         momenta, new = super().step(flow, state, ctx)
         leaves, structure = jax.tree.flatten(momenta.tree)
         matrices = [leaves[i] for i in views]
-        iterate = lambda xs: self._orthogonalized(xs, list(views.values()), state.ns_coeffs)
+        iterate = functools.partial(
+            self._orthogonalized, list(views.values()), splits, state.ns_coeffs
+        )
         if ctx.is_rarely_ok:  # A GPU's host waits for a conditional, so it must save much.
             matrices = jax.lax.cond(ctx.ok, iterate, list, matrices)
         else:
@@ -123,27 +136,57 @@ class _Muon(Rule):
         directions = dict(enumerate(leaves)) | dict(zip(views, matrices, strict=True))
         return Flow(structure.unflatten(directions.values())), new
 
-    def _orthogonalized(self, leaves: list[Any], views: list[View], coefficients: Any) -> list[Any]:
+    def _orthogonalized(
+        self, views: list[View], splits: list[Sizes], coefficients: jax.Array, leaves: list[Any]
+    ) -> list[jax.Array]:
+        """The direction of each leaf. Each part of a fused weight is a matrix by itself."""
         layouts = [view.layout(x) for x, view in zip(leaves, views, strict=True)]
+        owners = [i for i, sizes in enumerate(splits) for _ in sizes]
 
-        def run(leaves: list[jax.Array], coefficients: Any, eps: Any) -> list[Any]:
-            batches = list(map(View.as_matrices, views, leaves))
-            done = orthogonalized(batches, layouts, eps, coefficients, self.steps)
-            return list(map(View.as_leaf, views, done, leaves))
+        def run(coefficients: Any, eps: Any, leaves: list[jax.Array]) -> list[jax.Array]:
+            parts = []
+            for x, view, sizes in zip(leaves, views, splits, strict=True):
+                parts += jax.lax.split(view.as_matrices(x), sizes, view.output_axis)
+            done = orthogonalized(
+                parts, [layouts[i] for i in owners], eps, coefficients, self.steps
+            )
+            scaled = [[] for _ in leaves]
+            for i, x in zip(owners, done, strict=True):
+                scaled[i].append(x * self._factor(x, views[i].output_axis))
+            rows = zip(scaled, views, leaves, strict=True)
+            return [view.as_leaf(jnp.concatenate(xs, view.output_axis), x) for xs, view, x in rows]
 
-        # On an explicit mesh, XLA is left to choose the shardings in between.
-        shardings = [jax.typeof(x).sharding for x in leaves]
-        on_any_mesh: Any = run
-        if shardings and (explicit := shardings[0].mesh.explicit_axes):
-            on_any_mesh = jax.sharding.auto_axes(run, axes=explicit, out_sharding=shardings)
-        found = on_any_mesh(leaves, coefficients, cast(self.value("eps"), coefficients.dtype))
-        return [x * self._factor(view, x.dtype) for x, view in zip(found, views, strict=True)]
+        eps = cast(self.value("eps"), coefficients.dtype)
+        return with_automatic_axes(run, coefficients, eps, leaves)
 
-    def _factor(self, view: View, dtype: Any) -> Any:
+    def _factor(self, matrices: jax.Array, output_axis: int) -> Any:
         """The factor for the shape of a matrix, which the docstring of `muon` calls s."""
+        outputs, inputs = matrices.shape[output_axis], matrices.shape[3 - output_axis]
         if self.rms is None:
-            return math.sqrt(max(1, view.outputs / view.inputs))
-        return cast(self.rms, dtype) * math.sqrt(max(view.inputs, view.outputs))
+            return math.sqrt(max(1, outputs / inputs))
+        return cast(self.rms, matrices.dtype) * math.sqrt(max(inputs, outputs))
+
+    def _splits(self, params: Tree, views: dict[int, View]) -> list[Sizes]:
+        """For each of `views`, the sizes of its parts along the output axis."""
+        all_paths = paths(params)
+        wanted = {all_paths[i]: view.shape[view.output_axis] for i, view in views.items()}
+        chosen = chosen_for_each_leaf(
+            self.name, "split", self.split, params, lambda p, _: p in wanted
+        )
+        return [_checked_sizes(chosen[path], total, path) for path, total in wanted.items()]
+
+
+def _checked_sizes(sizes: Any, total: int, path: Path) -> Sizes:
+    if sizes is None:
+        return (total,)
+    is_size = lambda n: isinstance(n, int | np.integer) and n > 0
+    if not (isinstance(sizes, tuple | list) and all(map(is_size, sizes)) and sum(sizes) == total):
+        raise ValueError(
+            f"muon: split must be sizes that add up to the {total} outputs of {leaf_name(path)}, "
+            f"got {sizes!r}. To split only some leaves, use "
+            "split=optx.by_path({'*/qkv/kernel': sizes}, default=None)."
+        )
+    return tuple(map(int, sizes))
 
 
 def muon(
@@ -157,6 +200,7 @@ def muon(
     mask: Any = None,
     consistent_rms: Scalar | None = None,
     axes: AxesSpec = None,
+    split: Sizes | Callable[[Path, Any], Sizes | None] | ByPath | None = None,
     state_dtype: Any = None,
 ) -> GradientTransformation:
     r"""Muon, which steps each matrix by its orthogonalized momentum, as `optax.contrib.muon` does.
@@ -179,11 +223,19 @@ def muon(
         mask: The leaves that decay, as for `add_decayed_weights`.
         consistent_rms: If given, $s$ is this times $\sqrt{\max(inputs, outputs)}$. With 0.2,
             AdamW's rate suits Muon too. By default $s = \sqrt{\max(1, outputs / inputs)}$.
-        axes: A leaf's `(input, output)` axes, each an axis or a tuple of them, or a function of
-            `(path, leaf)` that gives that pair. Other axes are a batch, as of stacked layers or
-            experts. None means (0, 1) and needs rank 2. Equinox's layers need `(-1, -2)`. Flax's
-            attention needs `(0, (1, 2))`, and `((0, 1), 2)` for its output.
+        axes: A leaf's `(input, output)` axes, each an axis or a tuple of them. The other axes are
+            a batch, as of stacked layers or experts. Give one pair for all leaves, a `by_path`, or
+            a function of `(path, leaf)`. None means (0, 1), and needs a leaf with two axes, except
+            that Equinox's `Linear`, `GRUCell` and `LSTMCell` are known to need `(-1, -2)`. Flax's
+            convolutions need `((0, 1, 2), 3)`, and Equinox's `((1, 2, 3), 0)`. Flax's attention
+            needs `(0, (1, 2))`, and `((0, 1), 2)` for its output.
+        split: For a fused weight, such as query, key and value in one matrix, the sizes of its
+            parts along the output axis. Each part is then stepped as if it were a separate matrix.
+            It is given in the same ways as `axes`, with None for a leaf that is not fused.
         state_dtype: "bfloat16" or "int8" stores the momentum in 2 bytes or about 1, as for `adam`.
+
+    Returns:
+        The optimizer.
 
     Examples:
         >>> tx, grads = optx.muon(1.0), jnp.array([[300.0, 0.0], [0.0, -100.0]])
@@ -196,5 +248,5 @@ def muon(
         Jordan et al. (2024), https://kellerjordan.github.io/posts/muon. Long matrices use the form
         of Zhang, Amsel, Chen and Dao, "Gram Newton-Schulz".
     """
-    direction = _Muon(momentum, nesterov, ns_steps, eps, consistent_rms, axes, state_dtype)
+    direction = _Muon(momentum, nesterov, ns_steps, eps, consistent_rms, axes, split, state_dtype)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)

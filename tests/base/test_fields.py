@@ -138,7 +138,8 @@ def test_compact_leaves_the_settings_within_a_field_that_it_rounds():
 
 
 def test_the_source_of_a_class_can_be_found():
-    for cls in *OURS, optx.Report, optx.SparseGrad, optx.GradientTransformation:
+    ours = [cls for cls in OURS if cls.__module__.startswith("optx.")]
+    for cls in *ours, optx.Report, optx.SparseGrad, optx.GradientTransformation:
         assert f"class {cls.__name__}(" in inspect.getsource(cls)
 
 

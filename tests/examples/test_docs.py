@@ -7,6 +7,7 @@ import pytest
 from nbclient import NotebookClient
 
 import optx
+from optx._base import state_classes
 from tests.helpers import mostly_full, snippets
 from tests.processes import ROOT
 
@@ -20,6 +21,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 )
 def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # A page may declare a state class, which must not take the place of a test's class.
+    monkeypatch.setattr(state_classes, "BY_NAME", dict(state_classes.BY_NAME))
     names = {"__name__": "__main__"}
     for i, snippet in enumerate(snippets(page)):
         exec(compile(snippet, f"{page.name}, snippet {i + 1}", "exec"), names)

@@ -64,7 +64,8 @@ def test_every_transform(name):
     assert_close(optx.report(four[1]), optx.report(one[1]), 1e-3)
     wide = lambda tree: np.concatenate([np.ravel(x).astype(float) for x in jax.tree.leaves(tree)])
     # A gradient in bfloat16 is rounded on each worker, and compact state is rounded at random.
-    limit = 0.05 if name in catalog.EVIDENCE else 1e-3
+    # Lion takes a whole step by the sign of a gradient that is zero but for rounding.
+    limit = 0.05 if name in {*catalog.EVIDENCE, "lion"} else 1e-3
     moved = np.linalg.norm(wide(one[0]) - wide(start))
     assert np.linalg.norm(wide(four[0]) - wide(one[0])) < limit * moved
 

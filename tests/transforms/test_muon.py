@@ -230,3 +230,44 @@ def test_equinoxs_layout_gives_flaxs_steps():
     model, _ = run(by_rank(optx.muon(0.1, axes=(-1, -2))), model, [grads])
     assert np.abs(model.weight - start[0]).max() > 0.05
     assert_close(model.weight.T, flax_model.kernel[...], 0, 1e-4)
+
+
+@pytest.mark.parametrize("rms", [None, 0.2])
+@pytest.mark.parametrize(("axes", "along"), [((0, 1), 1), ((1, 0), 0)])
+def test_a_fused_weight_is_stepped_as_its_parts(axes, along, rms):
+    fused = np.moveaxis(normal(32, 48), 1, along)
+    split = optx.by_path({"qkv": (32, 8, 8)}, default=None)
+    tx = optx.muon(1.0, axes=axes, split=split, consistent_rms=rms)
+    found = first_update(tx, {"out": fused, "qkv": fused})
+    parts = {"whole": fused, "parts": np.split(fused, [32, 40], along)}
+    apart = first_update(optx.muon(1.0, axes=axes, consistent_rms=rms), parts)
+    np.testing.assert_allclose(found["qkv"], np.concatenate(apart["parts"], along), atol=1e-5)
+    np.testing.assert_allclose(found["out"], apart["whole"], atol=1e-5)
+
+
+@pytest.mark.parametrize("split", [(16, 16), 3, (0, 48), "qkv"])
+def test_a_split_that_does_not_fit_is_refused(split):
+    with pytest.raises(ValueError, match=r"add up to the 48 outputs of \['w'\]"):
+        optx.muon(1.0, split=split).init({"w": jnp.ones((32, 48))})
+
+
+@pytest.mark.lenient
+def test_equinoxs_layers_are_known_to_store_their_outputs_first():
+    key, x = jax.random.key(0), jnp.asarray(normal(16, 4))
+    model = eqx.nn.Linear(4, 16, use_bias=False, key=key), eqx.nn.Embedding(16, 4, key=key)
+    loss = lambda model, x: sum(jnp.vdot(layer.weight, x[0]) for layer in model)
+    init, step = optx.train_step(loss, optx.muon(1.0), donate=False)
+    after, _, _ = step(model, init(model), x[None])
+    steps = [new.weight - old.weight for new, old in zip(after, model, strict=True)]
+    # The Linear has 4 inputs, and the Embedding has 16.
+    np.testing.assert_allclose(steps[0], first_update(optx.muon(1.0), x.T).T, atol=1e-5)
+    np.testing.assert_allclose(steps[1], first_update(optx.muon(1.0), x), atol=1e-5)
+
+
+def test_the_error_for_a_convolution_gives_the_axes_that_flatten_its_window():
+    kernel = normal(3, 3, 4, 8)
+    with pytest.raises(ValueError, match=r"\(\(0, 1, 2\), 3\) for a convolution"):
+        optx.muon(1.0).init(kernel)
+    found = first_update(optx.muon(1.0, axes=((0, 1, 2), 3)), kernel)
+    flat = first_update(optx.muon(1.0), kernel.reshape(36, 8))
+    np.testing.assert_allclose(found.reshape(36, 8), flat, atol=1e-5)

@@ -108,16 +108,17 @@ def convert_state(
     def convert(old: Any, new: Target) -> Any:
         """Fill one fresh state from one old state. Neither is a state of `local_steps`."""
         stages = new.tx and stage_and_state(_CALL, "tx", new.tx, new.state)
-        matching = Matching(old, new.state, params, stages, same_rule)
+        stages = stages and (stages[0], _unpacked(stages[1]))
+        old, fresh = _unpacked(old), _unpacked(new.state)
+        matching = Matching(old, fresh, params, stages, same_rule)
         _check_readable(old, matching)
         faults.extend(matching.faults)
         refusals.extend(matching.refusals)
-        values = Values(matching, old, new.state, grown, keeps_workers=not built_step_of(tx))
+        values = Values(matching, old, fresh, grown, keeps_workers=not built_step_of(tx))
         nodes = {s.path: values.node(p, at) for p in matching.new for at, s in p.slots.items()}
-        result = with_nodes(new.state, [nodes[slot.path] for slot in slots(new.state, params)])
-        return jax.tree.map(
-            _finished, result, new.state, is_leaf=lambda x: bool(conversion_of(x).finish)
-        )
+        result = with_nodes(fresh, [nodes[slot.path] for slot in slots(fresh, params)])
+        has_last_step = lambda node: bool(conversion_of(node).finish or conversion_of(node).pack)
+        return jax.tree.map(_finished, result, new.state, is_leaf=has_last_step)
 
     result = convert_with_workers(convert, state, new, params, faults)
     if messages := refusals if discard else faults + refusals:
@@ -129,8 +130,16 @@ def convert_state(
     return result
 
 
+def _unpacked(state: Any) -> Any:
+    """`state`, with a separate array for each parameter wherever a class stacks several."""
+    unpack = lambda node: (conversion_of(node).unpack or (lambda same: same))(node)
+    return jax.tree.map(unpack, state, is_leaf=lambda node: bool(conversion_of(node).unpack))
+
+
 def _finished(node: Any, fresh: Any) -> Any:
     """Let a converted state make its fields consistent, and keep their dtypes and shardings."""
+    if pack := conversion_of(node).pack:
+        return pack(node, fresh)
     if not (finish := conversion_of(node).finish):
         return node
     done = finish(without_boxes(node), without_boxes(fresh))
