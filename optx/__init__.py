@@ -1,9 +1,13 @@
 """Optimizer transforms for JAX that skip a bad step whole."""
 
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from optx import amp
 from optx import states as states
 from optx._base.by_path import by_path
+from optx._base.optax_habits import missing_name as _missing_name
 from optx._core.apply import apply_updates
+from optx._core.norms import global_norm
 from optx._core.protocol import GradientTransformation
 from optx._core.report import Report, report
 from optx._core.rollback import rollback
@@ -33,13 +37,16 @@ from optx.transforms._nadam import NAdamState, nadam, nadamw, scale_by_nadam
 from optx.transforms._partition import freeze, partition
 from optx.transforms._record_norms import record_norms
 from optx.transforms._scale import scale, scale_by_learning_rate
-from optx.transforms._schedules import piecewise_constant, warmup_cosine
+from optx.transforms._schedules import piecewise_constant, warmup_cosine, warmup_stable_decay
 from optx.transforms._sgd import sgd, trace
 from optx.transforms._skip_if import skip_if
 from optx.transforms._skip_spikes import skip_spikes
 from optx.transforms._soap.stage import soap
 
-__version__ = "0.1.0"
+__version__ = "0.4.0"
+
+if not _TYPE_CHECKING:  # A type checker would otherwise accept any name.
+    __getattr__ = _missing_name
 
 __all__ = [
     "AdamState",
@@ -72,6 +79,7 @@ __all__ = [
     "diagnose",
     "explain",
     "freeze",
+    "global_norm",
     "local_steps",
     "metrics",
     "muon",
@@ -96,4 +104,5 @@ __all__ = [
     "trace",
     "train_step",
     "warmup_cosine",
+    "warmup_stable_decay",
 ]

@@ -81,7 +81,7 @@ def entries(lib):
         "adam": lib.adam(eps=EPS),
         "adam_amsgrad": lib.adam(SCHEDULE, amsgrad=True, weight_decay=0.1, eps=EPS),
         "adamw": lib.adamw(mask=matrices, eps=EPS),
-        "nadam": lib.nadam(eps=EPS),
+        "nadam": lib.nadam(eps=EPS, eps_root=1e-4),
         "nadamw": lib.nadamw(SCHEDULE, eps=EPS),
         "adam_bfloat16": lib.adam(state_dtype="bfloat16", amsgrad=True, eps=EPS),
         "nadamw_int8": lib.nadamw(state_dtype="int8", eps=EPS),

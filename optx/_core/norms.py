@@ -18,14 +18,33 @@ from optx._base.numerics import (
     scalar_dtype,
     stacked,
 )
-from optx._base.trees import Tree
+from optx._base.trees import Tree, trainable
 from optx._exchange.shards import Shards
 from optx._storage.blocks import Blocks
 
 _SMALL = 2**14  # Leaves up to this size share one reduction with the others of their shape.
 
 
-def global_norm(tree: Tree, factor: jax.Array | None, shards: Shards) -> jax.Array:
+def global_norm(tree: Tree) -> jax.Array:
+    """The Euclidean norm of all the entries of a tree together.
+
+    The squares are summed in float32 or wider, so half-precision gradients neither overflow nor
+    lose digits. Inside a chain, `report(state).grad_norm` has the gradients' norm at no cost.
+
+    Args:
+        tree: Any tree, such as gradients or parameters. Only its floating and complex leaves count.
+
+    Returns:
+        A real scalar in float32 or wider, which is 0 for an empty tree. Its derivative at 0 is 0.
+
+    Examples:
+        >>> float(optx.global_norm({"a": jnp.float16(300), "b": jnp.float16(400)}))
+        500.0
+    """
+    return scaled_norm(jax.tree.map(jnp.asarray, trainable(tree)), None, Shards())
+
+
+def scaled_norm(tree: Tree, factor: jax.Array | None, shards: Shards) -> jax.Array:
     """The norm of `factor * tree`."""
     return norm_from(jnp.sum(leaf_squares(jax.tree.leaves(tree), factor, shards)), factor)
 

@@ -52,6 +52,7 @@ NAMED_SETTINGS = {
     "high": checks.UPPER_BOUND,
     "residual_decay": checks.UNIT,
     "consistent_rms": checks.FINITE_POSITIVE,
+    "eps_root": checks.NON_NEGATIVE,
 }
 
 

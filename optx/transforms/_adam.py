@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from optx._base.checks import Check
+from optx._base.checks import Check, is_plain_zero
 from optx._base.numerics import zero_count
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._core.entry import transformation
 from optx.transforms._rules import (
     FRACTION,
@@ -31,6 +32,11 @@ from optx.transforms._rules import (
 # A direction is of the order of 1, but has no bound if b2 forgets a gradient before b1 does. It is
 # cut off at this size, so that the guard can tell from the learning rate that it will not overflow.
 _LONGEST = 2.0**34
+
+# The default of `eps_root`. `optax.inject_hyperparams` stores each argument that is a Python number
+# in its state, defaults included, but passes a NumPy scalar on as it is. So a state that was saved
+# before this argument existed still has the structure that `init` gives.
+ZERO: Any = np.float32(0)
 
 
 @state_class(
@@ -59,9 +65,9 @@ class Adam(Rule):
     state_type = AdamState
 
     def __init__(
-        self, name: str, b1: Scalar, b2: Scalar, eps: Scalar, state_dtype: Any, amsgrad: bool
+        self, name: str, settings: dict[str, Setting], state_dtype: Any, amsgrad: bool
     ) -> None:
-        super().__init__(name, state_dtype, **adam_settings(b1, b2, eps))
+        super().__init__(name, state_dtype, **settings)
         self.amsgrad = Check(name).flag("amsgrad", amsgrad)
 
     @staticmethod
@@ -86,11 +92,14 @@ class Adam(Rule):
         return longest_direction(size)
 
 
-def adam_settings(b1: Scalar, b2: Scalar, eps: Scalar) -> dict[str, Setting]:
+def adam_settings(
+    b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar = 0.0
+) -> dict[str, Setting]:
     return {
         "b1": Setting(b1, FRACTION, 0.9),
         "b2": Setting(b2, FRACTION, 0.999),
         "eps": Setting(eps, NON_NEGATIVE, 1e-8),
+        "eps_root": Setting(eps_root, NON_NEGATIVE, 1e-8),
     }
 
 
@@ -101,6 +110,7 @@ def adam_coefficients(rule: Rule, count: jax.Array, dtype: Any) -> dict[str, Any
         "b1": b1,
         "b2": b2,
         "eps": rule.value("eps"),
+        "eps_root": None if is_plain_zero(rule.value("eps_root")) else rule.value("eps_root"),
         # These are subtracted before a Python float is rounded to float32, which keeps more digits.
         "one_minus_b1": 1 - b1,
         "one_minus_b2": 1 - b2,
@@ -110,8 +120,8 @@ def adam_coefficients(rule: Rule, count: jax.Array, dtype: Any) -> dict[str, Any
 
 
 def over_root(m: jax.Array, v: jax.Array, c: Coefficients) -> jax.Array:
-    """`m / (sqrt(v) + c.eps)`, kept finite for any `eps`."""
-    root = safe_sqrt(v) + c.eps
+    """`m / (sqrt(v + c.eps_root) + c.eps)`, kept finite for any `eps`."""
+    root = safe_sqrt(v if c.eps_root is None else v + c.eps_root) + c.eps
     # The square of a gradient below this floor underflows, and never reaches the second moment.
     # With a tiny eps the result would then be huge, or 0 / 0.
     root = jnp.maximum(root, jnp.sqrt(np.finfo(v.dtype).tiny / c.one_minus_b2))
@@ -123,12 +133,14 @@ def longest_direction(size: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(size * size), jnp.full_like(size, _LONGEST), jnp.inf)
 
 
+@refusing_optax_arguments("mu_dtype", "nesterov")
 def adam(
     learning_rate: Rate = 1e-3,
-    *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    *,
+    eps_root: Scalar = ZERO,
     weight_decay: Rate = 0.0,
     amsgrad: bool = False,
     state_dtype: Any = None,
@@ -143,6 +155,8 @@ def adam(
         b1: $\beta_1$, in [0, 1).
         b2: $\beta_2$, in [0, 1).
         eps: $\epsilon \ge 0$.
+        eps_root: A number, 0 by default, that is added under the root. With it, the update has a
+            moderate derivative even where the second moment is near 0, as meta-learning needs.
         weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `adamw`.
         amsgrad: Divide by the running maximum of the raw $v$, as Paddle and torch do. optax takes
             the maximum after bias correction.
@@ -157,15 +171,21 @@ def adam(
     Reference:
         Kingma and Ba (2015), https://arxiv.org/abs/1412.6980.
     """
-    return optimizer(Adam("adam", b1, b2, eps, state_dtype, amsgrad), learning_rate, weight_decay)
+    return optimizer(
+        Adam("adam", adam_settings(b1, b2, eps, eps_root), state_dtype, amsgrad),
+        learning_rate,
+        weight_decay,
+    )
 
 
+@refusing_optax_arguments("mu_dtype", "nesterov")
 def adamw(
     learning_rate: Rate = 1e-3,
-    *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    *,
+    eps_root: Scalar = ZERO,
     weight_decay: Rate = 0.01,
     amsgrad: bool = False,
     state_dtype: Any = None,
@@ -184,15 +204,17 @@ def adamw(
     Reference:
         Loshchilov and Hutter (2019), https://arxiv.org/abs/1711.05101.
     """
-    direction = Adam("adamw", b1, b2, eps, state_dtype, amsgrad)
+    direction = Adam("adamw", adam_settings(b1, b2, eps, eps_root), state_dtype, amsgrad)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
+@refusing_optax_arguments("mu_dtype", "nesterov")
 def scale_by_adam(
-    *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    *,
+    eps_root: Scalar = ZERO,
     amsgrad: bool = False,
     state_dtype: Any = None,
 ) -> GradientTransformation:
@@ -203,4 +225,6 @@ def scale_by_adam(
         >>> tx.update(grads, tx.init(grads))[0].round(4).tolist()
         [1.0]
     """
-    return transformation(Adam("scale_by_adam", b1, b2, eps, state_dtype, amsgrad))
+    return transformation(
+        Adam("scale_by_adam", adam_settings(b1, b2, eps, eps_root), state_dtype, amsgrad)
+    )

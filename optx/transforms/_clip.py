@@ -12,7 +12,7 @@ from optx._base.trees import drop, refuse_complex
 from optx._core.context import Context
 from optx._core.entry import transformation
 from optx._core.flow import Flow
-from optx._core.norms import global_norm
+from optx._core.norms import scaled_norm
 from optx._core.protocol import GradientTransformation
 from optx._core.stage import Stage
 from optx._core.traits import Placement
@@ -76,7 +76,7 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
     def clip(flow: Flow, ctx: Context) -> Flow:
         norm = flow.norm
         if norm is None:
-            norm = global_norm(drop(flow.tree, ctx.frozen), flow.factor, ctx.shards)
+            norm = scaled_norm(drop(flow.tree, ctx.frozen), flow.factor, ctx.shards)
         return flow.shrunk(_shrink(norm, max_norm))
 
     return transformation(_Clip(check.call, clip, max_norm=Setting(max_norm, POSITIVE)))
@@ -109,4 +109,4 @@ def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
 def _clipped_leaf(
     grad: jax.Array, factor: jax.Array | None, max_norm: Scalar, shards: Shards
 ) -> jax.Array:
-    return Flow(grad, factor).shrunk(_shrink(global_norm(grad, factor, shards), max_norm)).values()
+    return Flow(grad, factor).shrunk(_shrink(scaled_norm(grad, factor, shards), max_norm)).values()

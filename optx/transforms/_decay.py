@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optx._base.checks import Check, Rate, is_plain_zero
 from optx._base.labels import masked_out
 from optx._base.numerics import cast, real_dtype
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._base.trees import drop, overlay, refuse_complex
 from optx._core.context import Context
 from optx._core.entry import transformation
@@ -18,8 +19,9 @@ from optx._core.update_size import largest_update
 from optx.transforms._scale import Rated
 
 
+@refusing_optax_arguments("weight_decay")
 def add_decayed_weights(
-    rate: Rate, *, penalty: Literal["l2", "l1"] = "l2", mask: Any = None
+    rate: Rate, mask: Any = None, *, penalty: Literal["l2", "l1"] = "l2"
 ) -> GradientTransformation:
     r"""Add the gradient of a penalty on the weights: $\lambda p$, or $\lambda\,\mathrm{sign}(p)$.
 

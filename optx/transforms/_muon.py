@@ -15,6 +15,7 @@ from optx._base.conversion import Conversion
 from optx._base.labels import chosen_for_each_leaf
 from optx._base.meshes import with_automatic_axes
 from optx._base.numerics import cast, increment, scalar_dtype, zero_count
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._base.trees import leaf_name, paths, refuse_complex
 from optx._core.context import Context
 from optx._core.flow import Flow
@@ -189,6 +190,16 @@ def _checked_sizes(sizes: Any, total: int, path: Path) -> Sizes:
     return tuple(map(int, sizes))
 
 
+@refusing_optax_arguments(
+    "mu_dtype",
+    "beta",
+    "weight_decay_mask",
+    "muon_weight_dimension_numbers",
+    "adam_*",
+    "ns_coeffs",
+    "adaptive",
+    "preconditioning",
+)
 def muon(
     learning_rate: Rate,
     *,

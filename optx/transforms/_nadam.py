@@ -8,8 +8,15 @@ import jax.numpy as jnp
 
 from optx._base.conversion import Conversion
 from optx._base.numerics import cast, scalar_dtype, zero_count
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._core.entry import transformation
-from optx.transforms._adam import adam_coefficients, adam_settings, longest_direction, over_root
+from optx.transforms._adam import (
+    ZERO,
+    adam_coefficients,
+    adam_settings,
+    longest_direction,
+    over_root,
+)
 from optx.transforms._rules import (
     NON_NEGATIVE,
     Coefficients,
@@ -61,14 +68,12 @@ class _NAdam(Rule):
     def __init__(
         self,
         name: str,
-        b1: Scalar,
-        b2: Scalar,
-        eps: Scalar,
+        settings: dict[str, Setting],
         state_dtype: Any,
         momentum_decay: Scalar,
     ) -> None:
         decay = Setting(momentum_decay, NON_NEGATIVE, 0.004)
-        super().__init__(name, state_dtype, **adam_settings(b1, b2, eps), momentum_decay=decay)
+        super().__init__(name, state_dtype, **settings, momentum_decay=decay)
 
     @staticmethod
     def step_leaf(grad: jax.Array, c: Coefficients, mu: Moment, nu: Moment) -> jax.Array:
@@ -103,12 +108,14 @@ class _NAdam(Rule):
         return longest_direction(size)
 
 
+@refusing_optax_arguments("mu_dtype")
 def nadam(
     learning_rate: Rate = 2e-3,
-    *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    *,
+    eps_root: Scalar = ZERO,
     momentum_decay: Scalar = 0.004,
     weight_decay: Rate = 0.0,
     state_dtype: Any = None,
@@ -129,6 +136,8 @@ def nadam(
         b1: $\beta_1$, in [0, 1).
         b2: $\beta_2$, in [0, 1).
         eps: $\epsilon \ge 0$.
+        eps_root: A number, 0 by default, that is added under the root. With it, the update has a
+            moderate derivative even where the second moment is near 0, as meta-learning needs.
         momentum_decay: $\psi \ge 0$: how fast $\mu_t$ rises from $\beta_1 / 2$ to $\beta_1$.
         weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `nadamw`.
         state_dtype: "bfloat16" or "int8", for compact moments as in `adam`.
@@ -141,16 +150,18 @@ def nadam(
     Reference:
         Dozat (2016), Incorporating Nesterov Momentum into Adam.
     """
-    direction = _NAdam("nadam", b1, b2, eps, state_dtype, momentum_decay)
+    direction = _NAdam("nadam", adam_settings(b1, b2, eps, eps_root), state_dtype, momentum_decay)
     return optimizer(direction, learning_rate, weight_decay)
 
 
+@refusing_optax_arguments("mu_dtype")
 def nadamw(
     learning_rate: Rate = 2e-3,
-    *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    *,
+    eps_root: Scalar = ZERO,
     momentum_decay: Scalar = 0.004,
     weight_decay: Rate = 0.01,
     state_dtype: Any = None,
@@ -163,15 +174,17 @@ def nadamw(
         >>> tx.update(jnp.zeros(1), tx.init(params), params)[0].tolist()
         [-1.0]
     """
-    direction = _NAdam("nadamw", b1, b2, eps, state_dtype, momentum_decay)
+    direction = _NAdam("nadamw", adam_settings(b1, b2, eps, eps_root), state_dtype, momentum_decay)
     return optimizer(direction, learning_rate, weight_decay, decoupled=True, mask=mask)
 
 
+@refusing_optax_arguments("mu_dtype")
 def scale_by_nadam(
-    *,
     b1: Scalar = 0.9,
     b2: Scalar = 0.999,
     eps: Scalar = 1e-8,
+    *,
+    eps_root: Scalar = ZERO,
     momentum_decay: Scalar = 0.004,
     state_dtype: Any = None,
 ) -> GradientTransformation:
@@ -182,4 +195,6 @@ def scale_by_nadam(
         >>> round(float(tx.update(grad, tx.init(grad))[0]), 4)
         1.0565
     """
-    return transformation(_NAdam("scale_by_nadam", b1, b2, eps, state_dtype, momentum_decay))
+    return transformation(
+        _NAdam("scale_by_nadam", adam_settings(b1, b2, eps, eps_root), state_dtype, momentum_decay)
+    )

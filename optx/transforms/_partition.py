@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 
 from optx._base.labels import is_function, resolve
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree, drop, leaf_name, overlay, paths
 from optx._core.context import Context
@@ -21,6 +22,7 @@ class PartitionState(NamedTuple):
     groups: dict[str, Any]  # By `str(label)`. A group's trees have None for the others' leaves.
 
 
+@refusing_optax_arguments("param_labels", "mask_compatible_extra_args")
 def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTransformation:
     """Send each leaf to the transform that its label names.
 

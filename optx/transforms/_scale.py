@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from optx._base.checks import FINITE, Check, Rate, Setting, rate_at
 from optx._base.conversion import Conversion
 from optx._base.numerics import derivative_if, increment, keep, scalar_dtype, zero_count
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.context import Context
@@ -27,6 +28,7 @@ class ScheduleState(NamedTuple):
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
+@refusing_optax_arguments("step_size")
 def scale(factor: Rate) -> GradientTransformation:
     """Multiply the updates by `factor`: a number of either sign, a JAX scalar or a schedule.
 
@@ -40,6 +42,7 @@ def scale(factor: Rate) -> GradientTransformation:
     return transformation(_Scale("scale", factor, applies=applies))
 
 
+@refusing_optax_arguments("flip_sign")
 def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
     """Multiply the updates by minus `learning_rate`, which turns a direction into a descent.
 

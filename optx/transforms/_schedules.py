@@ -75,3 +75,45 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
         return jnp.where(t < warmup, top * jnp.maximum(t, 0) / max(warmup, 1), falling)
 
     return schedule
+
+
+def warmup_stable_decay(
+    peak: Scalar, warmup_steps: int, total_steps: int, decay_steps: int, end: Scalar = 0.0
+) -> Schedule:
+    """Rise in a line from 0 to `peak`, stay there, and fall in a line to `end` in the last steps.
+
+    Until the decay begins, the rate does not depend on `total_steps`. So you can make a run longer
+    by going on from a checkpoint before its decay. At a negative count the rate is 0.
+
+    Args:
+        peak: The learning rate between the warm-up and the decay.
+        warmup_steps: The length of the rise. With 0, the first update runs at `peak`.
+        total_steps: The count from which the rate is `end`. It includes both slopes.
+        decay_steps: The length of the fall. With 0, the rate is `peak` until `total_steps`.
+        end: The final learning rate.
+
+    Returns:
+        A function from the number of updates so far to the learning rate.
+
+    Examples:
+        >>> schedule = optx.warmup_stable_decay(1.0, warmup_steps=2, total_steps=6, decay_steps=2)
+        >>> [float(schedule(count)) for count in range(8)]
+        [0.0, 0.5, 1.0, 1.0, 1.0, 0.5, 0.0, 0.0]
+    """
+    check = Check("warmup_stable_decay")
+    peak = check.scalar("peak", peak, NON_NEGATIVE, 1e-3)
+    end = check.scalar("end", end, NON_NEGATIVE, 0.0)
+    warmup = check.integer("warmup_steps", warmup_steps, 0, 100)
+    total = check.integer("total_steps", total_steps, 1, 1000)
+    decay = check.integer("decay_steps", decay_steps, 0, 200)
+    if total < warmup + decay:
+        wanted = f"at least warmup_steps + decay_steps = {warmup + decay}, which it includes"
+        raise ValueError(check.fault("total_steps", wanted, total, warmup + decay + total))
+
+    def schedule(count: ArrayLike) -> jax.Array:
+        t, top, bottom = cast(count, float), cast(peak, float), cast(end, float)
+        left = jnp.clip((total - t) / max(decay, 1), 0, 1)
+        falling = top * left + bottom * (1 - left)
+        return jnp.where(t < warmup, top * jnp.maximum(t, 0) / max(warmup, 1), falling)
+
+    return schedule

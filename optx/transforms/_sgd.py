@@ -8,6 +8,7 @@ import jax
 from optx._base.checks import Check, is_plain_zero
 from optx._base.conversion import Conversion
 from optx._base.numerics import zero_count
+from optx._base.optax_habits import refusing_optax_arguments
 from optx._core.entry import transformation
 from optx.transforms._rules import (
     FRACTION,
@@ -64,11 +65,12 @@ class _Trace(Rule):
         return size / (1 - values[name])  # The buffer's limit, if all gradients are of this size.
 
 
+@refusing_optax_arguments("accumulator_dtype")
 def sgd(
     learning_rate: Rate,
-    *,
-    momentum: Scalar = 0.0,
+    momentum: Scalar | None = 0.0,
     nesterov: bool = False,
+    *,
     weight_decay: Rate = 0.0,
 ) -> GradientTransformation:
     r"""Gradient descent, with optional momentum.
@@ -77,7 +79,7 @@ def sgd(
 
     Args:
         learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
-        momentum: $\mu$, in [0, 1). A plain 0 keeps no buffer.
+        momentum: $\mu$, in [0, 1). With None or a plain 0, no buffer is kept.
         nesterov: Step by $-\eta\,(g + \mu b)$ instead. It needs momentum.
         weight_decay: $\lambda \ge 0$: coupled L2 decay.
 
@@ -87,10 +89,12 @@ def sgd(
         >>> tx.update(grads, state)[0].tolist()
         [-0.75]
     """
+    momentum = 0.0 if momentum is None else momentum
     return optimizer(_Trace("sgd", "momentum", momentum, nesterov), learning_rate, weight_decay)
 
 
-def trace(decay: Scalar, *, nesterov: bool = False) -> GradientTransformation:
+@refusing_optax_arguments("accumulator_dtype")
+def trace(decay: Scalar, nesterov: bool = False) -> GradientTransformation:
     """The direction of `sgd` with `momentum=decay`, without its learning rate or sign.
 
     Examples:

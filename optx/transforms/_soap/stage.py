@@ -223,4 +223,4 @@ def _refreshed(stack: SoapStack, numbers: Any) -> SoapStack:
 
 
 def _coefficients(numbers: Mapping[str, jax.Array], stack: SoapStack) -> Coefficients:
-    return Coefficients(**{name: cast(x, stack.mu.dtype) for name, x in numbers.items()})
+    return Coefficients(**jax.tree.map(lambda x: cast(x, stack.mu.dtype), numbers))
