@@ -21,7 +21,9 @@ NAMES = [
     "loss_scale",
     "diagnose",
     "checkup",
+    "cpu",
     "gpu",
+    "picture",
 ]
 
 if len(sys.argv) < 2 or sys.argv[1] not in NAMES:

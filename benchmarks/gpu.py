@@ -75,6 +75,13 @@ def muon_jobs(sizes):
     }
 
 
+def soap_jobs(sizes):
+    """SOAP's usual step, and the step with a refresh that is every tenth by default."""
+    tree, shapes = list(sizes.items())[len(sizes) // 2]
+    job = lambda every: stepping(clipped(optx.soap(1e-3, refresh_every=every)), shapes)
+    return {(tree, "optx.soap between refreshes"): job(10**9), (tree, "with a refresh"): job(1)}
+
+
 def sparse_jobs(sizes):
     tree, shapes = list(sizes.items())[len(sizes) // 2]
     count, start = trees.size(shapes), lambda: jax.random.normal(jax.random.key(0), (count,))
@@ -185,6 +192,10 @@ def muon():
     harness.print_rows(torch_rows(torch_peers.muon_ms, names, 3))
 
 
+def soap():
+    print_table("SOAP's step, guarded and clipped", HEADER, rows(soap_jobs(sizes()), lambda *_: ()))
+
+
 def sparse():
     print_table("The largest 0.1%", HEADER, rows(sparse_jobs(sizes()), lambda *_: ()))
     tree, shapes = list(sizes().items())[len(sizes()) // 2]
@@ -240,7 +251,7 @@ if __name__ == "__main__":
     if (platforms := jax.config.jax_platforms) and "cpu" not in platforms:
         jax.config.update("jax_platforms", f"{platforms},cpu")
     start = time.monotonic()
-    harness.main(__doc__, [comparisons, optimizer, training, muon, sparse], [compiled])
+    harness.main(__doc__, [comparisons, optimizer, training, muon, soap, sparse], [compiled])
     print(f"\nThat took {time.monotonic() - start:.0f} s.")
     if DISAGREEING:
         sys.exit(f"These cases differ from the CPU: {'; '.join(DISAGREEING)}.")

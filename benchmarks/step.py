@@ -4,6 +4,7 @@ import statistics
 
 import jax
 import jax.numpy as jnp
+import optax
 
 import optx
 from benchmarks import models, torch_peers, trees
@@ -12,15 +13,19 @@ from benchmarks.steps import SCALE, Contender, bare_optax, guarded, guarded_opta
 from tools.h100 import plan
 
 TREES = {"transformer": trees.transformer(), "mixed sizes": trees.mixed()}
+CLIPPED = "optax.adam with a clip"
 
 
 def contenders():
+    clip = lambda library: library.clip_by_global_norm(1.0)
     half = optx.amp.master_weights(guarded(optx.adam(1e-3)))
     return {
+        "optx Adam with a clip alone": Contender(optx.chain(clip(optx), optx.adam(1e-3))),
         "optx Adam": Contender(guarded(optx.adam(1e-3))),
         "optx NAdam": Contender(guarded(optx.nadam(1e-3))),
         "optx Adam, float16 + masters": Contender(half, dtype=jnp.float16),
         "guarded optax": guarded_optax(),
+        CLIPPED: Contender(optax.chain(clip(optax), optax.adam(1e-3)), optax.apply_updates),
         "bare optax.adam": bare_optax(),
     }
 
@@ -41,13 +46,13 @@ def speed():
             (
                 who,
                 f"{1e3 * statistics.median(own):.1f}",
-                f"{ratio(seconds['guarded optax'], own):.2f}×",
+                f"{ratio(own, seconds[CLIPPED]):.2f}",
                 f"{ratio(own, seconds['bare optax.adam']):.2f}",
                 "" if runs[who] is torch else f"{runs[who].scratch / trees.size(shapes):.2f}",
             )
             for who, own in seconds.items()
         ]
-        header = "Step", "ms", "Speed against guarded optax", "Time over bare", "Scratch B/param"
+        header = "Step", "ms", "Time over clipped", "Time over bare", "Scratch B/param"
         print_table(describe(name, shapes), header, rows)
 
 
@@ -73,12 +78,12 @@ def training():
 
     runs = {who: runner(c) for who, c in contenders().items() if c.dtype == jnp.float32}
     seconds = interleave(runs, 30)
-    bare = seconds["bare optax.adam"]
+    clipped = seconds[CLIPPED]
     rows = [
-        (who, f"{1e3 * statistics.median(own):.0f}", f"{ratio(own, bare):.2f}")
+        (who, f"{1e3 * statistics.median(own):.0f}", f"{ratio(own, clipped):.2f}")
         for who, own in seconds.items()
     ]
-    print_table("A full training step on 64 tokens", ("Step", "ms", "Time over bare"), rows)
+    print_table("A full training step on 64 tokens", ("Step", "ms", "Time over clipped"), rows)
 
 
 def h100():

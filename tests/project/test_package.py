@@ -86,7 +86,7 @@ def test_the_gpu_benchmark_runs_small_on_a_cpu_and_installs_nothing():
     assert "Installing" not in printed
     assert printed.count("| agrees") == 3
     timed = re.findall(r"^\| [\w ]+ \| (?!torch)[^|]+ \| [\d.]+ \| [\d.]+ \|", printed, re.M)
-    assert len(timed) == 5 + 8 + 3 + 3
+    assert len(timed) == 5 + 8 + 3 + 2 + 3
 
 
 @pytest.mark.full
