@@ -9,6 +9,7 @@ nav:
   - Start: index.md
   - The whole step: step.md
   - Guide: guide.md
+  - Choosing an optimizer: optimizers.md
   - Precision and memory: precision.md
   - When a run goes wrong: trouble.md
   - Recipes: recipes.md
