@@ -10,7 +10,7 @@ import optax
 import pytest
 
 import optx
-from optx.transforms._rules import Rule, optimizer, state_class
+from optx.transforms._rules import Rule, optimizer, state_class, zero_count
 from tests import lion as example
 from tests.helpers import assert_same_bits, random_tree, run
 from tests.lion import lion
@@ -77,6 +77,17 @@ def test_a_rule_without_a_bound_cannot_spoil_the_weights(state_dtype):
     for _ in range(4):
         updates, state = jax.jit(tx.update)(3 * w, state)
     np.testing.assert_allclose(updates, -0.5, rtol=0.02)
+
+
+def test_an_author_needs_no_weight_decay_and_no_import_from_elsewhere():
+    class WithInit(Reckless):
+        def init(self, params, frozen):
+            return RecklessState(zero_count(), self.zeros(params, is_square=True))
+
+    tx, w = optimizer(WithInit("with_init", "int8"), 0.5), jnp.ones((64, 64))
+    updates, state = jax.jit(tx.update)(3 * w, tx.init(w), 100 * w)
+    np.testing.assert_allclose(updates, -0.5, rtol=0.02)
+    assert state.count == 1
 
 
 def test_an_author_is_told_what_a_state_class_lacks():

@@ -5,7 +5,7 @@ An optimizer is a `Rule` for one leaf, which reads and writes each running avera
 """
 
 from optx._base.checks import FRACTION, NON_NEGATIVE, POSITIVE, UNIT, Rate, Scalar, Setting
-from optx._base.numerics import safe_sqrt
+from optx._base.numerics import safe_sqrt, zero_count
 from optx._base.state_classes import state_class
 from optx._base.trees import Path, Tree
 from optx._core.protocol import GradientTransformation
@@ -31,4 +31,5 @@ __all__ = [
     "optimizer",
     "safe_sqrt",
     "state_class",
+    "zero_count",
 ]

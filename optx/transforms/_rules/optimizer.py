@@ -22,7 +22,7 @@ from optx.transforms._scale import RUNNING_RATE
 def optimizer(
     direction: Stage,
     learning_rate: Rate,
-    weight_decay: Rate,
+    weight_decay: Rate = 0.0,
     *,
     decoupled: bool = False,
     mask: Any = None,
@@ -37,7 +37,7 @@ def optimizer(
         direction: Usually a `Rule`.
         learning_rate: A number, a JAX scalar or a schedule. The update is minus this times the
             direction.
-        weight_decay: The same kinds of value. With a plain 0, nothing is computed.
+        weight_decay: A number, a JAX scalar or a schedule. With a Python 0, nothing is computed.
         decoupled: Whether the decay is added to the direction, as in AdamW. Otherwise it is added
             to the gradient.
         mask: The leaves that decay, as for `add_decayed_weights`.
