@@ -24,8 +24,8 @@ class ByPath:
         return jax.tree.structure(params).unflatten(values)
 
     def values(self, call: str, name: str, params: Tree) -> dict[Path, Any]:
-        """The value of each leaf of `params`. This is the argument `name` of `call`."""
-        spelled, found, matched = _spelled(params), {}, set()
+        """The value for each leaf. Errors call this object the argument `name` of `call`."""
+        spelled, found, matched = _path_strings(params), {}, set()
         for path, text in spelled.items():
             hits = [
                 i for i, (pattern, _) in enumerate(self.rules) if fnmatch.fnmatchcase(text, pattern)
@@ -34,16 +34,16 @@ class ByPath:
             matched.update(hits)
         for i, (pattern, _) in enumerate(self.rules):
             if i not in matched and spelled:
-                raise ValueError(_no_match(call, name, pattern, list(spelled.values())))
+                raise ValueError(_no_match_error(call, name, pattern, list(spelled.values())))
         return {path: found[path] for path in paths(params)}
 
 
 def by_path(rules: Mapping[str, Any], *, default: Any) -> ByPath:
     """Choose a value for each parameter by its path, such as whether it decays or its group.
 
-    The result goes wherever a choice is made for each leaf: `mask`, the labels of `partition`,
-    `axes`, `split`, `grow` and `keep_float32`. It is also a function from the parameters to a tree
-    of the values, so optax's `mask` takes it too, and calling it shows what it has chosen.
+    Pass the result as `mask`, `axes`, `split`, `grow` or `keep_float32`, or as the labels of
+    `partition`. It is also a function from the parameters to a tree of the values, so optax's
+    `mask` takes it too, and calling it shows what it has chosen.
 
     A leaf's path is its keys joined by slashes, such as `layers/0/attention/kernel`. It is spelled
     the same way for dicts, lists, Linen, NNX and Equinox, and Flax's boxes are no part of it.
@@ -72,7 +72,7 @@ def by_path(rules: Mapping[str, Any], *, default: Any) -> ByPath:
     return ByPath(tuple(rules.items()), default)
 
 
-def _spelled(params: Tree) -> dict[Path, str]:
+def _path_strings(params: Tree) -> dict[Path, str]:
     """The path of each leaf as a pattern sees it.
 
     A None counts as a leaf, since inside a `partition` it stands for a leaf of another group.
@@ -85,7 +85,7 @@ def _spelled(params: Tree) -> dict[Path, str]:
     return spelled
 
 
-def _no_match(call: str, name: str, pattern: str, known: list[str]) -> str:
+def _no_match_error(call: str, name: str, pattern: str, known: list[str]) -> str:
     nearest = difflib.get_close_matches(pattern, known, 5, 0)
     is_an_ending = any(fnmatch.fnmatchcase(text, f"*/{pattern}") for text in known)
     hint = f" A pattern must match the whole path, so try {'*/' + pattern!r}." * is_an_ending

@@ -19,7 +19,7 @@ Scalar = float | jax.Array
 Schedule = Callable[[Any], Any]
 Rate = float | jax.Array | Schedule  # A learning rate, weight decay or other scheduled coefficient.
 
-# A user's function that does not take some dtype or shape says so with one of these.
+# The errors that a user's function may raise for an argument of a dtype or shape that it rejects.
 REFUSALS = TypeError, ValueError, AssertionError, RuntimeError, LookupError, ArithmeticError
 
 
@@ -78,6 +78,7 @@ class Check(NamedTuple):
     call: str
 
     def fault(self, name: str, wanted: str, value: Any, good: Any) -> str:
+        """The text of the error for a bad argument."""
         return f"{self.call}: {name} must be {wanted}, got {value!r}. Try {good}."
 
     def plain(self, name: str, value: Any, allowed: Range, good: Any) -> float:
@@ -112,7 +113,7 @@ class Check(NamedTuple):
         return self.scalar(name, value, allowed, good)
 
     def setting(self, name: str, setting: Setting) -> Setting:
-        """Accept a setting whose value `precise` does."""
+        """Accept a setting. Its value is checked as by `precise`."""
         value, allowed, example = setting
         return Setting(self.precise(name, value, allowed, example or "one in range"), allowed)
 
@@ -132,6 +133,7 @@ class Check(NamedTuple):
         return value
 
     def integer(self, name: str, value: Any, low: int, good: Any) -> int:
+        """Accept a whole number from `low` on that fits in an int32."""
         whole = lambda x: low <= x <= INT32_MAX and x == int(x)
         return int(self.plain(name, value, Range(f"an integer in [{low}, 2**31)", whole), good))
 
@@ -160,6 +162,7 @@ def last_rate(call: str, rate: Rate, count: Any) -> jax.Array:
 
 
 def _call_error(fn: Any, arguments: tuple[str, ...]) -> TypeError | None:
+    """The error that calling `fn` with these arguments would give, judging by its signature."""
     try:
         with contextlib.suppress(ValueError):  # A built-in may have no signature.
             inspect.signature(fn).bind(*arguments)

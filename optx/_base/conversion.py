@@ -14,16 +14,16 @@ class Conversion:
     Attributes:
         kind: The name of another class whose fields mean the same as this one's, if there is one.
         renamed: A new name for each field that means something else than in that other class.
-        spare: The fields that a run can go on without.
-        settings: The fields that copy the transform's arguments. The new transform's values count.
+        spare: The fields that may be dropped or reset without harm to the run.
+        settings: The fields that copy the transform's arguments. They take the new values.
         defines_rule: The field among `settings` that makes it another algorithm if it differs.
         schedules: The field that has a key for each setting that follows a schedule.
         step_sizes: The field that multiplies the step, entry by entry.
-        only_schedules_count: Whether nothing but a schedule reads the count of updates.
-        is_schedule: Whether a schedule is sure to read that count.
+        only_schedules_count: Whether the count of updates is read by nothing but schedules, if any.
+        is_schedule: Whether the class exists only for a schedule, so that its count is always read.
         finish: `finish(converted, fresh)` makes the fields of a converted state agree.
         unpack: For a class that keeps several parameters in one array, `unpack(state)` gives a
-            state of another class, with a separate array for each parameter. That one is matched.
+            state of another class, with a separate array for each parameter, to convert instead.
         pack: In that other class, `pack(converted, fresh)` is the way back.
     """
 
@@ -71,4 +71,5 @@ _OPTAX = {
 
 
 def conversion_of(node: Any) -> Conversion:
+    """The rules for the class of `node`. Most classes get the defaults."""
     return DECLARED.get(type(node)) or _OPTAX.get(optax_class_name(node), _NO_RULES)

@@ -40,6 +40,7 @@ def scalar_dtype(tree: Tree) -> np.dtype:
 
 
 def widen(x: Any) -> jax.Array:
+    """`x` in float32, unless it is wider already."""
     return cast(x, wide_dtype(x))
 
 
@@ -97,7 +98,11 @@ def saturated(x: jax.Array, dtype: Any) -> jax.Array:
 
 
 def unspoiled(new: jax.Array, old: jax.Array) -> jax.Array:
-    """Where a value has not become inf or NaN. One that stays so, as a best loss may, has not."""
+    """True for each entry that has not turned into an inf or a NaN.
+
+    An entry that was inf or NaN before may stay so. For example, a "best loss so far" starts at
+    inf.
+    """
     return jnp.isfinite(new) | (new == old) | jnp.isnan(old)
 
 
@@ -148,6 +153,7 @@ def _safe_sqrt_jvp(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tup
 
 
 def is_key(x: Any) -> bool:
+    """Whether `x` is a typed random key, as `jax.random.key` makes."""
     return jnp.issubdtype(getattr(x, "dtype", float), jax.dtypes.prng_key)
 
 
@@ -162,11 +168,15 @@ def is_any_key(x: Any) -> bool:
 
 
 def as_numbers(x: Any) -> Any:
+    """The integers behind a typed random key. Any other value is returned as it is."""
     return jax.random.key_data(x) if is_key(x) else x
 
 
 def stacked(arrays: Iterable[Any]) -> jax.Array:
-    """`jnp.stack`, which fails under a `vmap` over an explicit mesh axis unless all are mapped."""
+    """Like `jnp.stack`, but also under a `vmap` over an explicit mesh axis.
+
+    There, `jnp.stack` fails unless all the arrays are mapped.
+    """
     return jnp.concatenate([jnp.asarray(x)[None] for x in arrays])
 
 

@@ -14,7 +14,8 @@ _INJECT = (
     "Use optax.{name} around one of our optimizers. A learning rate or a weight decay needs none: "
     "pass a schedule, and read the rate from optx.metrics."
 )
-# For shell patterns over optax's names, what to use instead. The first match counts.
+# Each key has shell patterns for names in optax, and its value says what to use instead. The first
+# match counts.
 _INSTEAD_OF_NAME = {
     "MultiSteps apply_every": "Use optx.accumulate(inner, every), or train_step's micro_batches.",
     "microbatch*": "Use optx.train_step(loss_fn, tx, micro_batches=...).",
@@ -84,7 +85,7 @@ def missing_name(name: str) -> Any:
 
 
 def refusing_optax_arguments(*patterns: str) -> Callable[[Function], Function]:
-    """Make a function answer each keyword of optax's that it lacks with what to use instead."""
+    """Make a function refuse the keywords that match `patterns`, and say what to use instead."""
 
     def decorate(function: Function) -> Function:
         @functools.wraps(function)

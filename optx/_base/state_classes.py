@@ -19,8 +19,8 @@ class Fields:
 
     Attributes:
         count: The number of updates so far.
-        averages: Trees like the parameters that hold running averages or sums. They bear stochastic
-            rounding, so they may be stored in few bits.
+        averages: Trees like the parameters that hold running averages or sums. Stochastic rounding
+            does them no harm, so they may be stored in few bits.
         mirrors: Other trees like the parameters. They need all their digits.
         squares: Those among `averages` and `mirrors` that are never negative and divide the step,
             as Adam's second moment does.
@@ -30,7 +30,7 @@ class Fields:
         set_by: For each field whose layout depends on an argument of the transform, the name of
             that argument. The error for a state that does not fit quotes it.
         is_array: Whether the whole class stands for one array, as an int8 moment's two arrays do.
-        is_dealt: Whether each array is a stack of matrices that is dealt out over the devices.
+        is_dealt: Whether each array is a stack of matrices that is sharded along its first axis.
     """
 
     count: str | None = None
@@ -78,10 +78,12 @@ def _pickled(state: Any) -> tuple[Any, ...]:
 
 
 def unpickled(name: str, *fields: Any) -> Any:
+    """Rebuild a state from what `_pickled` stored."""
     return named(name)(*fields)
 
 
 def named(name: str) -> type:
+    """The state class with this name."""
     if name not in BY_NAME:
         raise AttributeError(
             f"optx has no state class named {name!r}. If you are loading a pickle, it was saved by "

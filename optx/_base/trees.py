@@ -36,6 +36,7 @@ def children(node: Any) -> dict[Any, Any] | None:
 
 
 def leaf_name(path: Path) -> str:
+    """What an error calls the leaf at `path`."""
     return printable(jax.tree_util.keystr(path)) or "the root leaf"
 
 
@@ -61,6 +62,7 @@ def is_float0(x: Any) -> bool:
 
 
 def trainable(tree: Tree) -> Tree:
+    """`tree` with None at every leaf that is not floating or complex."""
     return jax.tree.map(lambda x: x if is_trainable(x) else None, tree)
 
 

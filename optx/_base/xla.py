@@ -91,8 +91,9 @@ def materialized_indices(x: jax.Array) -> jax.Array:
 def unmerged(tree: Tree) -> Tree:
     """`tree`, such that XLA does not merge a computation on it with an earlier computation.
 
-    Merging two equal computations keeps the first result in memory until the second is due.
-    Merging a sum of partial sums into one sum stops it from sharing a kernel with other reductions.
+    If XLA merges two equal computations, the first result stays in memory until the second is due.
+    If it merges a sum of partial sums into one sum, that sum can no longer share a kernel with
+    other reductions.
     """
     is_large = lambda x: isinstance(x, Tracer) and x.ndim
     return jax.tree.map(lambda x: lax.optimization_barrier(x) if is_large(x) else x, tree)
@@ -118,17 +119,27 @@ def fused_reduction(combine: Callable[..., jax.Array], x: jax.Array, axis: int) 
 
 
 def largest_byte(x: jax.Array) -> jax.Array:
-    """`x.max()`, for integers in [0, 255]. A CPU first writes them to memory, so as bytes."""
+    """`x.max()`, for integers in [0, 255].
+
+    A CPU writes the operand of a maximum to memory first, and as bytes it takes less room.
+    """
     return x.astype(jnp.uint8).max(initial=0)
 
 
 def weighted_square(weight: jax.Array, x: jax.Array) -> jax.Array:
-    """`weight * abs(x)**2`. XLA would share that square with the guard's norm, through memory."""
+    """`weight * abs(x)**2`.
+
+    In the plain form, XLA would compute the square once for this and for the guard's norm, and keep
+    it in memory between the two.
+    """
     return (weight * x * x.conj()).real
 
 
 def weighted_sum(weight: jax.Array, state: jax.Array, x: jax.Array) -> jax.Array:
-    """`weight * (state + x)`. A second reader would compute that again, from a copy of `state`."""
+    """`weight * (state + x)`.
+
+    In the plain form, a second reader of the result would compute it again, from a copy of `state`.
+    """
     return weight * state + weight * x
 
 
@@ -192,8 +203,9 @@ def each_if(branches: Sequence[tuple[Any, Callable[[T], T]]], operand: T) -> T:
 def rare_branch(flag: jax.Array, branch: Callable[[T], T], operand: T) -> T:
     """`lax.cond(flag, branch, lambda same: same, operand)`, which costs nothing if `flag` is false.
 
-    Unless `branch` only scatters into its operand, a GPU would copy that in the branch that does
-    nothing. A loop of one turn or none has no such branch.
+    In a plain conditional, a GPU would copy the operand in the branch that does nothing, unless
+    `branch` only scatters into it. This is a loop that runs once or not at all, and so has no such
+    branch.
     """
     leaves, structure = jax.tree.flatten(operand)
     traced = jax.make_jaxpr(lambda *xs: jax.tree.leaves(branch(structure.unflatten(xs))))(*leaves)
@@ -255,11 +267,12 @@ def hide_constant(values: T, count: jax.Array) -> T:
 
 
 def computed_once(small: T, leaves: int) -> T:
-    """`small`, which XLA then treats as given, if so many `leaves` read it or feed it.
+    """`small`, hidden from XLA's optimizations if the number of `leaves` that use it is large.
 
-    A GPU's compiler weighs fusing a value into all its readers again after every fusion in one of
-    them, which is quadratic in the leaves. And it would move the reshape of a gathered vector back
-    and forth for as long as it may, with a pass over the whole program each time.
+    This saves compile time in two cases. If many leaves read a value, the GPU compiler considers
+    fusing it into all of them again after each fusion in any one, which is quadratic in the leaves.
+    If a vector is gathered from many leaves, the compiler moves its reshape back and forth up to
+    its limit of rounds, with a pass over the whole program each time.
     """
     if leaves < _MANY_LEAVES:
         return small
@@ -278,9 +291,9 @@ def unfolded(x: jax.Array) -> jax.Array:
 
 
 def unless_one(compute: Callable[[jax.Array | None], T], gain: jax.Array) -> T:
-    """`compute(gain)` for a gain that is nearly always 1, for which it is `compute(None)`.
+    """`compute(gain)`, or `compute(None)` if `gain` is 1, as it nearly always is.
 
-    Multiplying a sum's operand by the gain costs a CPU time, and a conditional costs it none.
+    On a CPU, multiplying the operand of a sum by the gain takes time, and a conditional takes none.
     """
     return lax.cond(gain > 1, compute, lambda _: compute(None), gain)
 

@@ -11,12 +11,22 @@ from optx._base.trees import Tree, check_pairs, is_none, is_trainable
 
 
 def apply_updates(params: Tree, updates: Tree) -> Tree:
-    """Add each update at the wider dtype, and round once to the parameter's.
+    """Add the updates to the parameters.
 
-    A finite sum that is too large for the parameter's dtype becomes the largest value that fits.
-    Where an update is zero the parameter keeps its bits, even a -0.0 or a subnormal that an
-    addition would flush, and the derivative is still that of the sum. A leaf whose update is None
-    or float0 is returned as it is.
+    Each sum is computed in the wider of the two dtypes, and at least in float32. It is then rounded
+    once to the parameter's dtype. A finite sum that is too large for that dtype becomes the largest
+    value that fits.
+
+    Where an update is zero, the parameter keeps its exact bits, even a -0.0 or a subnormal that an
+    addition would flush to zero. The derivative there is still that of the sum.
+
+    Args:
+        params: The parameters.
+        updates: What `tx.update` returned. A parameter whose update is None or float0 is returned
+            as it is.
+
+    Returns:
+        The new parameters, with the structure and the dtypes of `params`.
 
     Examples:
         >>> params = jnp.ones(2, jnp.float16)
@@ -52,5 +62,6 @@ def _add_jvp(primals: tuple[Any, Any], tangents: tuple[Any, Any]) -> tuple[Any, 
 def _add_leaf(param: jax.Array, update: jax.Array) -> jax.Array:
     if (split := split_like(param, update)) is param:
         return _add(param, update)
-    # The update comes from a spread state. The sum is gathered, since it may be the narrower.
+    # The update is sharded more finely than the parameter, as the state is. Gather the sum and not
+    # the update, since the sum may have the narrower dtype.
     return jax.sharding.reshard(_add(split, update), jax.typeof(param).sharding)

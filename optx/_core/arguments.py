@@ -1,4 +1,4 @@
-"""Check the arguments that `update` is given, and set aside what does not train."""
+"""Check the arguments that `update` is given, and find the leaves that do not train."""
 
 import difflib
 from collections.abc import Mapping
@@ -28,16 +28,19 @@ LOSS_EXTRAS = frozenset({"loss", "value", "grad", "value_fn", "grad_fn", "obj_fn
 
 
 def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> None:
-    """Refuse an extra argument that no stage names, if it may be meant for one that is left out.
+    """Refuse an extra argument that looks like a misspelling of one that a stage reads.
 
-    Any other must pass, since the protocol lets it be meant for a stage outside this transform.
+    An unread argument is refused if its name is close to that of a missing one. If no other stage
+    could be meant to read it, it is also refused whenever `batch_weight` is missing. Any other
+    unread argument must pass, since optax's protocol lets it be meant for a stage outside this
+    transform.
     """
     named = {name for held in walk(stage) for name in held.reads}
     missing = sorted(named - extra.keys())
-    is_alone = is_outermost and not any(held.takes_any for held in walk(stage))
+    has_no_other_reader = is_outermost and not any(held.takes_any for held in walk(stage))
     for name in sorted(extra.keys() - named - LOSS_EXTRAS):
         meant = difflib.get_close_matches(name.lower(), missing, 1, 0.75)
-        if meant or (is_alone and "batch_weight" in missing):
+        if meant or (has_no_other_reader and "batch_weight" in missing):
             (meant,) = meant or ["batch_weight"]
             raise TypeError(
                 f"{stage.name}: update got {name}, which no stage here reads, and did not get "
@@ -49,9 +52,10 @@ def check_extras(stage: Stage, extra: Mapping[str, Any], is_outermost: bool) -> 
 def with_unscaled_grad(
     extra: Mapping[str, Any], grads: Flow, frozen: frozenset[Path]
 ) -> Mapping[str, Any]:
-    """optax's line searches take the gradients once more, as `grad`. Unscale those too.
+    """`extra`, with the loss scale removed from its `grad`.
 
-    If they differ from the scaled gradients, the caller has unscaled them already.
+    optax's line searches take the gradients a second time, as the extra argument `grad`. If that
+    differs from the scaled gradients, the caller has unscaled it already, and it is left alone.
     """
     again = dict(jax.tree.leaves_with_path(extra.get("grad")))
     scaled = jax.tree.leaves_with_path(drop(grads.tree, frozen))
@@ -76,14 +80,15 @@ def floating_gradients(call: str, grads: Tree) -> Tree:
 
 
 def paired_gradients(call: str, grads: Tree, params: Tree) -> Tree:
-    """As `floating_gradients`, once they are known to fit `params` leaf for leaf.
+    """The gradients with None at every leaf that does not train, checked against `params`.
 
-    Each comes in the precision of its parameter's state, so that the guard judges what is stored.
+    Each is cast if its parameter's state has another precision. The guard then judges the values as
+    they will be stored.
     """
     try:
         check_pairs(call, "gradients", grads, params)
     except ValueError as error:
-        raise ValueError(_other_protocol(call, grads, params) or str(error)) from None
+        raise ValueError(_special_protocol_error(call, grads, params) or str(error)) from None
 
     def fitted(grad: Any, param: Any) -> Any:
         if not is_trainable(grad):
@@ -110,8 +115,8 @@ def no_update_in_float8(param: Any) -> jax.Array | None:
     return jnp.where(jnp.zeros_like(param, bool), -0.0, -0.0) if has_zero else None
 
 
-def _other_protocol(call: str, grads: Tree, params: Tree) -> str | None:
-    """The cause, if the trees differ in the way that one of optax's special transforms needs."""
+def _special_protocol_error(call: str, grads: Tree, params: Tree) -> str | None:
+    """The error to give if the trees differ as they do for `optax.lookahead` or for DP-SGD."""
     structure = jax.tree.structure(grads)
     if getattr(params, "_fields", ()) and all(jax.tree.structure(p) == structure for p in params):
         return (

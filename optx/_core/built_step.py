@@ -42,7 +42,7 @@ class BuiltStep:
         return with_record((state,), trainable(params))
 
     def guarded_state(self, params: Tree) -> Any:
-        """The first state of the transform, for one worker."""
+        """The initial state of the transform for one worker, with a skip record."""
         if not is_guarded(self.stage) and _injects_into_a_chain(state := self.given.init(params)):
             return state
         return self.tx.init(params)
@@ -67,7 +67,7 @@ def built_step_of(function: Any) -> BuiltStep | None:
 
 
 def whole_step(stage: Stage) -> Transform:
-    """`stage` as a guarded transform whose result is known to be the update."""
+    """A guarded transform that runs `stage`, and treats its result as the final update."""
     return transformation(WholeStep(stage))
 
 
@@ -109,5 +109,8 @@ def _in_chain(stage: Stage) -> Stage:
 
 
 def _injects_into_a_chain(state: Any) -> bool:
-    """Whether this is `optax.inject_hyperparams` around a chain, which guards all that it does."""
+    """Whether this is the state of `optax.inject_hyperparams` around a chain.
+
+    That chain has a guard already, so the step needs no other.
+    """
     return injects_hyperparams(state) and isinstance(state.inner_state, GuardState)

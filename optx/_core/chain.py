@@ -1,4 +1,4 @@
-"""The wrappers that put a transform under the guard: stages in a row, and a whole step."""
+"""The two wrappers that get a guard: `Chain`, and `WholeStep` for `train_step` and the like."""
 
 from typing import Any
 
@@ -46,7 +46,7 @@ class Chain(Wrapper):
 
 
 class WholeStep(Wrapper):
-    """Says that the result of `inner` is the update to add to the parameters.
+    """Declares that the result of `inner` is the update to add to the parameters.
 
     The functions that build a step put this around their transform, which gives it a guard even if
     it holds no chain. It adds nothing to the state.

@@ -21,13 +21,13 @@ class Context(NamedTuple):
             them, or else the gradients.
         extra: The keyword arguments of `update`.
         frozen: The paths of the leaves that do not train.
-        ok: Whether the step is taken. If it is false, the state must keep its bits. It is None
+        ok: Whether the step is taken. If it is false, the state must not change at all. It is None
             outside a chain, where no step is skipped.
         is_rarely_ok: Whether `ok` is false on most calls, as it is inside `accumulate`.
         window_weight: The total weight of the enclosing accumulation window. It is used when the
             call gives no `batch_weight`.
         our_extras: The names in `extra` that our stages read.
-        workers: The workers whose gradients still differ here. It is known only inside a chain.
+        workers: The workers whose gradients have not been exchanged yet. Only a guard sets this.
         shards: The devices that the leaves are split over, in a user's `shard_map`.
         grad_norms: The guard's norm of the gradients, and the vector of the leaves' norms. All
             workers have the same.
@@ -50,6 +50,7 @@ class Context(NamedTuple):
         return self.workers.any(self.shards.any(flags))
 
     def require_params(self, call: str) -> Tree:
+        """The parameters, for a stage that cannot work without them."""
         if self.params is None:
             raise ValueError(
                 f"{call}: this stage reads the parameters, but got params=None. "

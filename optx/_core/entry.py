@@ -1,4 +1,4 @@
-"""The public `init` and `update` of a stage, and the way back from them to the stage."""
+"""Turn a stage into a public `init` and `update`, and find the stage behind such a pair."""
 
 import contextlib
 from collections.abc import Mapping
@@ -33,7 +33,7 @@ from optx._exchange.shards import Shards
 
 
 def transformation(stage: Stage) -> GradientTransformation:
-    """The public transform of a new stage, once that has passed the rules of placement."""
+    """Check that the stages in `stage` are in a valid order, and make its public transform."""
     placement.check(stage)
     entry = _Entry(stage)
     return GradientTransformation(entry.init, entry.update)
@@ -58,9 +58,10 @@ def as_stage(call: str, name: str, tx: Transform) -> Stage:
 
 
 def is_guarded(stage: Stage) -> bool:
-    """Whether the state of this outermost stage lies in a `GuardState`.
+    """Whether the state of this outermost stage is wrapped in a `GuardState`.
 
-    A bare loss scale cannot step, but its state serves `scale_loss` and `state_dict`.
+    That is also so for a loss scale without a chain. Its `update` is refused, but `scale_loss` and
+    `state_dict` can use its state.
     """
     return any(isinstance(held, Chain | WholeStep | LossScaleGate) for held in walk(stage))
 
@@ -87,7 +88,8 @@ class _Entry:
         return on_mesh_of(params, self.first_state(params))
 
     def first_state(self, params: Tree, version_1: bool = False) -> Any:
-        # In version 1, a stage was not told what the others freeze, and kept state for those too.
+        # In release 0.1, a stage kept state even for the leaves that another stage freezes.
+        # `version_1` gives that layout, so that the state check accepts old checkpoints.
         return self.body.init(params, frozenset() if version_1 else self.stage.frozen(params))
 
     def update(
@@ -102,7 +104,7 @@ class _Entry:
             flow, new = self.body.run(Flow(xla.pinned(inputs.grads)).zeroed(ctx.frozen), state, ctx)
         if self.gives_update:
             flow = rounded_at_random(flow, self.stage, state, ctx)
-        return overlay(updates, drop(_results(flow, ctx), inputs.constants)), new
+        return overlay(updates, drop(_finished_updates(flow, ctx), inputs.constants)), new
 
     def _check_call(self, updates: Tree, extra: Mapping[str, Any]) -> None:
         if not self.has_chain:
@@ -115,7 +117,7 @@ class _Entry:
         check_extras(self.stage, extra, is_outermost=self.has_chain and not hidden.is_hidden())
 
     def _with_record_if_missing(self, state: Any, grads: Tree) -> Any:
-        """Migrate the state of a whole step that was saved before such a step had a guard."""
+        """Add a skip record to a `WholeStep`'s state that was saved by a release without one."""
         if self.is_guarded and not self.has_chain and not isinstance(state, GuardState):
             return with_record(state, trainable(grads))
         return state
@@ -138,16 +140,16 @@ class _Entry:
         hidden.check_nothing_follows_a_window(self.stage, state.inner if self.is_guarded else state)
 
     def _on_shards(self, grads: Tree, ctx: Context) -> contextlib.AbstractContextManager[Any]:
-        """The context in which sums over a leaf cover all its shards, if any stage takes such."""
+        """The context for the stages, which declares the shard axes if any stage takes norms."""
         if not (self.is_guarded or any(held.placement.takes_norms for held in walk(self.stage))):
             return contextlib.nullcontext()
         if not Shards.are_known():
             trained = drop(grads, ctx.frozen)
             placement.check_devices_are_named(self.stage, trained, losses_in(ctx.extra))
-        return ctx.shards.in_force()
+        return ctx.shards.declared_to_inner_transforms()
 
 
-def _results(flow: Flow, ctx: Context) -> Tree:
+def _finished_updates(flow: Flow, ctx: Context) -> Tree:
     """The finished updates, in a form that can be added to each parameter."""
     frozen = drop(ctx.given, set(paths(ctx.given)) - ctx.frozen)
     return overlay(flow.materialize(), jax.tree.map(no_update_in_float8, frozen))

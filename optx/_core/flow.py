@@ -13,13 +13,13 @@ from optx._core.update_size import bounded
 
 
 class Flow(NamedTuple):
-    """What one stage hands to the next. It stands for `factor * tree`; `values()` gives that.
+    """What one stage hands to the next. It stands for `factor * tree`, which `values()` gives.
 
     Attributes:
         tree: The arrays before the pending factor is applied.
         factor: A pending factor. Removing the loss scale and clipping the global norm change only
             this number, and so cost no pass over the arrays. It is never negative.
-        norm: The global norm of the values. It is known until a stage changes the gradients.
+        norm: The global norm of the values, or None once a stage has changed the gradients.
         live: If false, the arrays mean nothing and the update is -0.0. This is so on a skipped
             step, and between the updates of `accumulate`.
     """
@@ -41,9 +41,9 @@ class Flow(NamedTuple):
     def multiplied(self, number: jax.Array, setting: Rate, is_guarded: bool) -> "Flow":
         """The flow times `number`, which is the present value of `setting`, a rate or a factor.
 
-        The guard bounds a momentum by the present gradient and the present rate. It would miss a
-        large momentum that was gathered while the rate was far lower. So under a guard, the product
-        with a setting that can change is cut off at the largest safe update.
+        The guard bounds an update from the present gradient and the present rate. That bound misses
+        a large momentum that built up while the rate was far lower. So under a guard, if the
+        setting can change between steps, the product is clipped to the largest safe update.
         """
         product = Flow(self.values(), number).values()
         can_overflow = is_guarded and not isinstance(setting, float)

@@ -1,7 +1,7 @@
-"""Check our own stages before they run, from scalars alone, at no cost in passes over the tree.
+"""Predict from scalars alone whether our stages will stay finite, with no pass over the tree.
 
-Such a stage stays finite if its settings are in range and its input is not too large. So the guard
-checks the settings, and follows a bound on the size of the updates from stage to stage.
+One of our stages stays finite if its settings are in range and its input is not too large. So the
+guard checks the settings, and follows a bound on the size of the updates from stage to stage.
 """
 
 import functools
@@ -53,7 +53,10 @@ def forecast(
 
 
 def check_first_step(stage: Stage) -> None:
-    """Refuse a schedule that is not finite at count 0, since the run could never leave that."""
+    """Refuse a schedule that is not finite at count 0.
+
+    A skipped step does not advance the count, so every step of such a run would be skipped.
+    """
     for held in walk(stage):
         for name, (setting, _, _) in held.settings.items():
             if not callable(setting):

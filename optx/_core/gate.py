@@ -20,7 +20,7 @@ from optx._core.stage import Stage
 
 
 class Evidence(NamedTuple):
-    """What a gate knows of a step. All workers have the same, except for `extra`."""
+    """What a gate knows of a step. All fields but `extra` are the same on every worker."""
 
     norm: jax.Array  # The unscaled global norm. Across workers, the root mean square of theirs.
     fault: jax.Array  # The code of what is wrong with the gradients themselves, if anything is.
@@ -29,19 +29,19 @@ class Evidence(NamedTuple):
     anywhere: Callable[[jax.Array], jax.Array]  # Whether a flag is true on any worker or shard.
 
     def vetoed_if(self, flag: jax.Array) -> jax.Array:
-        """The fault of a step that the gate rejects if `flag`. Non-finite gradients come first."""
+        """The step's fault: that of the gradients if they have one, or else a veto if `flag`."""
         return self.fault | Fault.VETO.code_if(flag & (self.fault == 0))
 
 
 class Gate(Stage):
-    """A subclass writes `judge`, and `init` and `advance` if it keeps state."""
+    """The base class of gates. A subclass writes `judge`, and `init` and `advance` for state."""
 
     def measure(self, norm: jax.Array, extra: Mapping[str, Any]) -> Mapping[str, jax.Array]:
         """Scalars from this worker's norm and arguments, which the guard averages over workers."""
         return {}
 
     def judge(self, state: Any, evidence: Evidence) -> jax.Array:
-        """The code of the step's fault, which is `evidence.fault` unless the gate knows better."""
+        """The code of the step's fault. A gate that has no objection returns `evidence.fault`."""
         return evidence.fault
 
     def advance(self, state: Any, evidence: Evidence, judged: jax.Array, final: jax.Array) -> Any:
@@ -52,7 +52,7 @@ class Gate(Stage):
         return flow, state
 
     def require(self, extra: Mapping[str, Any], name: str) -> Any:
-        """An extra argument without which the gate cannot judge."""
+        """The extra argument `name`. It raises an error if `update` did not get that argument."""
         if extra.get(name) is None:
             raise ValueError(
                 f"{self.name}: update needs the extra argument {name}, but got "
@@ -65,16 +65,18 @@ class Gate(Stage):
 
 
 class LossScaleGate(Gate):
-    """The gate that says by how much the incoming gradients are scaled.
+    """The gate that holds the loss scale, and removes it from the incoming gradients.
 
-    The loss function reads its state too. So that lies in `GuardState.loss_scale`, and the gate's
-    place in the state of the chain is empty.
+    The loss function must read the scale too. So this gate's state is kept in
+    `GuardState.loss_scale`, and its place in the state of the chain is empty.
     """
 
     def first_state(self) -> Any:
+        """The initial value of `GuardState.loss_scale`."""
         raise NotImplementedError
 
     def unscale(self, grads: Tree, state: Any) -> Flow:
+        """The gradients as a flow whose pending factor removes the scale."""
         raise NotImplementedError
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> EmptyState:
@@ -86,7 +88,8 @@ class Account(NamedTuple):
 
     causes: tuple[str, ...]  # Each completes the sentence "The step was skipped because ...".
     remedy: str  # This completes "If it goes on, ...".
-    outlook: str | None = None  # A better sentence than that one, for a run that is still skipping.
+    # A sentence that replaces the remedy while the run is still skipping.
+    outlook: str | None = None
 
 
 class GateState(abc.ABC):
@@ -100,7 +103,7 @@ class GateState(abc.ABC):
 
     @abc.abstractmethod
     def concern(self, record: SkipRecord) -> str | None:
-        """A sentence for `explain` on a harm that no skip shows, if this gate sees one."""
+        """A warning for `explain` about a problem that causes no skips, or None."""
 
     @abc.abstractmethod
     def has_vetoed(self) -> bool:

@@ -1,4 +1,4 @@
-"""Consult all the gates of a transform on one step, so that all workers hear the same answer."""
+"""Ask all the gates of a transform about one step, so that all workers get the same answer."""
 
 from typing import Any
 
@@ -66,13 +66,17 @@ class GatePanel:
 def _evidence(
     gates: list[Gate], squares: jax.Array, norm: jax.Array, ctx: Context
 ) -> tuple[jax.Array, Evidence, dict[Gate, Evidence]]:
-    """What all workers agree on: each leaf's squares, the common evidence, and each gate's."""
+    """Average what the gates need over the workers.
+
+    The result has each leaf's sum of squares, the evidence that all gates share, and each gate's
+    evidence, which adds what that gate has measured.
+    """
     extra, workers, shards = ctx.extra, ctx.workers, ctx.shards
     square, measured = norm * norm, [gate.measure(norm, extra) for gate in gates]
     if shards.axes:  # An extra argument, such as the loss, may differ between shards.
         measured = jax.tree.map(lambda x: shards.mean(cast(x, squares.dtype)), measured)
     if workers.axis is not None:
-        # One collective serves all, and one worker's inf or NaN survives the mean.
+        # All values go through one collective. An inf or a NaN on any worker shows in the mean.
         scalars, structure = jax.tree.flatten((square, measured))
         stacked = jnp.stack([cast(x, squares.dtype) for x in scalars])
         squares, means = jnp.split(workers.mean(jnp.append(squares, stacked)), [len(squares)])

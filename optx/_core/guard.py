@@ -1,4 +1,4 @@
-"""The guard, which reaches the one verdict on a step: whether it is taken or skipped."""
+"""The guard, which decides once for each step whether it is taken or skipped."""
 
 from typing import Any, NamedTuple
 
@@ -31,7 +31,7 @@ class _Verdict(NamedTuple):
 
 
 class Guard:
-    """Runs a stage that holds a chain, or skips it whole."""
+    """Runs the outermost stage, and on a bad step leaves the state of every stage unchanged."""
 
     def __init__(self, stage: Stage) -> None:
         self.stage = stage
@@ -82,7 +82,10 @@ class Guard:
     def _final_verdict(
         self, so_far: _Verdict, trial: Trial | None, state: Any, norm: jax.Array, ctx: Context
     ) -> tuple[_Verdict, jax.Array]:
-        """The verdict with the stages' faults in it, and whether a window's mean caused those."""
+        """Add the stages' faults to the verdict `so_far`.
+
+        The second result says whether the mean gradient of an accumulation window caused the fault.
+        """
         sizes = (cast(size, norm.dtype) for size in (trial.sizes if trial else ()))
         measured = lambda stage: next(sizes) if trial and stage in trial.tried else None
         bad_setting, too_large = forecast(self.stage, state, norm, measured)
@@ -92,10 +95,10 @@ class Guard:
             fault, leaf_faults = Fault.TOO_LARGE.code_if(too_large), so_far.leaf_faults
             blames_window = jnp.zeros((), bool)
         # The first cause is recorded: bad gradients, or else a setting, or else a stage's results.
-        late = keep(
+        of_stages = keep(
             bad_setting == 0, _Verdict(fault, leaf_faults), so_far._replace(fault=bad_setting)
         )
-        return keep(so_far.fault == 0, late, so_far), blames_window
+        return keep(so_far.fault == 0, of_stages, so_far), blames_window
 
 
 def _leaf_squares(grads: Flow, state: GuardState, ctx: Context) -> jax.Array:

@@ -1,4 +1,4 @@
-"""Fit the gradients and the parameters that `update` is given to its state."""
+"""Check that the gradients, the parameters and the state that `update` is given fit together."""
 
 from typing import Any, NamedTuple
 
@@ -41,13 +41,15 @@ def checked_inputs(
             raise error
     else:
         grads = paired_gradients(call, grads, params)
-        grads, given, constants = _with_state(call, transform, grads, state, trainable(params))
+        grads, given, constants = _leaves_with_state(
+            call, transform, grads, state, trainable(params)
+        )
         params = overlay(given, xla.pinned(narrow_leaves(given)))
     grads, params = split_like_state(state, given, (grads, params))
     return Inputs(grads, params, given, constants)
 
 
-def _with_state(
+def _leaves_with_state(
     call: str, transform: Initializes, grads: Tree, state: Any, params: Tree
 ) -> tuple[Tree, Tree, frozenset[Path]]:
     """The gradients and the parameters that the state is for, and the constants among them.
@@ -55,13 +57,13 @@ def _with_state(
     A parameter whose gradient is None does not train, and as a rule `init` has not seen it. But if
     `init` got a whole Equinox model, the state has room for numbers such as a dropout rate.
     """
-    idle = without_gradient(grads, params)
-    trained = drop(params, idle)
+    gradientless = without_gradient(grads, params)
+    trained = drop(params, gradientless)
     if not (error := state_error(call, transform, state, trained)):
         return grads, trained, frozenset()
-    if not idle or state_error(call, transform, state, params):
+    if not gradientless or state_error(call, transform, state, params):
         raise error
-    for path, param in idle.items():
+    for path, param in gradientless.items():
         if not jax.typeof(param).weak_type:
             raise ValueError(
                 f"{call}: the gradient of {leaf_name(path)} is None, but the state was made to "
@@ -69,4 +71,4 @@ def _with_state(
                 "with partition."
             )
     filled = lambda g, p: jnp.zeros_like(p) if g is None and p is not None else g
-    return jax.tree.map(filled, grads, params, is_leaf=is_none), params, frozenset(idle)
+    return jax.tree.map(filled, grads, params, is_leaf=is_none), params, frozenset(gradientless)

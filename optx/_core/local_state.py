@@ -24,6 +24,6 @@ class LocalState(NamedTuple):
 
 
 def local_state(state: Tree) -> LocalState | None:
-    """The state of `local_steps` within `state`, if there is just one."""
+    """The state of `local_steps` within `state`, or None unless there is exactly one."""
     found = find(state, LocalState)
     return found[0] if len(found) == 1 else None

@@ -18,10 +18,11 @@ def losses_in(extra: Mapping[str, Any]) -> list[Any]:
 
 
 class LossGate(Gate):
-    """A loss can be NaN while its gradients are finite, as it is for a label that is out of range.
+    """Skips a step whose loss is inf or NaN.
 
-    The loss is computed before it is scaled. So if the gradients are not finite either, the fault
-    is still the loss's, and no lower loss scale would cure it.
+    The gradients can be finite even then, as they are for a label that is out of range. If they are
+    not finite either, the loss is still recorded as the cause. It is computed before it is scaled,
+    so a lower loss scale would not help.
     """
 
     name = "update"

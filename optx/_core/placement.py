@@ -36,20 +36,20 @@ def check(stage: Stage) -> None:
     _check_workers_are_not_shards(stage)
 
 
-def _row(stage: Stage) -> list[Stage]:
+def _flattened(stage: Stage) -> list[Stage]:
     """The stages that run one after another in `stage`, with nested chains flattened."""
     if stage.placement.passes is not Passes.ALL:
         return [stage]
-    return [held for child in stage.children for held in _row(child)]
+    return [held for child in stage.children for held in _flattened(child)]
 
 
-def _acting(stages: Iterable[Stage]) -> list[Stage]:
-    """Those of `stages` that do more than take notes. The others may stand nearly anywhere."""
+def _without_observers(stages: Iterable[Stage]) -> list[Stage]:
+    """`stages`, without those that only record values and so may stand nearly anywhere."""
     return [stage for stage in stages if not stage.placement.observes]
 
 
 def _check_nothing_follows_a_last_stage(wrapper: Stage) -> None:
-    for before, after in itertools.pairwise(_acting(wrapper.children)):
+    for before, after in itertools.pairwise(_without_observers(wrapper.children)):
         for held in walk(before):
             if reason := held.placement.last:
                 raise ValueError(
@@ -87,16 +87,17 @@ def check_no_window_beside_an_average(wrapper: Stage, states: Sequence[Any]) -> 
 
 
 def _check_unique(wrapper: Stage) -> None:
+    """Refuse a wrapper that provides something which a stage inside it provides too."""
     what = wrapper.placement.unique
     if what and sum(held.placement.unique == what for held in walk(wrapper)) > 1:
         raise ValueError(f"{wrapper.name}: inner has {what} already. Keep only one.")
 
 
-# The result of a transform is either the update, or a gradient for a stage outside to go on with.
+# The result of a transform is either the final update, or a gradient for a later stage outside it.
 
 
 def applied_by(stages: Iterable[Stage]) -> Applies:
-    """The most that any of `stages` applies, or any stage that they hold."""
+    """The highest `Applies` among `stages` and all the stages that they hold."""
     found = (held.placement.applies for stage in stages for held in walk(stage))
     return max(found, default=Applies.NOTHING)
 
@@ -109,7 +110,11 @@ def gives_update(stage: Stage, is_guarded: bool) -> bool:
 def check_decay_is_subtracted(
     stage: Stage, is_update: bool, before: Sequence[Stage] = (), after: Sequence[Stage] = ()
 ) -> None:
-    """Refuse a decay that reaches the update as it was added, and so makes the weights grow."""
+    """Refuse a weight decay that no learning rate follows, since it would make the weights grow.
+
+    `is_update` says whether the transform's result is the final update. `before` and `after` are
+    the stages that run before and after `stage`.
+    """
     if stage.placement.decays:
         later = applied_by(after)
         follows_the_rate = applied_by(before) >= Applies.RATE > later
@@ -141,10 +146,11 @@ def _noun(gate: Stage) -> str:
 
 
 def _check_gates_lead(wrapper: Stage) -> None:
-    gates = [held for held in _row(wrapper) if _is_gate(held) and _noun(held) == "gate"]
+    """Refuse a gate that follows an ordinary stage, and a loss scale that is not first."""
+    gates = [held for held in _flattened(wrapper) if _is_gate(held) and _noun(held) == "gate"]
     for gate in (gate for gate in gates if gates.count(gate) > 1):
         raise ValueError(f"{wrapper.name}: the very same {gate.name} is given twice. Keep one.")
-    for before, after in itertools.pairwise(_row(wrapper)):
+    for before, after in itertools.pairwise(_flattened(wrapper)):
         if isinstance(after, LossScaleGate):
             twice = isinstance(before, LossScaleGate)
             remedy = "Keep one." if twice else "Earlier ones would see scaled values."
@@ -152,7 +158,7 @@ def _check_gates_lead(wrapper: Stage) -> None:
                 f"{wrapper.name}: the loss scale must be the first stage and the only one, but "
                 f"{after.name} comes after {before.name}. {remedy}"
             )
-    for before, after in itertools.pairwise(_acting(_row(wrapper))):
+    for before, after in itertools.pairwise(_without_observers(_flattened(wrapper))):
         if _is_gate(after) and not _is_gate(before):
             raise ValueError(
                 f"{wrapper.name}: {after.name} comes after {before.name}, but it is a gate, and "
@@ -211,6 +217,7 @@ def _has_shared_state(stage: Stage) -> bool:
 
 
 def _declares_state(stage: Stage) -> bool:
+    """Whether one of our stages within `stage` has state that would differ between workers."""
     leaves = (held for held in walk(stage) if not held.children and not _has_shared_state(held))
     return any(getattr(held.state_type, "_fields", ()) for held in leaves)
 
@@ -257,7 +264,7 @@ def check_single_worker(call: str, stage: Stage) -> None:
     _check_no_shard_axes(call, stage)
 
 
-def check_alone(call: str, stage: Stage) -> None:
+def check_no_exchange_in_inner(call: str, stage: Stage) -> None:
     """Refuse an exchange in the transform that each worker steps by itself."""
     if exchange := exchange_in(stage):
         raise ValueError(
@@ -276,7 +283,10 @@ def _check_no_shard_axes(call: str, stage: Stage) -> None:
 
 
 def hides_exchange(stage: Stage, state: Any) -> bool:
-    """Whether `state` belongs to several workers, though no stage that we can see exchanges."""
+    """Whether `state` differs between workers, though no visible stage exchanges gradients.
+
+    The exchange is then inside another library's wrapper.
+    """
     return workers_differ(state) and not exchange_in(stage)
 
 
@@ -295,15 +305,16 @@ def shard_axes_in(stage: Stage) -> tuple[str, ...]:
 
 
 def check_devices_are_named(stage: Stage, grads: Tree, losses: Tree) -> None:
-    """Refuse gradients that may differ along an axis of a `shard_map` that nothing here names.
+    """Refuse gradients that may differ along a `shard_map` axis that no stage has declared.
 
-    The devices could be shards, workers or separate runs, and each needs another norm and verdict.
+    The devices along it could be shards, workers or separate runs. Each case needs a different norm
+    and verdict, so the user must say which it is.
     """
-    said = [held.placement.shard_axes for held in walk(stage)]
+    declared = [held.placement.shard_axes for held in walk(stage)]
     named = {*shard_axes_in(stage), *(held.placement.axis_name for held in walk(stage))}
     mesh = jax.sharding.get_abstract_mesh()
     for axis in mesh.manual_axes:
-        if () in said or axis in named or mesh.shape[axis] == 1:
+        if () in declared or axis in named or mesh.shape[axis] == 1:
             continue
         if Workers.along(stage.name, axis).typed:
             given = {"gradients": grads, "losses": losses}
@@ -313,7 +324,7 @@ def check_devices_are_named(stage: Stage, grads: Tree, losses: Tree) -> None:
             which = next(differ, None)
             fault = which and f"the {which} differ along the axis {axis!r} of a shard_map"
         else:
-            fault = not any(said) and (
+            fault = not any(declared) and (
                 "under pmap or check_vma=False, JAX does not say whether the gradients differ "
                 f"along the axis {axis!r}"
             )

@@ -38,9 +38,10 @@ class GradientTransformation(_Pair):
 
     @property
     def __class__(self) -> type:  # pyright: ignore[reportIncompatibleMethodOverride]
-        """The class that `isinstance` also asks for, which derives from optax's if that is loaded.
+        """A class that also derives from optax's transform class, if optax has been imported.
 
-        optax's wrappers pass extra arguments only to an instance of its class for those.
+        optax's wrappers pass extra arguments only to a `GradientTransformationExtraArgs`.
+        `isinstance` consults `__class__`, so this passes their test without importing optax.
         """
         if (optax := sys.modules.get("optax")) is None:
             return type(self)
@@ -48,14 +49,14 @@ class GradientTransformation(_Pair):
             p.kind is p.VAR_KEYWORD for p in parameters.values()
         )
         name = "GradientTransformation" + "ExtraArgs" * takes_extras
-        return _joined(type(self), getattr(optax, name))
+        return _common_subclass(type(self), getattr(optax, name))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), tuple(self)
 
 
 @functools.cache
-def _joined(ours: type, theirs: type) -> type:
+def _common_subclass(ours: type, theirs: type) -> type:
     """A class that derives from both."""
     return type(ours.__name__, (ours, theirs), {})
 

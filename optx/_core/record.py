@@ -101,6 +101,7 @@ class GuardState(NamedTuple):
 
 
 def empty_record(params: Tree) -> SkipRecord:
+    """The record before the first call."""
     return SkipRecord(
         steps=zero_count(),
         skipped=zero_count(),
@@ -131,5 +132,5 @@ def recorded(
 
 
 def with_record(inner: Any, params: Tree) -> GuardState:
-    """The state of a guard that starts now, around stages that have run without one."""
+    """Wrap the state `inner` of stages that have run without a guard in a new `GuardState`."""
     return GuardState(empty_record(params), None, inner)

@@ -17,7 +17,7 @@ class Report(NamedTuple):
 
     Attributes:
         steps: Calls that were not skipped.
-        skipped: Calls that were.
+        skipped: Calls that were skipped.
         consecutive_skipped: Skips since the last good step.
         finite: Whether the last call was a good step. True before the first.
         grad_norm: The last call's global norm, unscaled and before clipping. May be inf or NaN.
@@ -33,13 +33,18 @@ class Report(NamedTuple):
 
 
 def report(state: Any) -> Report:
-    """The counts of good and skipped steps, as arrays. Works under `jit`.
+    """Read how many steps a chain has taken and skipped, its gradient norm and its loss scale.
+
+    This works under `jit`. For `local_steps`, the result covers all workers. It has the sums of
+    their steps and skips, their longest run of skips, whether all are finite, the root mean square
+    of their norms, and their lowest scale.
 
     Args:
-        state: The state of a transform that holds a chain, or any pytree around it, such as a
-            Flax `TrainState` or `nnx.Optimizer`. The state of `local_steps` is reported over all
-            workers: the sums of their steps and skips, their longest streak, whether all are
-            finite, the root mean square of their norms, and their lowest scale.
+        state: The state of a transform that holds a chain, or any pytree that holds such a state,
+            such as a Flax `TrainState` or `nnx.Optimizer`.
+
+    Returns:
+        A `Report` of arrays, which stay valid after `state` is donated.
 
     Examples:
         >>> tx, grads = optx.chain(optx.sgd(0.1)), jnp.array([3.0, 4.0])

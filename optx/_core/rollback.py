@@ -15,19 +15,23 @@ from optx._core.report import guard_state
 
 
 def rollback(state: Any, new: Tree, old: Tree) -> Tree:
-    """`new`, or `old` if the last call of `update` was skipped. Works under `jit`.
+    """Keep the model's old state, such as BatchNorm statistics, if the last step was skipped.
 
-    A bad batch spoils a model's own state, such as its BatchNorm statistics, as it would the
-    optimizer's. This keeps the old values instead, whatever the cause of the skip was. An
-    array in which a value has become inf or NaN keeps its old values on a good step too.
+    A bad batch spoils the model's state as it would the optimizer's. Call this after `update` to
+    choose between the new and the old values. It works under `jit`, and for any cause of a skip.
 
     Random keys, and the counts of NNX's random streams, are always the new ones. Otherwise a draw
     that has made a step fail would be drawn again for ever.
 
     Args:
-        state: The state that `update` returned, or any pytree around it, as for `report`.
-        new: Any tree that does not hold `state`, as this step has left it.
-        old: The same tree before this step. Where the dtypes differ, the result has the wider.
+        state: The state that `update` returned, or any pytree that holds it, as for `report`.
+        new: The model's state after this step. It may be any tree that does not hold `state`.
+        old: The same tree before this step.
+
+    Returns:
+        `old` if the last call of `update` was skipped, and otherwise `new`. An array in which a
+        value has become inf or NaN keeps its old values on a good step too. Where the dtypes of the
+        two trees differ, the result has the wider.
 
     Examples:
         >>> tx = optx.chain(optx.sgd(0.1))
@@ -50,11 +54,11 @@ def rollback(state: Any, new: Tree, old: Tree) -> Tree:
         )
     check_alike("rollback", ("new tree", "old tree"), new, old)
     _check_old_is_a_copy(new, old)
-    chosen = lambda path, x, y, is_random: x if is_random else _chosen(path, taken, x, y)
+    chosen = lambda path, x, y, is_random: x if is_random else _new_or_old(path, taken, x, y)
     return jax.tree.map_with_path(chosen, new, old, random_state(new))
 
 
-def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
+def _new_or_old(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
     is_numeric = lambda x: isinstance(x, jax.Array | np.ndarray | np.generic | numbers.Number)
     is_array = any(hasattr(x, "dtype") for x in (new, old))
     # A model may hold settings and functions, which must not turn into arrays.
@@ -66,9 +70,9 @@ def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
             "numbers can be rolled back. Leave it out of both trees."
         )
     if not isinstance(taken, Tracer) and not any(isinstance(x, jax.Array) for x in (new, old)):
-        if any(map(_is_narrowed, (new, old))):
+        if any(map(_changes_in_jax, (new, old))):
             return new if taken and np.isfinite(new).all() else old
-    elif any(map(_is_narrowed, (new, old))):
+    elif any(map(_changes_in_jax, (new, old))):
         raise ValueError(
             f"rollback: {leaf_name(path)} has a value that JAX would round or wrap in 32 bits. "
             "Leave it out of both trees, or turn on jax_enable_x64."
@@ -79,7 +83,7 @@ def _chosen(path: Path, taken: jax.Array, new: Any, old: Any) -> Any:
         return jnp.where(taken, new, old)
 
 
-def _is_narrowed(x: Any) -> bool:
+def _changes_in_jax(x: Any) -> bool:
     """Whether `x` is an integer, or has 64 bits in NumPy, and would change in a JAX array."""
     if not isinstance(x, np.ndarray | np.generic | int):
         return False

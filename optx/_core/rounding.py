@@ -1,8 +1,8 @@
-"""Make half-precision weights learn without master weights, by rounding their sums at random.
+"""Round half-precision weights stochastically, so that they can learn without master weights.
 
-Rounded to nearest, a bfloat16 weight of 1 ignores any update below 0.002. So wherever the result of
-a transform is the update, it is replaced by the step to one of the two values around the sum,
-chosen so that its mean is the update.
+Rounded to nearest, a bfloat16 weight of 1 ignores any update below 0.002. So the final update is
+replaced by one that moves the weight exactly to one of the two bfloat16 or float16 values around
+the true sum. The choice is random, such that the mean of the new update is the true one.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ from optx._storage.noise import seeds
 
 
 def rounded_at_random(flow: Flow, stage: Stage, state: Any, ctx: Context) -> Flow:
-    """The update of `stage`, with such steps for the leaves that need them."""
+    """`flow`, with such an update for each half-precision leaf that has no master weight."""
     half = narrow_leaves(drop(ctx.given if ctx.params is None else ctx.params, ctx.frozen))
     mastered = {leaf_key(p) for node in find(state, MasterState) for p in paths(node.master)}
     half = drop(half, {path for path in paths(half) if leaf_key(path) in mastered})

@@ -33,7 +33,7 @@ class Stage:
             step on which one is out of its range. A schedule reads `state.count`.
         reads: The names of the extra arguments of `update` that it reads.
         takes_any: Whether it may read other extra arguments too.
-        is_bounded: Whether `size_after` holds. If not, the guard checks what the stage makes.
+        is_bounded: Whether `size_after` is a true bound. If not, the guard checks the results.
         is_costly: Whether its update costs far more than its new state, as Muon's does.
         children: The stages that it holds, if it is a `Wrapper`.
     """
@@ -97,6 +97,7 @@ class Wrapper(Stage):
 
 
 def children_with_states(stage: Stage, state: Any) -> list[Child]:
+    """The stages that `stage` holds directly, each with its group's label and its state."""
     return stage.split_state(state) if isinstance(stage, Wrapper) else []
 
 

@@ -29,9 +29,11 @@ _ORDER = (
 )
 
 _CHECKING = jax.make_user_context(default_value=False)
-# These two are kept apart from the transforms, which must still pickle after they have been used.
-_LAST_FIT: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-_FOREIGN: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
+# These two caches are not attributes of the transforms, which must still pickle after use. The
+# first has the types of the arguments that each transform last accepted. The second has the types
+# of the state that each foreign stage's `init` returned, for each tree of parameters.
+_LAST_ACCEPTED: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+_FOREIGN_STATE_TYPES: weakref.WeakKeyDictionary[Any, dict[Any, Any]] = weakref.WeakKeyDictionary()
 
 
 class Initializes(Protocol):
@@ -68,10 +70,13 @@ class Remembered:
 def state_error(
     call: str, transform: Initializes, state: Any, params: Tree, *, from_gradients: bool = False
 ) -> Exception | None:
-    """What to raise if `state` does not fit `params`, for which the gradients may stand in."""
+    """The error to raise if `state` does not fit `params`, or None if it fits.
+
+    With `from_gradients`, `update` got no parameters, and `params` has the gradients instead.
+    """
     leaves, structure = jax.tree.flatten((state, params))
     signature = structure, list(map(_type_of, leaves)), from_gradients
-    if signature == _LAST_FIT.get(transform):  # Eager steps need not trace `init` each time.
+    if signature == _LAST_ACCEPTED.get(transform):  # Eager steps need not trace `init` each time.
         return None
 
     def first_misfit(version_1: bool) -> _Misfit | None:
@@ -81,17 +86,17 @@ def state_error(
 
     if (misfit := first_misfit(False)) and first_misfit(True):
         return _error(call, misfit, from_gradients)
-    _LAST_FIT[transform] = signature
+    _LAST_ACCEPTED[transform] = signature
     return None
 
 
-def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any:
+def remembered_init(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any:
     """`init(params)` of another library's stage, whose types are remembered for the check.
 
     The check cannot call such an `init` again, since it may have side effects or need real arrays.
     """
     key = tuple((leaf_key(path), _type_of(x)) for path, x in jax.tree.leaves_with_path(params))
-    known = _FOREIGN.setdefault(stage, {})
+    known = _FOREIGN_STATE_TYPES.setdefault(stage, {})
     if _CHECKING.value:
         zeros = jax.tree.map(lambda x: jnp.zeros(x.shape, x.dtype), known.get(key))
         return Remembered(zeros, key in known)
@@ -101,6 +106,7 @@ def remembering(stage: object, init: Callable[[Tree], Any], params: Tree) -> Any
 
 
 def _expected(first_state: Callable[[Tree], Any], params: Tree) -> Any:
+    """The state that `init` would make, as shapes and dtypes alone if that is possible."""
     shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(*_type_of(x)), params)
     with _CHECKING(True):
         try:
@@ -124,6 +130,7 @@ def _foreign_misfits(path: Path, found: Any, remembered: Remembered) -> Iterator
 
 
 def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iterator[_Misfit]:
+    """Each place under `path` where the state `found` differs from the state `expected`."""
     if isinstance(expected, Remembered):
         yield from _foreign_misfits(path, found, expected)
         return
@@ -168,7 +175,10 @@ def _is_weak(x: Any) -> bool:
 
 
 def _differ_only_in_width(misfit: _Misfit) -> bool:
-    """Gradients do not tell whether their parameters are float32, float64 or complex."""
+    """Whether two arrays differ only in being float32, float64 or complex.
+
+    That is no error without the parameters, since the gradients do not show their dtype.
+    """
     pair = misfit.found, misfit.expected
     wide = all(is_trainable(x) and jnp.result_type(x).itemsize >= 4 for x in pair)
     return wide and _type_of(misfit.found)[0] == misfit.expected.shape

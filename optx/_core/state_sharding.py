@@ -1,4 +1,4 @@
-"""Make the shardings of a state and of the trees that it meets agree."""
+"""Make the shardings of the state, the gradients and the parameters agree."""
 
 from typing import Any
 
@@ -31,7 +31,10 @@ def split_like_state(state: Any, given: Tree, trees: tuple[Tree, Tree]) -> tuple
 
 
 def on_mesh_of(params: Tree, state: Any) -> Any:
-    """Replicate counters and the like over the parameters' mesh, where a step would put them."""
+    """`state`, with its counters and other unsharded arrays replicated over the parameters' mesh.
+
+    A step would put them there anyway, so the state then has the same shardings on every step.
+    """
     concrete = lambda x: isinstance(x, jax.Array) and not isinstance(x, Tracer)
     on_mesh = lambda x: concrete(x) and isinstance(x.sharding, NamedSharding)
     meshes = {x.sharding.mesh for x in jax.tree.leaves(params) if on_mesh(x)}

@@ -1,4 +1,4 @@
-"""The two halves of a built step, the gradient and the update, for code that looks at them apart.
+"""The two halves of a built step, the gradient and the update, for `checkup` to run separately.
 
 `_training` implements these protocols with the code that the step itself runs.
 """
@@ -41,7 +41,7 @@ class Halves(Protocol):
 
 
 class DryRun(Protocol):
-    """A call of a step that is not made. Nothing that runs here changes or donates an argument."""
+    """The arguments of one call of a step, to experiment on. None is changed or donated."""
 
     @property
     def params(self) -> Tree:

@@ -13,13 +13,14 @@ class Passes(enum.Enum):
 
 
 class Applies(enum.IntEnum):
-    """What a stage does to turn gradients into an update. A later value says more."""
+    """What a stage does to turn gradients into an update. A higher value does more."""
 
     NOTHING = 0
     FACTOR = 1  # It multiplies by a number that is known to be positive.
     UNKNOWN = 2  # It may apply the learning rate, as any other factor or a foreign stage may.
     RATE = 3  # It applies a learning rate.
-    OPTIMIZER = 4  # It is a whole optimizer of ours, so its result is the update even unguarded.
+    # It is a whole optimizer of ours, so its result is the update even without a chain.
+    OPTIMIZER = 4
 
 
 class Placement(NamedTuple):
@@ -31,9 +32,9 @@ class Placement(NamedTuple):
         decays: Whether it adds a multiple of the weights, which a later rate must subtract.
         follows_weights: Whether it must see the full weights, once for each update.
         last: If no stage may follow it, the reason and the remedy, for the error.
-        unique: What it provides, if its inner stages must not provide the same.
-        observes: Whether it only takes notes, on which all workers agree.
-        counts: Whether its state only counts steps, on which all workers agree.
+        unique: The name of something that it provides, which no stage inside it may provide too.
+        observes: Whether it only records values, which are the same on all workers.
+        counts: Whether its state is at most a count of steps, which is the same on all workers.
         exchanges: Whether it turns each worker's gradient into one that all workers share.
         axis_name: The mesh axis of those workers. None if there is a single worker.
         takes_norms: Whether it sums over a leaf, and so must know of any shards.

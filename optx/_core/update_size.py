@@ -7,17 +7,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
-# The first eight bits after the sign of the largest update. In float32 they stand for 2**100.
+# The eight bits after the sign bit in the largest update. In float32 they are the exponent field,
+# and stand for 2**100.
 LARGEST_EXPONENT = 227
 
 
 def largest_update(dtype: Any) -> jax.Array:
+    """The largest safe magnitude of an update in `dtype`."""
     return with_exponent(np.uint8(LARGEST_EXPONENT), dtype)
 
 
 @jax.jit
 def bounded(update: jax.Array) -> jax.Array:
-    """`update`, cut off at `largest_update`."""
+    """`update`, with each entry clipped to `largest_update`."""
     if jnp.iscomplexobj(update):
         return lax.complex(bounded(update.real), bounded(update.imag))
     top = largest_update(update.dtype)

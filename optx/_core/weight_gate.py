@@ -13,6 +13,7 @@ from optx._core.record import VALUE_TEST, Fault, fault_of
 
 
 def batch_weight(call: str, extra: Mapping[str, Any], dtype: Any) -> jax.Array:
+    """The extra argument `batch_weight` as a checked scalar, or 1 if it is not given."""
     weight = extra.get("batch_weight")
     weight = 1 if weight is None else weight
     return cast(Check(call).scalar("batch_weight", weight, NON_NEGATIVE, 1), dtype)
@@ -21,9 +22,9 @@ def batch_weight(call: str, extra: Mapping[str, Any], dtype: Any) -> jax.Array:
 class WeightGate(Gate):
     """Skips a batch whose weight is negative or not finite.
 
-    An empty batch, of weight 0, is skipped too, unless it is a micro-batch that a window can take.
-    Its loss is often 0 / 0, and the NaN gradient from that does not count as an overflow, which
-    would lower the loss scale.
+    An empty batch, of weight 0, is skipped too, unless the transform accumulates micro-batches.
+    The loss of an empty batch is often 0 / 0. The NaN gradient from that is not recorded as an
+    overflow, since an overflow would lower the loss scale.
     """
 
     name = "update"

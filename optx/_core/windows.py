@@ -15,7 +15,7 @@ class Accumulator(abc.ABC):
 
     @abc.abstractmethod
     def emptied(self, after: Any, flag: jax.Array) -> Any:
-        """This state. If `flag` is true and its window is closed in `after`, it is emptied."""
+        """This state, with its window emptied if `flag` is true and `after` has closed it."""
 
     @abc.abstractmethod
     def progress(self) -> str:
@@ -28,9 +28,10 @@ def accumulators_in(state: Tree) -> list[Accumulator]:
 
 
 def without_closed_windows(old: Any, new: Any, drop: jax.Array) -> Any:
-    """`old`. If `drop` is true, the windows that closed on the way to `new` are emptied in it.
+    """`old`, in which the windows that are closed in `new` are emptied if `drop` is true.
 
-    If a window's mean makes a stage fail, rolling back would keep the micro-batches that caused the
-    failure, and every later attempt to close the window could fail too.
+    Suppose that a window's mean makes a stage fail. Restoring `old` as it is would keep the
+    micro-batches that caused the failure, and every later attempt to close the window could fail
+    too.
     """
     return map_found(lambda before, after: before.emptied(after, drop), Accumulator, old, new)

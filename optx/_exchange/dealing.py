@@ -27,7 +27,7 @@ from optx._base.meshes import (
 )
 
 # The most entries that a device works on in one turn, unless a single matrix has more.
-_MOST = 2**26
+_MAX_ENTRIES_PER_TURN = 2**26
 
 Axes = tuple[str, ...]
 T = TypeVar("T")
@@ -72,7 +72,7 @@ def dealt_out(fn: Callable[[T], T], stack: T, split: Axes) -> T:
             return fn(x)
         x = lax.with_sharding_constraint(x, NamedSharding(mesh, route[0]))
         y = lax.with_sharding_constraint(turn(x, route[1:]), NamedSharding(mesh, route[0]))
-        return jax.tree.map(lying_like, y, x)
+        return jax.tree.map(sharded_like, y, x)
 
     turns = -(-count // _matrices_per_turn(largest))
     n_devices = math.prod(mesh.shape[axis] for axis in axes)
@@ -166,12 +166,14 @@ def with_dealt_state(
         stops.append((spec, stack))
     result, state = jax.tree.map(in_place, fn(in_place(stack), jax.tree.map(in_place, state)))
     for spec, before in reversed(stops):
-        result = lying_like(lax.with_sharding_constraint(result, NamedSharding(mesh, spec)), before)
+        result = sharded_like(
+            lax.with_sharding_constraint(result, NamedSharding(mesh, spec)), before
+        )
     parts = lax.split(result, [len(x) for x in batches])
-    return list(map(lying_like, parts, batches)), state
+    return list(map(sharded_like, parts, batches)), state
 
 
-def lying_like(y: jax.Array, x: jax.Array) -> jax.Array:
+def sharded_like(y: jax.Array, x: jax.Array) -> jax.Array:
     """`y`, with the sharding of `x`, even if the trace does not show that sharding.
 
     XLA gives the operands of a select the same sharding. It then removes this select, whose
@@ -189,4 +191,4 @@ def _mesh_and_size(x: jax.Array) -> tuple[Any, int]:
 
 def _matrices_per_turn(x: jax.Array) -> int:
     """How many matrices of the batch `x` all devices together work on in one turn."""
-    return max(_MOST // math.prod(x.shape[1:]), 1) * _mesh_and_size(x)[1]
+    return max(_MAX_ENTRIES_PER_TURN // math.prod(x.shape[1:]), 1) * _mesh_and_size(x)[1]

@@ -17,7 +17,7 @@ from jax import lax
 from optx._base.numerics import varying_along, varying_axes
 
 # The shard axes that an enclosing transform has declared, or None if none has.
-_IN_FORCE = jax.make_user_context(default_value=None)
+_DECLARED_AXES = jax.make_user_context(default_value=None)
 
 
 class Shards(NamedTuple):
@@ -33,7 +33,7 @@ class Shards(NamedTuple):
     @classmethod
     def along(cls, axes: Iterable[str]) -> "Shards":
         """The shards along `axes`, and along the axes that an enclosing transform has declared."""
-        axes = tuple(dict.fromkeys((*(_IN_FORCE.value or ()), *axes)))
+        axes = tuple(dict.fromkeys((*(_DECLARED_AXES.value or ()), *axes)))
         for axis in axes:
             try:
                 lax.axis_size(axis)
@@ -48,15 +48,15 @@ class Shards(NamedTuple):
     @staticmethod
     def are_known() -> bool:
         """Whether an enclosing transform has declared the shard axes already."""
-        return _IN_FORCE.value is not None
+        return _DECLARED_AXES.value is not None
 
-    def in_force(self) -> contextlib.AbstractContextManager[Any]:
+    def declared_to_inner_transforms(self) -> contextlib.AbstractContextManager[Any]:
         """A context that declares these axes to the optx transforms that are called inside it.
 
         Another library's stage may call such a transform, and cannot pass the axes on.
         """
         could_matter = self.axes or jax.sharding.get_abstract_mesh().manual_axes
-        return _IN_FORCE(self.axes) if could_matter else contextlib.nullcontext()
+        return _DECLARED_AXES(self.axes) if could_matter else contextlib.nullcontext()
 
     def splitting(self, leaf: Any) -> tuple[str, ...]:
         """The axes that split `leaf`. If JAX's types do not tell, all axes are assumed to."""

@@ -39,28 +39,30 @@ Updated = bool | jax.Array | None
 def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     """A flat dict of scalars for a logger. Works under `jit`.
 
-    Each figure is exact. If the state does not show one, its key is left out. The keys depend only
-    on the transform, and so are the same on every step.
+    The keys depend only on the transform, and so are the same on every step. No value is estimated:
+    if the state does not show a value, its key is left out.
 
     | Key | Value |
     |---|---|
     | The fields of `report` | As there, if `tx` holds a chain |
     | `updated` | Whether the last call made an update, and did not skip or only accumulate |
-    | `learning_rate` | The rate of our optimizer in the last update, or else in the first to come |
+    | `learning_rate` | The rate of optx's optimizer in the last update, or else in the first one |
     | `learning_rate/<group>` | The same, for a group of a `partition` |
     | `hyperparams/<name>` | A scalar setting under `optax.inject_hyperparams`, as it is stored |
     | `hyperparams/<group>/<name>` | The same, for a group of our `partition` or of optax's |
     | The name of a `record_norms` | Its norm. With `per_leaf`, also `<name>/<path of a leaf>`. |
 
-    An update counts even if it is zero, as under a rate of 0. `updated` is left out if a stage may
-    hold updates back without showing it: optax's `MultiSteps`, `apply_every`, `apply_if_finite`,
-    `sam` and `conditionally_` wrappers, or a stage with a state class of your own. It is also left
-    out if a transform without a chain keeps no count, or if only some groups accumulate and one
-    may have no leaves.
+    `updated` is true even if the update was zero, as under a rate of 0. It is left out if:
 
-    `learning_rate` includes the rates and factors of our later stages, and the factor of optax's
-    `reduce_on_plateau`. Those in a group count for the key of that group alone. If any other
-    library's stage follows the rate, the key is left out, since that stage may change the rate.
+    - a stage may hold updates back without showing it. Such stages are optax's `MultiSteps`,
+      `apply_every`, `apply_if_finite`, `sam` and `conditionally_` wrappers, and any stage with a
+      state class of your own;
+    - the transform has no chain and keeps no count; or
+    - only some groups of a `partition` accumulate, and a group may have no leaves.
+
+    `learning_rate` is multiplied by the rates and factors of later optx stages, and by the factor
+    of optax's `reduce_on_plateau`. A factor inside a group counts only for that group's key. If any
+    other stage from another library follows, the key is left out, since it may change the rate.
 
     If several settings would have one key, each gets its number in the order of the stages, as in
     `hyperparams/learning_rate/0`.
@@ -85,7 +87,7 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
     if local and built and built.outer:
         # On an explicit mesh, a schedule's constants can be batched only within that mesh.
         with jax.sharding.use_abstract_mesh(built.mesh.abstract_mesh):
-            return _of_rounds(built, local)
+            return _local_steps_metrics(built, local)
     if local:
         raise TypeError(
             "metrics: this state is from local_steps, which has two transforms. Pass the init that "
@@ -115,7 +117,8 @@ def metrics(tx: Any, state: Any) -> dict[str, jax.Array]:
 
 
 @jax.jit(static_argnums=0)
-def _of_rounds(rounds: BuiltStep, state: LocalState) -> dict[str, jax.Array]:
+def _local_steps_metrics(rounds: BuiltStep, state: LocalState) -> dict[str, jax.Array]:
+    """`metrics` for `local_steps`, which has a state for each worker and one for `outer`."""
     each = jax.vmap(functools.partial(metrics, rounds.tx))(state.inner)
     each.pop("updated", None)  # Only `outer` moves the shared parameters.
     found = {key: x.mean() for key, x in each.items()} | report(state)._asdict()
@@ -135,7 +138,7 @@ def _rates(root: Stage, root_state: Any) -> dict[str, jax.Array]:
     """The rate of each group in which it is known, by its key."""
     changers = [
         (group, stage, state)
-        for group, stage, state in _in_groups(root, root_state, ())
+        for group, stage, state in _walk_with_groups(root, root_state, ())
         if isinstance(stage, Foreign) or _multiplier(stage)
     ]
     by_key = collections.defaultdict(list)
@@ -148,12 +151,16 @@ def _rates(root: Stage, root_state: Any) -> dict[str, jax.Array]:
 
 
 def _rate_of(group: Group, changers: list[tuple[Group, Stage, Any]]) -> jax.Array | None:
-    """The rate of a group after the stages that may change it. None if it has no known rate."""
+    """The learning rate of a group after all of `changers`, or None if it is not known.
+
+    `changers` has each stage that may change a rate, in order, with its group and its state.
+    """
     rate = None
     for place, stage, state in changers:
         forks = [(a[0], b[0]) for a, b in zip(place, group, strict=False) if a != b]
-        is_beside = forks and forks[0][0] == forks[0][1]  # Another group of the same labels.
-        if is_beside or (not forks and len(place) > len(group)):
+        # The stage is in another group of a partition with the same labels, so it has other leaves.
+        is_sibling = forks and forks[0][0] == forks[0][1]
+        if is_sibling or (not forks and len(place) > len(group)):
             continue
         if not isinstance(stage, Foreign):
             rate = _rate_after(stage, rate, state)
@@ -184,38 +191,41 @@ def _rate_after(stage: Stage, rate: jax.Array | None, state: Any) -> jax.Array |
     return last if rate is None else rate * last
 
 
-def _in_groups(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, Stage, Any]]:
+def _walk_with_groups(stage: Stage, state: Any, group: Group) -> Iterator[tuple[Group, Stage, Any]]:
     yield group, stage, state
     for label, child, child_state in children_with_states(stage, state):
         step = ((stage.labels, str(label)),) if isinstance(stage, Partition) else ()
-        yield from _in_groups(child, child_state, group + step)
+        yield from _walk_with_groups(child, child_state, group + step)
 
 
 def _hyperparams(state: Any) -> dict[str, jax.Array]:
+    """The injected settings by their keys. Settings that would share a key are numbered."""
     values, found = collections.defaultdict(list), {}
-    for key, value in _injected(state, "hyperparams"):
+    for key, value in _injected_settings(state, "hyperparams"):
         values[key].append(value)
     for key, same in values.items():
         found |= {f"{key}/{i}" if len(same) > 1 else key: x for i, x in enumerate(same)}
     return found
 
 
-def _injected(state: Any, prefix: str) -> Iterator[tuple[str, jax.Array]]:
+def _injected_settings(state: Any, prefix: str) -> Iterator[tuple[str, jax.Array]]:
     """Each scalar setting under an `inject_hyperparams`, with a key that names its group."""
     for node in outer_states(state):
         fields = fields_of(node)
         if fields.groups:
             for label, group_state in getattr(node, fields.groups).items():
-                yield from _injected(group_state, f"{prefix}/{label}")
+                yield from _injected_settings(group_state, f"{prefix}/{label}")
             continue
         for name, value in node.hyperparams.items() if injects_hyperparams(node) else ():
             if not np.ndim(value):
                 yield f"{prefix}/{name}", jnp.asarray(value)
-        yield from _injected([getattr(node, field, None) for field in fields.inner], prefix)
+        yield from _injected_settings(
+            [getattr(node, field, None) for field in fields.inner], prefix
+        )
 
 
 def _updated(stage: Stage, state: Any) -> Updated:
-    """Whether the last call, if it was not skipped, got through this stage as an update."""
+    """Whether this stage made an update on the last call, supposing that call was not skipped."""
     if isinstance(stage, Foreign):
         return _updated_by_classes(state)
     if isinstance(stage, Partition):
@@ -223,7 +233,7 @@ def _updated(stage: Stage, state: Any) -> Updated:
     inside = (
         _updated(child, child_state) for _, child, child_state in children_with_states(stage, state)
     )
-    return _all([not isinstance(stage, Freeze), _has_closed(state), *inside])
+    return _all_or_unknown([not isinstance(stage, Freeze), _has_closed(state), *inside])
 
 
 def _updated_in_any_group(stage: Partition, state: Any) -> Updated:
@@ -259,7 +269,7 @@ def _updated_by_classes(state: Any) -> Updated:
         return _updated_by_classes(state.inner_state)
     if type(state) in OURS and fields.inner:
         is_good = report(state).finite if isinstance(state, GuardState) else True
-        return _all([is_good, _has_closed(state), _updated_by_classes(state.inner)])
+        return _all_or_unknown([is_good, _has_closed(state), _updated_by_classes(state.inner)])
     # Any other wrapper is known only if the stages in it update on every call.
     groups = getattr(state, fields.groups).values() if fields.groups else ()
     held = [*groups, *(getattr(state, field) for field in fields.inner)]
@@ -276,11 +286,12 @@ def _has_moments(state: Any) -> bool:
     return any(jax.tree.leaves(getattr(x, name)) for x in nodes for name in fields_of(x).averages)
 
 
-def _all(flags: list[Any]) -> Updated:
+def _all_or_unknown(flags: list[Any]) -> Updated:
     return None if any(flag is None for flag in flags) else functools.reduce(operator.and_, flags)
 
 
 def _norms(state: Any) -> Iterator[tuple[str, jax.Array]]:
+    """The key and the value of each norm that a `record_norms` holds."""
     for noted in find(state, NormsState):
         ((name, total),) = noted.total.items()
         yield name, total

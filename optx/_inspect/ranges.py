@@ -100,9 +100,13 @@ def _room(size: float, backward: bool) -> str:
 def ranges(fn: Callable[..., Any], *args: Any) -> Ranges:
     """Run `fn(*args)`, and show each op's largest value and the share of its values that underflow.
 
-    Give it the gradient of a function from `auto_cast`, or a whole step, to see both passes in the
-    dtypes of training. Ops that only move values are left out. `fn` and `args` are as for
-    `diagnose`. It reads every op, so it takes several times as long to compile as `fn` does.
+    Ops that only move values are left out. All others are read, so this takes several times as long
+    to compile as `fn` does.
+
+    Args:
+        fn: A function that JAX can trace. Give the gradient of a function from `auto_cast`, or a
+            whole step, to see both passes in the dtypes of training.
+        *args: Its arguments, as for `diagnose`.
 
     Returns:
         A table to print, with the attribute `rows`.

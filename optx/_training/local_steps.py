@@ -118,7 +118,7 @@ def local_steps(
     order = "loss_fn, inner, outer, mesh, every=..."
     objective = Objective(_CALL, loss_fn, has_aux, has_state).checked(order)
     worker_mesh, stage = WorkerMesh(_CALL, mesh, axis_name), as_stage(_CALL, "inner", inner)
-    placement.check_alone(_CALL, stage)
+    placement.check_no_exchange_in_inner(_CALL, stage)
     placement.check_axis(_CALL, as_stage(_CALL, "outer", outer), worker_mesh.axis)
     every = Check(_CALL).integer("every", every, 1, 15)
     return Rounds(objective, inner, donate, patience, worker_mesh, outer, every).functions()

@@ -125,7 +125,7 @@ class OnWorkers(Trainer):
         def local(carry: Carry, rows: Tree, shared: Tree, extra: Any) -> StepResult:
             carry = carry._replace(state=without_worker_axis(is_per_worker, carry.state))
             # JAX shards the work within a worker, so a sum over a leaf needs no `psum`.
-            with Shards().in_force():
+            with Shards().declared_to_inner_transforms():
                 workers = Workers.along(self.call, mesh.axis)
                 carry, loss, aux = self.on_worker(
                     workers, blueprint, carry, overlay(rows, shared), extra, body

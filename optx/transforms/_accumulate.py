@@ -30,6 +30,8 @@ from optx._exchange.workers import PerWorkerState, Workers, per_worker, tree_of,
 @PerWorkerState.register
 @state_class(averages=("mean",), inner=("inner",), window="weight")
 class AccumulateState(NamedTuple):
+    """The state of `accumulate`."""
+
     pending: jax.Array  # Good micro-batches since the last update.
     # Their total weight. It is -0.0 after a window that had no examples, and so made no update.
     weight: jax.Array
@@ -74,29 +76,37 @@ class CountedState(NamedTuple):
 
 
 def accumulate(inner: Transform, every: int | Schedule) -> GradientTransformation:
-    """Step `inner` on the mean gradient of `every` good micro-batches.
+    """Average the gradients of several micro-batches, and step `inner` once on their mean.
 
-    Between updates it returns -0.0, so only `record_norms` may follow it. Under a chain a skipped
-    micro-batch does not count, and the others are kept. `report` and the loss scale count
-    micro-batches, while schedules in `inner` count updates.
+    Call `update` once for each micro-batch. The micro-batches of one update are called a window.
+    The call that fills the window returns the update of `inner`, and the other calls return -0.0. A
+    later stage would take those zeros for gradients, so only `record_norms` may follow
+    `accumulate`.
 
-    `update(..., batch_weight=tokens)` weights the mean, for micro-batches of unequal size. A chain
-    skips a micro-batch whose weight is negative or not finite. A window whose weights are all 0
-    makes no update. A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the
-    loss scale.
+    Inside a `chain`, a micro-batch that is skipped does not count, and the window keeps the others.
+    `report` and the loss scale count micro-batches, while the schedules in `inner` count updates.
 
-    `update(..., flush=True)` ends the window with this micro-batch, however few it holds, as at the
-    end of an epoch. The flag may be traced. The window stays open if that micro-batch is skipped,
-    or if all its weights are 0.
+    `update` takes three optional extra arguments:
 
-    `loss`, and optax's `value`, `grad` and `value_fn`, describe one micro-batch, so a stage in
-    `inner` that uses one of them is refused. Pass what holds for the whole window, as in
-    `update(..., per_window={"value": mean_loss})`. Those of the call that closes the window count.
+    - `batch_weight=tokens` weights the mean, for micro-batches of unequal size. A chain skips a
+      micro-batch whose weight is negative or not finite. A window whose weights are all 0 makes no
+      update. A micro-batch of weight 0 whose gradient is NaN is skipped without lowering the loss
+      scale.
+    - `flush=True` closes the window with this micro-batch even if it is not full, as at the end of
+      an epoch. The flag may be traced. The window stays open if this micro-batch is skipped, or if
+      all the window's weights are 0.
+    - `per_window={"value": mean_loss}` gives `inner` extra arguments that describe the whole
+      window. The values from the call that closes the window are used. You need this if a stage in
+      `inner` uses `loss`, or optax's `value`, `grad` or `value_fn`. Passed directly, those describe
+      only one micro-batch, and using them raises an error.
 
     Args:
-        inner: The transform to step.
-        every: The micro-batches in a window: an integer, or a schedule of the update count. A
-            schedule's value is rounded to the nearest integer, and counts as at least 1.
+        inner: The transform to step on the mean gradient.
+        every: The number of micro-batches in a window, as an integer or a schedule of the update
+            count. A schedule's value is rounded to the nearest integer, and counts as at least 1.
+
+    Returns:
+        A transform that makes one update for each window.
 
     Examples:
         >>> tx = optx.accumulate(optx.sgd(1.0), every=2)
@@ -153,7 +163,9 @@ class _Accumulate(Wrapper):
         weight = weight if ctx.window_weight is None else cast(ctx.window_weight, weight.dtype)
         total = state.weight + weight
         share, fresh = weight / jnp.where(total > 0, total, 1), state.weight == 0
-        mean = jax.tree.map(lambda g, m: _blend(g, m, share, fresh, ctx.ok), grads, state.mean)
+        mean = jax.tree.map(
+            lambda g, m: _updated_mean(g, m, share, fresh, ctx.ok), grads, state.mean
+        )
 
         has_examples = self._has_examples(ctx.extra, total)
         full = self._is_full(state) | (self._is_flushed(ctx.extra) & has_examples)
@@ -162,7 +174,8 @@ class _Accumulate(Wrapper):
         if extra.get("batch_weight") is not None:
             extra = {**extra, "batch_weight": total}
         elif extra.get("flush") is not None or callable(self.every):
-            # Windows then differ in size, and a window around them weighs each by its size.
+            # Windows can differ in size here. An `accumulate` inside this one gets each window as
+            # one micro-batch, and must weight it by its size.
             size = total if callable(self.every) else total / self.every
             ctx = ctx._replace(window_weight=size)
         inside = ctx._replace(ok=due, is_rarely_ok=True, extra=extra)
@@ -212,7 +225,7 @@ class _Accumulate(Wrapper):
 
 
 @jax.jit
-def _blend(
+def _updated_mean(
     grad: jax.Array, mean: jax.Array, share: jax.Array, fresh: jax.Array, ok: jax.Array | None
 ) -> jax.Array:
     # Keep a running mean, because a weighted sum could overflow. The old mean is cleared here, on

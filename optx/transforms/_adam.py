@@ -29,9 +29,10 @@ from optx.transforms._rules import (
     state_class,
 )
 
-# A direction is of the order of 1, but has no bound if b2 forgets a gradient before b1 does. It is
-# cut off at this size, so that the guard can tell from the learning rate that it will not overflow.
-_LONGEST = 2.0**34
+# An entry of Adam's direction is usually near 1 or below. It has no bound, though, if the second
+# moment decays faster than the first. Each entry is clipped to this size, so that the guard can
+# tell from the learning rate alone that the update will not overflow.
+_LARGEST_DIRECTION = 2.0**34
 
 # The default of `eps_root`. `optax.inject_hyperparams` stores each argument that is a Python number
 # in its state, defaults included, but passes a NumPy scalar on as it is. So a state that was saved
@@ -62,6 +63,8 @@ class AdamState(NamedTuple):
 
 
 class Adam(Rule):
+    """Adam's rule for one leaf, with AMSGrad as an option."""
+
     state_type = AdamState
 
     def __init__(
@@ -78,7 +81,7 @@ class Adam(Rule):
         v = nu.add_square(grad, decay=c.b2, weight=c.one_minus_b2)
         if nu_max is not None:
             v = nu_max.keep_largest(nu)
-        return over_root(c.unbias_m * m, c.unbias_v * v, c)
+        return adam_direction(c.unbias_m * m, c.unbias_v * v, c)
 
     def coefficients(self, state: AdamState, dtype: Any) -> dict[str, Any]:
         return adam_coefficients(self, state.count, dtype)
@@ -89,12 +92,13 @@ class Adam(Rule):
         return AdamState(zero_count(), mu, nu, nu_max)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        return longest_direction(size)
+        return direction_bound(size)
 
 
 def adam_settings(
     b1: Scalar, b2: Scalar, eps: Scalar, eps_root: Scalar = 0.0
 ) -> dict[str, Setting]:
+    """The settings that all variants of Adam share, with their ranges."""
     return {
         "b1": Setting(b1, FRACTION, 0.9),
         "b2": Setting(b2, FRACTION, 0.999),
@@ -119,18 +123,18 @@ def adam_coefficients(rule: Rule, count: jax.Array, dtype: Any) -> dict[str, Any
     }
 
 
-def over_root(m: jax.Array, v: jax.Array, c: Coefficients) -> jax.Array:
+def adam_direction(m: jax.Array, v: jax.Array, c: Coefficients) -> jax.Array:
     """`m / (sqrt(v + c.eps_root) + c.eps)`, kept finite for any `eps`."""
     root = safe_sqrt(v if c.eps_root is None else v + c.eps_root) + c.eps
     # The square of a gradient below this floor underflows, and never reaches the second moment.
     # With a tiny eps the result would then be huge, or 0 / 0.
     root = jnp.maximum(root, jnp.sqrt(np.finfo(v.dtype).tiny / c.one_minus_b2))
-    return m / jnp.maximum(root, jnp.abs(m) / _LONGEST)
+    return m / jnp.maximum(root, jnp.abs(m) / _LARGEST_DIRECTION)
 
 
-def longest_direction(size: jax.Array) -> jax.Array:
-    """A bound on `over_root`, or inf if gradients of this size would overflow the second moment."""
-    return jnp.where(jnp.isfinite(size * size), jnp.full_like(size, _LONGEST), jnp.inf)
+def direction_bound(size: jax.Array) -> jax.Array:
+    """A bound on `adam_direction`, or inf if such gradients would overflow the second moment."""
+    return jnp.where(jnp.isfinite(size * size), jnp.full_like(size, _LARGEST_DIRECTION), jnp.inf)
 
 
 @refusing_optax_arguments("mu_dtype", "nesterov")
@@ -145,23 +149,30 @@ def adam(
     amsgrad: bool = False,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    r"""Adam, with optional coupled L2 decay.
+    r"""Adam, with optional L2 weight decay.
+
+    For the gradient $g$ of update number $t$, the update $u$ is
 
     $$m \leftarrow \beta_1 m + (1 - \beta_1) g, \qquad v \leftarrow \beta_2 v + (1 - \beta_2) g^2,
     \qquad u = -\eta \frac{m / (1 - \beta_1^t)}{\sqrt{v / (1 - \beta_2^t)} + \epsilon}$$
 
     Args:
-        learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
-        b1: $\beta_1$, in [0, 1).
-        b2: $\beta_2$, in [0, 1).
-        eps: $\epsilon \ge 0$.
+        learning_rate: $\eta \ge 0$, as a number, a JAX scalar or a schedule.
+        b1: $\beta_1$, the decay of the first moment $m$, in [0, 1).
+        b2: $\beta_2$, the decay of the second moment $v$, in [0, 1).
+        eps: $\epsilon \ge 0$, which is added to the root of the second moment.
         eps_root: A number, 0 by default, that is added under the root. With it, the update has a
             moderate derivative even where the second moment is near 0, as meta-learning needs.
-        weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `adamw`.
-        amsgrad: Divide by the running maximum of the raw $v$, as Paddle and torch do. optax takes
-            the maximum after bias correction.
-        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about
-            2 bytes a parameter instead of 8, rounded stochastically. Arithmetic stays float32.
+        weight_decay: $\lambda \ge 0$, as a number, a JAX scalar or a schedule. $\lambda$ times the
+            parameter is added to the gradient first. For decoupled decay, use `adamw`.
+        amsgrad: Whether to divide by the largest $v$ so far. The maximum is taken before the bias
+            correction, as in Paddle and torch. optax takes it afterwards.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about 2
+            bytes a parameter instead of 8. They are rounded stochastically, and the arithmetic
+            stays in float32.
+
+    Returns:
+        The optimizer. Put it in `optx.chain` to skip the steps that have an inf or a NaN.
 
     Examples:
         >>> tx, grads = optx.adam(0.5), jnp.array([300.0, 0.0, -0.1])
@@ -191,10 +202,31 @@ def adamw(
     state_dtype: Any = None,
     mask: Any = None,
 ) -> GradientTransformation:
-    r"""`adam` with decoupled decay: $-\eta \lambda p$ is added to the update, not to the moments.
+    r"""Adam with decoupled weight decay.
 
-    The default $\lambda$ is Paddle's and torch's; optax's is 1e-4. `mask` picks the leaves that
-    decay, as for `add_decayed_weights`.
+    The update is that of `adam`, minus $\eta \lambda$ times the parameter. The decay does not enter
+    the moments. Unless the decay is 0, `update` needs the parameters.
+
+    Args:
+        learning_rate: $\eta \ge 0$, as a number, a JAX scalar or a schedule.
+        b1: $\beta_1$, the decay of the first moment $m$, in [0, 1).
+        b2: $\beta_2$, the decay of the second moment $v$, in [0, 1).
+        eps: $\epsilon \ge 0$, which is added to the root of the second moment.
+        eps_root: A number, 0 by default, that is added under the root. With it, the update has a
+            moderate derivative even where the second moment is near 0, as meta-learning needs.
+        weight_decay: $\lambda \ge 0$, as a number, a JAX scalar or a schedule. The default is that
+            of Paddle and torch. optax's default is 1e-4.
+        amsgrad: Whether to divide by the largest $v$ so far. The maximum is taken before the bias
+            correction, as in Paddle and torch. optax takes it afterwards.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about 2
+            bytes a parameter instead of 8. They are rounded stochastically, and the arithmetic
+            stays in float32.
+        mask: True for the leaves that decay. It is a tree of bools like the parameters, a prefix of
+            such a tree, a `by_path`, or a function from the parameters to such a tree or prefix. By
+            default, all leaves decay.
+
+    Returns:
+        The optimizer. Put it in `optx.chain` to skip the steps that have an inf or a NaN.
 
     Examples:
         >>> tx, params = optx.adamw(0.5, weight_decay=0.25), jnp.array([8.0])
@@ -218,7 +250,22 @@ def scale_by_adam(
     amsgrad: bool = False,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    """The direction of `adam`, without its learning rate, sign or weight decay.
+    r"""The direction of `adam`, without its learning rate, minus sign or weight decay.
+
+    Args:
+        b1: $\beta_1$, the decay of the first moment $m$, in [0, 1).
+        b2: $\beta_2$, the decay of the second moment $v$, in [0, 1).
+        eps: $\epsilon \ge 0$, which is added to the root of the second moment.
+        eps_root: A number, 0 by default, that is added under the root. With it, the update has a
+            moderate derivative even where the second moment is near 0, as meta-learning needs.
+        amsgrad: Whether to divide by the largest $v$ so far. The maximum is taken before the bias
+            correction, as in Paddle and torch. optax takes it afterwards.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about 2
+            bytes a parameter instead of 8. They are rounded stochastically, and the arithmetic
+            stays in float32.
+
+    Returns:
+        A transform to put in a chain, before `scale_by_learning_rate`.
 
     Examples:
         >>> tx, grads = optx.scale_by_adam(), jnp.array([300.0])

@@ -36,20 +36,24 @@ from optx._storage.noise import noise, seeds, uniform
 
 @state_class(mirrors=("average",))
 class WeightAverageState(NamedTuple):
-    """An average that still lacks the latest weights, since the user may change those."""
+    """The state of `average_weights`.
 
-    # The updates that it has seen, which are fewer than the run's if it joined late.
+    The result of the latest update is not in `average` yet, since the user may still change it.
+    """
+
+    # The number of updates seen. It is lower than the run's if the stage was added in mid-run.
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
-    # The share of the average that the latest weights will get. Before the first update it is 0,
-    # and they replace it all.
+    # The share of the average that the latest weights will get. It is stored as 0 before the first
+    # update, and `_latest_share` then gives 1.
     share: jax.Array
     average: Tree  # None at frozen leaves.
 
 
 def _from_version_3(count: Any, average: Tree) -> WeightAverageState:
-    """Version 3 saved an `AverageState`, which had the latest weights in it already.
+    """Convert an `AverageState`, the earlier class, whose average included the latest weights.
 
-    So its share is 0, as in a fresh state. NNX leaves that in place when it loads an old state.
+    Those weights must not be added again, so `share` is 0. A fresh state has 0 there too, which NNX
+    leaves in place when it loads an old state.
     """
     share = jax.tree.map(lambda count: (0 * count).astype(scalar_dtype(average)), count)
     return WeightAverageState(count, share, average)  # In NNX, the count lies in a box.
@@ -59,18 +63,25 @@ BY_NAME["AverageState"] = _from_version_3  # pyright: ignore[reportArgumentType]
 
 
 def average_weights(decay: Rate = 0.999, *, warm_up: bool = True) -> GradientTransformation:
-    """Keep a running average of the weights, which `averaged_params` reads. It changes no update.
+    """Keep a running average of the weights, for evaluation. Read it with `averaged_params`.
 
-    It averages the weights that you kept after each update, as the next `update` or
-    `averaged_params` is given them. So you may clip or project them between steps. It starts from
-    the first weights, uses master weights if there are any, and ignores a skipped step.
+    Put it anywhere in the optimizer's chain, and pass the parameters to `update`. It does not
+    change the updates. The average starts from the first weights, ignores skipped steps, and uses
+    the master weights if there are any.
 
-    Put it anywhere in the optimizer's chain, inside any `accumulate` or `master_weights`. Under
-    `local_steps` it belongs in `outer`.
+    You may clip or project the weights between steps. The result of an update joins the average
+    only when you pass it to the next `update` or to `averaged_params`, so your change is included.
+
+    If you use `accumulate` or `master_weights`, this stage must be inside them. Under
+    `local_steps`, it belongs in `outer`.
 
     Args:
         decay: The share of the old average that an update keeps, in [0, 1), or a schedule of that.
-        warm_up: Let update n, from 1, keep at most (1 + n) / (10 + n), so the start soon fades.
+        warm_up: Whether to lower the decay at first, so that the first weights soon fade. Update n,
+            counted from 1, then keeps at most (1 + n) / (10 + n) of the old average.
+
+    Returns:
+        A transform that passes the updates on, and holds the average in its state.
 
     Examples:
         >>> tx, w = optx.chain(optx.sgd(1.0), optx.average_weights(0.75, warm_up=False)), 4.0
@@ -87,14 +98,15 @@ def average_weights(decay: Rate = 0.999, *, warm_up: bool = True) -> GradientTra
 
 
 def averaged_params(state: Any, params: Tree) -> Tree:
-    """`params`, with a copy of each leaf's average in float32 or wider. Frozen leaves stay as is.
+    """Read the average of the weights that `average_weights` keeps.
 
     Args:
-        state: The state of one transform with `average_weights` in it, or any pytree around that.
-        params: The parameters as they are now, which count as the latest weights of the average.
+        state: The state of one transform with `average_weights` in it, or a pytree that holds it.
+        params: The present parameters. They join the average as its latest weights.
 
     Returns:
-        A tree like `params`, which shares no array with `state`.
+        A tree like `params`, with each leaf's average in float32 or wider. Frozen leaves are
+        returned as they are. The tree shares no array with `state`.
 
     Examples:
         >>> w = jnp.ones(2, jnp.bfloat16)
@@ -113,7 +125,7 @@ def averaged_params(state: Any, params: Tree) -> Tree:
                     "Pass the state of the average_weights that you want. For stage i of a chain, "
                     "that is state.inner[i]."
                 )
-            averages[key] = average, _share(*map(on_device, node[:2]))
+            averages[key] = average, _latest_share(*map(on_device, node[:2]))
 
     def averaged(path: Path, param: Any) -> Any:
         if (key := leaf_key(path)) not in averages:
@@ -166,14 +178,14 @@ class _Average(Stage):
         share = rate_at(self.name, rest, state.count, dtype)
         if self.warm_up:
             share = jnp.maximum(share, 9 / (10 + cast(count, dtype)))
-        params, pending = ctx.require_params(self.name), _share(state.count, state.share)
+        params, pending = ctx.require_params(self.name), _latest_share(state.count, state.share)
         noise_seeds = seeds(params, state.count, stream=4, shard_of=ctx.shards.number)
         blend = lambda old, p, seed: None if old is None else _blended(old, p, pending, seed)
         average = jax.tree.map(blend, state.average, params, noise_seeds, is_leaf=is_none)
         return flow, keep(all_of(ctx.ok, flow.live), type(state)(count, share, average), state)
 
 
-def _share(count: jax.Array, stored: jax.Array) -> jax.Array:
+def _latest_share(count: jax.Array, stored: jax.Array) -> jax.Array:
     """The share that the latest weights get. Before the first update, they are the average."""
     return jnp.where(count == 0, 1, stored)
 
@@ -187,18 +199,18 @@ def _blended(average: jax.Array, weights: jax.Array, share: Any, seed: Any = Non
     total = average + step
     if seed is not None:
         draws = uniform(noise(average.shape, seed)[0])
-        total = straight_through(_sum_at_random(*lax.stop_gradient((average, step)), draws), total)
+        total = straight_through(_stochastic_sum(*lax.stop_gradient((average, step)), draws), total)
     # An infinite parameter, as in an attention mask, is kept as it is.
     return jnp.where(jnp.isfinite(total) & (share != 1), total, weights)
 
 
-def _sum_at_random(old: jax.Array, step: jax.Array, draws: jax.Array) -> jax.Array:
+def _stochastic_sum(old: jax.Array, step: jax.Array, draws: jax.Array) -> jax.Array:
     """`old + step`, rounded without bias.
 
     Rounded to nearest, a float32 average with a decay of 0.9999 would stop 0.06% from the weights.
     """
     if jnp.iscomplexobj(old):
-        parts = (_sum_at_random(part(old), part(step), draws) for part in (jnp.real, jnp.imag))
+        parts = (_stochastic_sum(part(old), part(step), draws) for part in (jnp.real, jnp.imag))
         return lax.complex(*parts)
     total = old + step
     lost = step - (total - old)

@@ -13,31 +13,41 @@ def chain(
     check_updates: bool | None = None,
     shard_axes: str | Sequence[str] | None = None,
 ) -> GradientTransformation:
-    """Run the stages in order, or skip the step whole. No inf or NaN reaches a weight or a state.
+    """Run transforms in order, and skip any step that would put an inf or a NaN in the weights.
 
-    A step is bad when the squared norm of its gradients, as received or once unscaled, is not
-    finite, when `update` is given a `loss=` that is not finite, when a gate such as `skip_spikes`
-    vetoes it, or when a stage would make an inf or a NaN.
-    Every stage's state then keeps its bits and the updates are -0.0. Only the loss scale, the
-    gates' statistics, `record_norms` and the record behind `report` and `explain` change. However
-    chains nest, there is one verdict and one record, at the outermost level.
+    Use it as you would `optax.chain`. Each transform in it is called a stage. A step is skipped if:
 
-    The result is taken to be the update, unless every stage is optx's and none applies a rate or a
-    factor. The update of a half-precision parameter without a master weight is the step to its
-    stochastically rounded sum, so that small updates count on average.
+    - the squared norm of the gradients is not finite, either as received or once unscaled;
+    - `update` is given a `loss=` that is not finite;
+    - a gate, which is a stage such as `skip_spikes`, vetoes the step; or
+    - a stage would put an inf or a NaN in the updates or in its state.
+
+    On a skipped step, the updates are -0.0 and the stages' states stay exactly as they were. Only
+    the loss scale, the gates' statistics, `record_norms` and the record that `report` and `explain`
+    read can change. If chains are nested, the outermost one decides for all and keeps the record.
+
+    For a half-precision parameter without a master weight, the update is adjusted so that adding it
+    rounds the new weight stochastically. Small updates then count on average. This is not done if
+    every stage is optx's and none applies a rate or a factor, since the result of such a chain is
+    still a gradient.
 
     Args:
-        *stages: Transforms of optx, of optax, or your own. A loss scale must be the first, and
-            any gates must come next.
-        check_updates: By default, our stages are checked by their rates and other scalars, which is
-            free, and any other stage first runs as a trial. False trusts the other stages in this
-            chain, and saves their trial. True gives a trial to every stage of the whole transform.
-        shard_axes: If you call `update` inside a `shard_map` that splits the parameters, the axes
-            that split them. The verdict and the norms of our stages then cover all shards, and a
-            replicated leaf counts once. With `()`, each device decides alone. By default,
-            gradients that may differ between devices are refused. Under `check_vma=False`, JAX does
-            not say which leaves are replicated, so all are taken to be split. It holds for the
-            whole transform.
+        *stages: Transforms of optx, of optax, or your own. A loss scale must be the first, and any
+            gates must come next.
+        check_updates: How to find out whether a stage would make an inf or a NaN. By default,
+            optx's stages are checked from their rates and other scalars, which is free. Any other
+            stage first runs as a trial, whose results are checked. False trusts those other stages
+            in this chain, and saves their trial. True gives a trial to every stage of the whole
+            transform.
+        shard_axes: Needed only if you call `update` inside a `shard_map`. It names the axes that
+            split the parameters, and holds for the whole transform. The decision to skip and the
+            norms of optx's stages then cover all shards, and a replicated leaf counts once. Under
+            `check_vma=False`, JAX does not say which leaves are replicated, so all are taken to be
+            split. With `()`, each device decides alone. By default, gradients that may differ
+            between devices are refused.
+
+    Returns:
+        The combined transform. `report` and `explain` read from its state what it has skipped.
 
     Examples:
         >>> tx = optx.chain(optx.clip_by_global_norm(1.0), optx.sgd(1.0))

@@ -20,7 +20,16 @@ from optx._exchange.shards import Shards
 
 
 def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
-    """Clamp every element to [`low`, `high`]. Complex leaves are refused.
+    """Clip every entry of the gradients to the range from `low` to `high`.
+
+    Complex leaves are refused.
+
+    Args:
+        low: The lower limit, as a number or a JAX scalar. It may be -inf, and must be below `high`.
+        high: The upper limit, as a number or a JAX scalar. It may be inf.
+
+    Returns:
+        A transform without state.
 
     Examples:
         >>> tx, grads = optx.clip_by_value(-1, 2), jnp.array([-3.0, 0.5, 4.0])
@@ -43,7 +52,13 @@ def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
 
 
 def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
-    """Shrink each leaf separately to a Euclidean norm of `max_norm` at most.
+    """Scale down each leaf whose Euclidean norm is above `max_norm`, so that it has that norm.
+
+    Args:
+        max_norm: The largest norm of one leaf, as a positive number or a JAX scalar.
+
+    Returns:
+        A transform without state.
 
     Examples:
         >>> tx, grads = optx.clip_by_norm(2.5), [jnp.array([3.0, 4.0]), jnp.array([1.0])]
@@ -61,9 +76,16 @@ def clip_by_norm(max_norm: Scalar) -> GradientTransformation:
 
 
 def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
-    """Shrink all leaves by one factor, to a joint Euclidean norm of `max_norm` at most.
+    """Scale down all leaves by one factor if their joint Euclidean norm is above `max_norm`.
 
-    At the head of a chain, or right after its loss scale, it reuses the guard's norm and is free.
+    At the head of a chain, or right after its loss scale, this is free. It reuses the norm that the
+    chain computes to check the gradients.
+
+    Args:
+        max_norm: The largest norm of all leaves together, as a positive number or a JAX scalar.
+
+    Returns:
+        A transform without state.
 
     Examples:
         >>> tx, grads = optx.clip_by_global_norm(2.5), [jnp.array(3.0), jnp.array(4.0)]
@@ -77,12 +99,14 @@ def clip_by_global_norm(max_norm: Scalar) -> GradientTransformation:
         norm = flow.norm
         if norm is None:
             norm = scaled_norm(drop(flow.tree, ctx.frozen), flow.factor, ctx.shards)
-        return flow.shrunk(_shrink(norm, max_norm))
+        return flow.shrunk(_clip_factor(norm, max_norm))
 
     return transformation(_Clip(check.call, clip, max_norm=Setting(max_norm, POSITIVE)))
 
 
 class _Clip(Stage):
+    """The stage behind all three clips. `clip` does the work."""
+
     def __init__(
         self, name: str, clip: Callable[[Flow, Context], Flow], **settings: Setting
     ) -> None:
@@ -98,7 +122,7 @@ class _Clip(Stage):
         return self.clip(flow, ctx), state
 
 
-def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
+def _clip_factor(norm: jax.Array, max_norm: Scalar) -> jax.Array:
     """min(1, max_norm / norm), with a finite value and derivative at 0 and for max_norm = inf."""
     limit = cast(max_norm, norm.dtype)
     within = norm <= limit
@@ -109,4 +133,8 @@ def _shrink(norm: jax.Array, max_norm: Scalar) -> jax.Array:
 def _clipped_leaf(
     grad: jax.Array, factor: jax.Array | None, max_norm: Scalar, shards: Shards
 ) -> jax.Array:
-    return Flow(grad, factor).shrunk(_shrink(scaled_norm(grad, factor, shards), max_norm)).values()
+    return (
+        Flow(grad, factor)
+        .shrunk(_clip_factor(scaled_norm(grad, factor, shards), max_norm))
+        .values()
+    )

@@ -47,25 +47,32 @@ _NEEDS_DIGITS = (
     Conversion(spare=("roundings",)), inner=("inner",), set_by={"inner": "transform or format"}
 )
 class CompactState(NamedTuple):
+    """The state of `compact`. `inner` has the chosen fields in their compact formats."""
+
     roundings: jax.Array  # The steps so far, which seed the noise.
     inner: Any
 
 
 def compact(inner: Transform, **fields: Any) -> GradientTransformation:
-    """Keep the named fields of `inner`'s state in bfloat16 or int8.
+    """Store some fields of any optimizer's state in bfloat16 or int8, to save memory.
 
-    On each step `inner` gets those fields in float32, and what it returns is rounded without bias.
-    So the update is computed from the unrounded values. In a block with no negative value, a
-    positive one is never stored as zero or near it, since the optimizer may divide by it.
+    On each step, `inner` gets those fields in float32, so it computes the update at full precision.
+    The new values are then rounded stochastically, which has no bias. There is one exception, since
+    an optimizer may divide by a field: in an int8 block with no negative value, a positive value is
+    never stored as zero or near it.
 
     Only running averages can be rounded. A field that copies the parameters, such as the `z` of a
-    schedule-free optimizer, needs all its digits. It is refused in a state of ours or of optax's,
-    and in one of your own it is up to you not to name it.
+    schedule-free optimizer, needs all its digits. Naming such a field is an error for the
+    optimizers of optx and optax. For a state class of your own, optx cannot check this.
 
     Args:
-        inner: Any transform: ours, optax's or your own.
-        **fields: "bfloat16" or "int8" for each field, which is found by its name at any depth. With
-            "int8", a leaf of fewer than 4096 elements stays as it is.
+        inner: A transform of optx, of optax, or your own.
+        **fields: "bfloat16" or "int8" for each field to store, as in `mu="int8"`. A field is found
+            by its name at any depth of the state. With "int8", a leaf of fewer than 4096 entries
+            stays as it is.
+
+    Returns:
+        A transform that steps as `inner` does, with a smaller state.
 
     Examples:
         >>> tx = optx.compact(optx.sgd(0.1, momentum=0.9), trace="int8")
@@ -136,13 +143,14 @@ class _Compact(Wrapper):
         return flow, CompactState(roundings, with_nodes(new, nodes))
 
     def _format(self, slot: Slot) -> Format:
-        """The format of the innermost field around a slot that the user has named."""
+        """The format to store a slot in. If several named fields hold it, the innermost decides."""
         asked = [self.formats[name] for name in _fields_around(slot) if name in self.formats]
         if not (asked and _is_average(slot)):
             return WIDE
         return format_for(FORMATS[asked[-1]], np.shape(slot.array))
 
     def _check_fields(self, found: list[Slot]) -> None:
+        """Refuse a named field that the state lacks, or that cannot be rounded."""
         averages = list(filter(_is_average, found))
         known = {name for slot in averages for name in _fields_around(slot)}
         # A field holds no array if the tree is empty, or if all its leaves are in other groups.
@@ -182,11 +190,15 @@ class _Compact(Wrapper):
 
 
 def _fields_around(slot: Slot) -> tuple[str, ...]:
+    """The names of the fields that hold a slot, from the outermost to the innermost."""
     return names(tuple(key for key in slot.fields if isinstance(key, DictKey | GetAttrKey)))
 
 
 def _is_average(slot: Slot) -> bool:
-    """Whether a slot bears rounding. Of an unknown class, any floating array but a scalar may."""
+    """Whether a slot may be rounded. In an unknown class, any floating array may be.
+
+    The exception is a scalar that belongs to no parameter, such as a hyperparameter.
+    """
     owner, depth = slot.owner
     if not (is_trainable(slot.array) or fields_of(slot.stored).is_array):
         return False
@@ -196,7 +208,10 @@ def _is_average(slot: Slot) -> bool:
 
 
 def _mesh_sharding(x: Any) -> NamedSharding | None:
-    """How a real array lies on an automatic mesh. On an explicit one, its type says that."""
+    """The sharding of a concrete array on an automatic mesh, or None.
+
+    On an explicit mesh this is not needed, since the array's type carries the sharding.
+    """
     sharding = None if isinstance(x, Tracer) else getattr(x, "sharding", None)
     is_automatic = isinstance(sharding, NamedSharding) and not sharding.mesh.explicit_axes
     return sharding if is_automatic else None

@@ -23,17 +23,21 @@ from optx.transforms._scale import Rated
 def add_decayed_weights(
     rate: Rate, mask: Any = None, *, penalty: Literal["l2", "l1"] = "l2"
 ) -> GradientTransformation:
-    r"""Add the gradient of a penalty on the weights: $\lambda p$, or $\lambda\,\mathrm{sign}(p)$.
+    r"""Add weight decay: $\lambda p$ for each parameter $p$, or $\lambda\,\mathrm{sign}(p)$ for L1.
 
-    Before an optimizer this is coupled decay. Between `scale_by_adam` and
-    `scale_by_learning_rate` it is decoupled decay. After the learning rate it would make the
-    weights grow. `update` refuses that, unless another library's chain or wrapper hides the order.
+    Put it before an optimizer for coupled decay, or between `scale_by_adam` and
+    `scale_by_learning_rate` for decoupled decay. After the learning rate, it would make the weights
+    grow. `update` refuses that order, unless another library's chain or wrapper hides it.
 
     Args:
-        rate: The weight decay $\lambda \ge 0$: a number, a JAX scalar or a schedule.
-        penalty: "l2" or "l1". The sign of 0 is 0, and "l1" refuses complex leaves.
-        mask: True for the leaves that decay: a tree of bools, a prefix of one, or a function
-            from the parameters to either. By default all decay.
+        rate: The weight decay $\lambda \ge 0$, as a number, a JAX scalar or a schedule.
+        mask: True for the leaves that decay. It is a tree of bools like the parameters, a prefix of
+            such a tree, a `by_path`, or a function from the parameters to such a tree or prefix. By
+            default, all leaves decay.
+        penalty: "l2" or "l1". With "l1", the sign of 0 is 0, and complex leaves are refused.
+
+    Returns:
+        A transform whose `update` needs the parameters.
 
     Examples:
         >>> tx, params = optx.add_decayed_weights(0.5, penalty="l1"), jnp.array([-3.0, 0.0, 2.0])
@@ -47,6 +51,8 @@ def add_decayed_weights(
 
 
 class Decay(Rated):
+    """The stage behind `add_decayed_weights`. The optimizers use it for their decay too."""
+
     def __init__(self, name: str, rate: Rate, mask: Any = None, l1: bool = False) -> None:
         super().__init__(name, rate, decays=not is_plain_zero(rate))
         self.mask, self.l1 = mask, l1

@@ -1,4 +1,4 @@
-"""See each leaf as a batch of matrices, for an optimizer that works on matrices."""
+"""View each leaf as a batch of matrices, for an optimizer that works on matrices."""
 
 import math
 from collections.abc import Callable
@@ -37,7 +37,7 @@ class View(NamedTuple):
     """How a leaf is seen as a batch of matrices.
 
     Attributes:
-        groups: The leaf's axes that count the matrices, then those of the rows and the columns.
+        groups: Three tuples of the leaf's axes: those of the batch, the rows and the columns.
         shape: The number of matrices, of rows and of columns.
         output_axis: The axis of `shape` that is the layer's output: 1 or 2.
     """
@@ -101,6 +101,7 @@ def _outputs_first(params: Tree) -> set[Path]:
 
 
 def _view(call: str, path: Path, shape: tuple[int, ...], axes: Any, takes_vectors: bool) -> View:
+    """The view of one leaf with the given `(input, output)` axes, which are checked here."""
     if len(shape) < 2 or (axes is None and len(shape) > 2):
         remedies = ["send it to adamw with partition"] * (not takes_vectors)
         remedy = ", or ".join(remedies + [_NAME_ITS_AXES] * (len(shape) > 2))

@@ -51,6 +51,8 @@ _COEFFICIENTS = 3.4445, -4.7750, 2.0315
     set_by={"mu": "state_dtype"},
 )
 class MuonState(NamedTuple):
+    """The state of `muon`."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     mu: Tree
     ns_coeffs: jax.Array  # The a, b and c of the iteration, where optax keeps them too.
@@ -130,7 +132,8 @@ class _Muon(Rule):
         iterate = functools.partial(
             self._orthogonalized, list(views.values()), splits, state.ns_coeffs
         )
-        if ctx.is_rarely_ok:  # A GPU's host waits for a conditional, so it must save much.
+        # A conditional makes a GPU's host wait. That pays only if most calls skip the iteration.
+        if ctx.is_rarely_ok:
             matrices = jax.lax.cond(ctx.ok, iterate, list, matrices)
         else:
             matrices = iterate(matrices)
@@ -153,14 +156,14 @@ class _Muon(Rule):
             )
             scaled = [[] for _ in leaves]
             for i, x in zip(owners, done, strict=True):
-                scaled[i].append(x * self._factor(x, views[i].output_axis))
+                scaled[i].append(x * self._shape_factor(x, views[i].output_axis))
             rows = zip(scaled, views, leaves, strict=True)
             return [view.as_leaf(jnp.concatenate(xs, view.output_axis), x) for xs, view, x in rows]
 
         eps = cast(self.value("eps"), coefficients.dtype)
         return with_automatic_axes(run, coefficients, eps, leaves)
 
-    def _factor(self, matrices: jax.Array, output_axis: int) -> Any:
+    def _shape_factor(self, matrices: jax.Array, output_axis: int) -> Any:
         """The factor for the shape of a matrix, which the docstring of `muon` calls s."""
         outputs, inputs = matrices.shape[output_axis], matrices.shape[3 - output_axis]
         if self.rms is None:
@@ -216,28 +219,31 @@ def muon(
 ) -> GradientTransformation:
     r"""Muon, which steps each matrix by its orthogonalized momentum, as `optax.contrib.muon` does.
 
+    Give it only the matrices of the hidden layers, and use `partition` to give the rest to `adamw`.
+    For the gradient $g$ and the parameter $p$ of update number $t$, the update $u$ is
+
     $$m \leftarrow \beta m + (1 - \beta) g, \qquad
     x = \frac{\beta m}{1 - \beta^{t+1}} + \frac{(1 - \beta) g}{1 - \beta^t}, \qquad
     u = -\eta \left(s \cdot \mathrm{NS}\left(\frac{x}{\|x\| + \epsilon}\right) + \lambda p\right)$$
 
     NS is the Newton-Schulz iteration, which brings the singular values near 1. It runs in float16
-    on a GPU. On a mesh, the matrices are dealt out so that each is worked on by one device.
-    Give it the hidden layers' matrices only, and with `partition` give the rest to `adamw`.
+    on a GPU. On a mesh, the matrices are distributed so that each is worked on by one device.
 
     Args:
         learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
         momentum: $\beta$, in [0, 1).
-        nesterov: If false, $x = m / (1 - \beta^t)$.
+        nesterov: Whether to use Nesterov momentum, as above. If false, $x = m / (1 - \beta^t)$.
         ns_steps: The number of steps of the iteration.
-        eps: $\epsilon \ge 0$.
+        eps: $\epsilon \ge 0$, which is added to the norm of each matrix.
         weight_decay: $\lambda \ge 0$, which is decoupled.
         mask: The leaves that decay, as for `add_decayed_weights`.
-        consistent_rms: If given, $s$ is this times $\sqrt{\max(inputs, outputs)}$. With 0.2,
-            AdamW's rate suits Muon too. By default $s = \sqrt{\max(1, outputs / inputs)}$.
+        consistent_rms: Sets the factor $s$, which is $\sqrt{\max(1, outputs / inputs)}$ by default.
+            If given, $s$ is this times $\sqrt{\max(inputs, outputs)}$. With 0.2, AdamW's learning
+            rate suits Muon too.
         axes: A leaf's `(input, output)` axes, each an axis or a tuple of them. The other axes are
             a batch, as of stacked layers or experts. Give one pair for all leaves, a `by_path`, or
-            a function of `(path, leaf)`. None means (0, 1), and needs a leaf with two axes, except
-            that Equinox's `Linear`, `GRUCell` and `LSTMCell` are known to need `(-1, -2)`. Flax's
+            a function of `(path, leaf)`. The default, None, takes a leaf with two axes as `(0, 1)`,
+            and the weights of Equinox's `Linear`, `GRUCell` and `LSTMCell` as `(-1, -2)`. Flax's
             convolutions need `((0, 1, 2), 3)`, and Equinox's `((1, 2, 3), 0)`. Flax's attention
             needs `(0, (1, 2))`, and `((0, 1), 2)` for its output.
         split: For a fused weight, such as query, key and value in one matrix, the sizes of its

@@ -13,9 +13,9 @@ from optx._core.entry import transformation
 from optx.transforms._adam import (
     ZERO,
     adam_coefficients,
+    adam_direction,
     adam_settings,
-    longest_direction,
-    over_root,
+    direction_bound,
 )
 from optx.transforms._rules import (
     NON_NEGATIVE,
@@ -33,14 +33,17 @@ from optx.transforms._rules import (
 )
 
 
-def _after_adam(converted: "NAdamState", fresh: "NAdamState") -> "NAdamState":
-    """Fill in `mu_product`, which Adam lacks. It halves on each step, so it is soon nearly 0."""
+def _fill_in_mu_product(converted: "NAdamState", fresh: "NAdamState") -> "NAdamState":
+    """Set `mu_product` to 0 in a state that was converted from Adam's, which lacks that field.
+
+    The product about halves on each early step, so a run of NAdam would soon have had nearly 0.
+    """
     is_unknown = (converted.mu_product == 1) & (converted.count > 0)
     return converted._replace(mu_product=jnp.where(is_unknown, 0, converted.mu_product))
 
 
 @state_class(
-    Conversion(kind="AdamState", finish=_after_adam),
+    Conversion(kind="AdamState", finish=_fill_in_mu_product),
     averages=("mu", "nu"),
     squares=("nu",),
     count="count",
@@ -79,7 +82,7 @@ class _NAdam(Rule):
     def step_leaf(grad: jax.Array, c: Coefficients, mu: Moment, nu: Moment) -> jax.Array:
         m = mu.add(grad, decay=c.b1, weight=c.one_minus_b1)
         v = nu.add_square(grad, decay=c.b2, weight=c.one_minus_b2)
-        return over_root(c.unbias_m * m + c.share_of_grad * grad, c.unbias_v * v, c)
+        return adam_direction(c.unbias_m * m + c.share_of_grad * grad, c.unbias_v * v, c)
 
     def coefficients(self, state: NAdamState, dtype: Any) -> dict[str, Any]:
         now, following = self._momentum(state, 0), self._momentum(state, 1)
@@ -95,7 +98,7 @@ class _NAdam(Rule):
         return state._replace(mu_product=state.mu_product * self._momentum(state, 0))
 
     def _momentum(self, state: NAdamState, ahead: int) -> jax.Array:
-        """The momentum coefficient of the update that lies so many `ahead` of this one."""
+        """The momentum coefficient of update number `state.count + ahead`."""
         numbers = state.count, self.value("b1"), self.value("momentum_decay")
         t, b1, decay = (cast(x, state.mu_product.dtype) for x in numbers)
         return b1 * (1 - 0.96 ** (decay * (t + ahead)) / 2)
@@ -105,7 +108,7 @@ class _NAdam(Rule):
         return NAdamState(zero_count(), jnp.ones((), scalar_dtype(params)), mu, nu)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        return longest_direction(size)
+        return direction_bound(size)
 
 
 @refusing_optax_arguments("mu_dtype")
@@ -120,27 +123,34 @@ def nadam(
     weight_decay: Rate = 0.0,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    r"""Adam with Nesterov momentum that warms up, as in Paddle and torch.
+    r"""Adam with a Nesterov momentum that warms up, as in Paddle and torch.
 
-    With $m$ and $v$ as in `adam`, $\mu_t = \beta_1 (1 - 0.96^{\psi t} / 2)$ and
-    $\Pi_t = \mu_1 \cdots \mu_t$:
+    With $m$ and $v$ as in `adam`, $\mu_t = \beta_1 (1 - 0.96^{\psi t} / 2)$ and $\Pi_t = \mu_1
+    \cdots \mu_t$, the update is
 
     $$u = -\eta \frac{\mu_{t+1} m / (1 - \Pi_{t+1}) + (1 - \mu_t) g / (1 - \Pi_t)}
     {\sqrt{v / (1 - \beta_2^t)} + \epsilon}$$
 
-    `optax.nadam` is another algorithm, with a constant $\mu$. Here $\mu_t$ is computed from the
-    count, so it does not freeze after about 2500 steps as Paddle's does.
+    `optax.nadam` is a different algorithm, with a constant $\mu$. Paddle's $\mu_t$ stops changing
+    after about 2500 steps. Here it is computed from the count, so it goes on rising.
 
     Args:
-        learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
-        b1: $\beta_1$, in [0, 1).
-        b2: $\beta_2$, in [0, 1).
-        eps: $\epsilon \ge 0$.
+        learning_rate: $\eta \ge 0$, as a number, a JAX scalar or a schedule.
+        b1: $\beta_1$, the decay of the first moment $m$, in [0, 1).
+        b2: $\beta_2$, the decay of the second moment $v$, in [0, 1).
+        eps: $\epsilon \ge 0$, which is added to the root of the second moment.
         eps_root: A number, 0 by default, that is added under the root. With it, the update has a
             moderate derivative even where the second moment is near 0, as meta-learning needs.
-        momentum_decay: $\psi \ge 0$: how fast $\mu_t$ rises from $\beta_1 / 2$ to $\beta_1$.
-        weight_decay: $\lambda \ge 0$: $\lambda p$ is added to $g$ first. See also `nadamw`.
-        state_dtype: "bfloat16" or "int8", for compact moments as in `adam`.
+        momentum_decay: $\psi \ge 0$, which sets how fast the momentum coefficient rises from
+            $\beta_1 / 2$ to $\beta_1$.
+        weight_decay: $\lambda \ge 0$, as a number, a JAX scalar or a schedule. $\lambda$ times the
+            parameter is added to the gradient first. For decoupled decay, use `nadamw`.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about 2
+            bytes a parameter instead of 8. They are rounded stochastically, and the arithmetic
+            stays in float32.
+
+    Returns:
+        The optimizer. Put it in `optx.chain` to skip the steps that have an inf or a NaN.
 
     Examples:
         >>> tx, grad = optx.nadam(1.0), jnp.array(1.0)
@@ -167,7 +177,30 @@ def nadamw(
     state_dtype: Any = None,
     mask: Any = None,
 ) -> GradientTransformation:
-    """`nadam` with the decoupled decay and the `mask` of `adamw`.
+    r"""NAdam with decoupled weight decay.
+
+    The update is that of `nadam`, minus $\eta \lambda$ times the parameter. The decay does not
+    enter the moments. Unless the decay is 0, `update` needs the parameters.
+
+    Args:
+        learning_rate: $\eta \ge 0$, as a number, a JAX scalar or a schedule.
+        b1: $\beta_1$, the decay of the first moment $m$, in [0, 1).
+        b2: $\beta_2$, the decay of the second moment $v$, in [0, 1).
+        eps: $\epsilon \ge 0$, which is added to the root of the second moment.
+        eps_root: A number, 0 by default, that is added under the root. With it, the update has a
+            moderate derivative even where the second moment is near 0, as meta-learning needs.
+        momentum_decay: $\psi \ge 0$, which sets how fast the momentum coefficient rises from
+            $\beta_1 / 2$ to $\beta_1$.
+        weight_decay: $\lambda \ge 0$, as a number, a JAX scalar or a schedule.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about 2
+            bytes a parameter instead of 8. They are rounded stochastically, and the arithmetic
+            stays in float32.
+        mask: True for the leaves that decay. It is a tree of bools like the parameters, a prefix of
+            such a tree, a `by_path`, or a function from the parameters to such a tree or prefix. By
+            default, all leaves decay.
+
+    Returns:
+        The optimizer. Put it in `optx.chain` to skip the steps that have an inf or a NaN.
 
     Examples:
         >>> tx, params = optx.nadamw(0.5, weight_decay=0.25), jnp.array([8.0])
@@ -188,7 +221,22 @@ def scale_by_nadam(
     momentum_decay: Scalar = 0.004,
     state_dtype: Any = None,
 ) -> GradientTransformation:
-    """The direction of `nadam`, without its learning rate, sign or weight decay.
+    r"""The direction of `nadam`, without its learning rate, minus sign or weight decay.
+
+    Args:
+        b1: $\beta_1$, the decay of the first moment $m$, in [0, 1).
+        b2: $\beta_2$, the decay of the second moment $v$, in [0, 1).
+        eps: $\epsilon \ge 0$, which is added to the root of the second moment.
+        eps_root: A number, 0 by default, that is added under the root. With it, the update has a
+            moderate derivative even where the second moment is near 0, as meta-learning needs.
+        momentum_decay: $\psi \ge 0$, which sets how fast the momentum coefficient rises from
+            $\beta_1 / 2$ to $\beta_1$.
+        state_dtype: "bfloat16" or "int8", as a dtype or a name, stores the moments in 4 or about 2
+            bytes a parameter instead of 8. They are rounded stochastically, and the arithmetic
+            stays in float32.
+
+    Returns:
+        A transform to put in a chain, before `scale_by_learning_rate`.
 
     Examples:
         >>> tx, grad = optx.scale_by_nadam(), jnp.array(1.0)

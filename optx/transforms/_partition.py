@@ -19,20 +19,26 @@ from optx._core.traits import Passes, Placement
 
 @state_class(groups="groups", set_by={"groups": "grouping"})
 class PartitionState(NamedTuple):
+    """The state of `partition`."""
+
     groups: dict[str, Any]  # By `str(label)`. A group's trees have None for the others' leaves.
 
 
 @refusing_optax_arguments("param_labels", "mask_compatible_extra_args")
 def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTransformation:
-    """Send each leaf to the transform that its label names.
+    """Use a different transform for each group of parameters.
 
-    If any group holds a chain, all groups skip together. A global clip inside a group sees only
-    that group.
+    Each leaf has a label, which names its group. If any group holds a chain, all groups skip a bad
+    step together. A `clip_by_global_norm` inside a group sees only that group.
 
     Args:
-        transforms: A transform for each label.
-        labels: A tree of labels like the parameters, a prefix of one, or a function from the
-            parameters to either.
+        transforms: A dict from each label to its transform. Use `freeze()` for leaves that must not
+            train.
+        labels: A tree of labels like the parameters, a prefix of such a tree, a `by_path`, or a
+            function from the parameters to such a tree or prefix.
+
+    Returns:
+        One transform for all the parameters.
 
     Examples:
         >>> tx = optx.partition({"on": optx.sgd(0.5), "off": optx.freeze()}, ["on", "off"])
@@ -52,11 +58,14 @@ def partition(transforms: Mapping[Any, Transform], labels: Any) -> GradientTrans
 
 
 def freeze() -> GradientTransformation:
-    """A group for `partition` whose leaves have no gradient, and never move.
+    """The transform for a group of `partition` whose leaves must not train.
 
-    The check for non-finite gradients and every stage, even one before the partition, see zeros for
-    these leaves. So an inf in them causes no skip, they add nothing to a global norm, and XLA drops
-    their backward pass.
+    The gradient of a frozen leaf is ignored by every stage, even by one before the partition. It
+    adds nothing to a global norm, and the step is taken even if it holds an inf. Since nothing
+    reads that gradient, XLA drops its backward pass.
+
+    Returns:
+        A transform without state, whose updates are -0.0.
 
     Examples:
         >>> tx = optx.chain(optx.partition({0: optx.freeze(), 1: optx.sgd(1.0)}, [0, 1]))
@@ -68,6 +77,8 @@ def freeze() -> GradientTransformation:
 
 
 class Freeze(Stage):
+    """The stage behind `freeze`."""
+
     name = "freeze"
 
     def frozen(self, params: Tree) -> frozenset[Path]:
@@ -78,6 +89,8 @@ class Freeze(Stage):
 
 
 class Partition(Wrapper):
+    """The stage behind `partition`. Each group runs on trees with None for the other leaves."""
+
     name = "partition"
     state_type = PartitionState
     placement = Placement(Passes.SOME_LEAVES)

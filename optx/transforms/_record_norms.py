@@ -1,4 +1,4 @@
-"""A stage that notes the norm of whatever passes it."""
+"""A stage that records the norm of its input."""
 
 from typing import NamedTuple
 
@@ -21,7 +21,7 @@ from optx._core.report import Report
 from optx._core.stage import Stage
 from optx._core.traits import Placement
 
-_TAKEN = (*Report._fields, "updated", "learning_rate")
+_RESERVED_KEYS = (*Report._fields, "updated", "learning_rate")
 
 
 @state_class(
@@ -30,21 +30,33 @@ _TAKEN = (*Report._fields, "updated", "learning_rate")
     set_by={"total": "name", "leaves": "per_leaf"},
 )
 class NormsState(NamedTuple):
-    total: dict[str, jax.Array]  # Its one key is the name, so that any wrapper may hide the stage.
+    """The state of `record_norms`."""
+
+    # The only key is the name. It is in the state so that `metrics` finds it even if another
+    # library's wrapper hides the stage.
+    total: dict[str, jax.Array]
     leaves: Tree | None  # A scalar for each parameter, with `per_leaf`.
 
 
 def record_norms(name: str, *, per_leaf: bool = False) -> GradientTransformation:
-    """Note the Euclidean norm of what passes, for `metrics` to read. It changes nothing.
+    """Record the Euclidean norm of the gradients or updates at this place in a chain.
 
-    At the head of a chain it reuses the guard's norms, and so costs no pass over the gradients.
-    There it notes skipped calls too, which shows the layer that blew up. Anywhere else it costs one
-    pass, and keeps its last value on a call that is skipped, or that only adds to a window of
-    `accumulate`. Where the workers' gradients differ, it notes their root mean square norm.
+    It passes its input on unchanged. Read the norm with `metrics`.
+
+    At the head of a chain, it reuses the norms that the chain has computed, and so costs no pass
+    over the gradients. There it records skipped calls too, which shows the layer that blew up.
+
+    Anywhere else, it costs one pass. It then keeps its last value on a call that is skipped, or on
+    which `accumulate` makes no update. If it stands where the workers' gradients still differ, it
+    records the root mean square of their norms.
 
     Args:
         name: The key in `metrics`. It must differ from the other keys.
-        per_leaf: Also note each leaf's norm, under a key such as "name/layers/0/kernel".
+        per_leaf: Whether to record each leaf's norm too, under a key such as
+            "name/layers/0/kernel".
+
+    Returns:
+        A transform that holds the latest norms in its state.
 
     Examples:
         >>> tx = optx.chain(optx.sgd(0.5), optx.record_norms("update", per_leaf=True))
@@ -56,8 +68,8 @@ def record_norms(name: str, *, per_leaf: bool = False) -> GradientTransformation
     check = Check("record_norms")
     if not isinstance(name, str):
         raise TypeError(check.fault("name", "a string", name, "'update_norm'"))
-    if not name or name in _TAKEN:
-        wanted = f"neither empty nor a key that metrics has already, {_TAKEN}"
+    if not name or name in _RESERVED_KEYS:
+        wanted = f"neither empty nor a key that metrics has already, {_RESERVED_KEYS}"
         raise ValueError(check.fault("name", wanted, name, "'grads' or 'updates'"))
     return transformation(_RecordNorms(name, check.flag("per_leaf", per_leaf)))
 
@@ -79,12 +91,12 @@ class _RecordNorms(Stage):
 
     def step(self, flow: Flow, state: NormsState, ctx: Context) -> tuple[Flow, NormsState]:
         if flow.norm is not None and ctx.grad_norms:
-            (total, each), is_real = ctx.grad_norms, None
+            (total, each), should_record = ctx.grad_norms, None
         else:
-            (total, each), is_real = self._measured(flow, ctx), all_of(ctx.ok, flow.live)
+            (total, each), should_record = self._measured(flow, ctx), all_of(ctx.ok, flow.live)
         old = jax.tree.leaves(state)
         new = [cast(x, old[0].dtype) for x in [total, *each][: len(old)]]
-        new = keep(is_real, jax.lax.stop_gradient(new), old)
+        new = keep(should_record, jax.lax.stop_gradient(new), old)
         return flow, boxed_like(state, xla.in_one_kernel(new))
 
     def _measured(self, flow: Flow, ctx: Context) -> tuple[jax.Array, jax.Array]:

@@ -25,12 +25,20 @@ RUNNING_RATE = FINITE
 
 @state_class(Conversion(only_schedules_count=True, is_schedule=True), count="count")
 class ScheduleState(NamedTuple):
+    """The count of updates, for a stage that needs it only to evaluate a schedule."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
 
 
 @refusing_optax_arguments("step_size")
 def scale(factor: Rate) -> GradientTransformation:
-    """Multiply the updates by `factor`: a number of either sign, a JAX scalar or a schedule.
+    """Multiply the updates by a factor.
+
+    Args:
+        factor: A number of either sign, a JAX scalar or a schedule.
+
+    Returns:
+        A transform. Its only state is the count of updates, if `factor` is a schedule.
 
     Examples:
         >>> tx, grads = optx.scale(-2), jnp.array([1.0, 2.0])
@@ -44,7 +52,13 @@ def scale(factor: Rate) -> GradientTransformation:
 
 @refusing_optax_arguments("flip_sign")
 def scale_by_learning_rate(learning_rate: Rate) -> GradientTransformation:
-    """Multiply the updates by minus `learning_rate`, which turns a direction into a descent.
+    """Multiply the updates by minus the learning rate, so that adding them lowers the loss.
+
+    Args:
+        learning_rate: A number that is not negative, a JAX scalar or a schedule.
+
+    Returns:
+        A transform. Its only state is the count of updates, if `learning_rate` is a schedule.
 
     Examples:
         >>> tx, grads = optx.scale_by_learning_rate(0.5), jnp.array([1.0, 2.0])

@@ -12,12 +12,15 @@ from optx._base.numerics import cast
 
 
 def piecewise_constant(boundaries: Sequence[int], values: Sequence[Scalar]) -> Schedule:
-    """`values[i]`, once the count has reached `i` of the boundaries.
+    """A learning rate that jumps to a new value at each boundary.
 
     Args:
         boundaries: The counts at which the learning rate changes, in increasing order.
-        values: One more than there are boundaries. They are the learning rates themselves, as in
-            Paddle's `PiecewiseDecay`, not factors as in optax.
+        values: The learning rate before the first boundary, and then from each boundary on. They
+            are the rates themselves, as in Paddle's `PiecewiseDecay`, and not factors as in optax.
+
+    Returns:
+        A function from the number of updates so far to the learning rate.
 
     Examples:
         >>> schedule = optx.piecewise_constant([2], [1.0, 0.5])
@@ -43,7 +46,7 @@ def piecewise_constant(boundaries: Sequence[int], values: Sequence[Scalar]) -> S
 
 
 def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar = 0.0) -> Schedule:
-    """Rise in a line from 0 to `peak`, fall along half a cosine to `end`, and stay there.
+    """Rise linearly from 0 to `peak`, fall along half a cosine to `end`, and stay there.
 
     At a negative count the rate is 0, so `schedule(count - 500)` starts 500 updates late.
 
@@ -52,6 +55,9 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
         warmup_steps: The length of the rise. With 0 the first update runs at `peak`.
         total_steps: The count at which `end` is reached, warm-up included.
         end: The final learning rate.
+
+    Returns:
+        A function from the number of updates so far to the learning rate.
 
     Examples:
         >>> schedule = optx.warmup_cosine(1.0, warmup_steps=2, total_steps=4)
@@ -80,7 +86,7 @@ def warmup_cosine(peak: Scalar, warmup_steps: int, total_steps: int, end: Scalar
 def warmup_stable_decay(
     peak: Scalar, warmup_steps: int, total_steps: int, decay_steps: int, end: Scalar = 0.0
 ) -> Schedule:
-    """Rise in a line from 0 to `peak`, stay there, and fall in a line to `end` in the last steps.
+    """Rise linearly from 0 to `peak`, stay there, and fall linearly to `end` in the last steps.
 
     Until the decay begins, the rate does not depend on `total_steps`. So you can make a run longer
     by going on from a checkpoint before its decay. At a negative count the rate is 0.
@@ -88,7 +94,7 @@ def warmup_stable_decay(
     Args:
         peak: The learning rate between the warm-up and the decay.
         warmup_steps: The length of the rise. With 0, the first update runs at `peak`.
-        total_steps: The count from which the rate is `end`. It includes both slopes.
+        total_steps: The count from which the rate is `end`. It includes the warm-up and the decay.
         decay_steps: The length of the fall. With 0, the rate is `peak` until `total_steps`.
         end: The final learning rate.
 

@@ -33,12 +33,14 @@ from optx.transforms._rules import (
     set_by={"trace": "momentum"},
 )
 class TraceState(NamedTuple):
+    """The state of `sgd` and `trace`."""
+
     count: jax.Array  # pyright: ignore[reportIncompatibleMethodOverride]
     trace: Tree | None  # The momentum buffer. None without momentum.
 
 
 class _Trace(Rule):
-    """`sgd` calls its setting `momentum` and `trace` calls it `decay`, so `argument` names it."""
+    """The momentum rule. `argument` is the name of its setting: "momentum" or "decay"."""
 
     state_type = TraceState
 
@@ -75,13 +77,19 @@ def sgd(
 ) -> GradientTransformation:
     r"""Gradient descent, with optional momentum.
 
+    For the gradient $g$, the parameter $p$ and the momentum buffer $b$, the update $u$ is
+
     $$g \leftarrow g + \lambda p, \qquad b \leftarrow \mu b + g, \qquad u = -\eta\,b$$
 
     Args:
-        learning_rate: $\eta \ge 0$: a number, a JAX scalar or a schedule.
-        momentum: $\mu$, in [0, 1). With None or a plain 0, no buffer is kept.
-        nesterov: Step by $-\eta\,(g + \mu b)$ instead. It needs momentum.
-        weight_decay: $\lambda \ge 0$: coupled L2 decay.
+        learning_rate: $\eta \ge 0$, as a number, a JAX scalar or a schedule.
+        momentum: $\mu$, in [0, 1). With None or a Python 0, no buffer is kept.
+        nesterov: Whether the update is $-\eta\,(g + \mu b)$ instead. This needs momentum.
+        weight_decay: $\lambda \ge 0$, as a number, a JAX scalar or a schedule. $\lambda$ times the
+            parameter is added to the gradient first.
+
+    Returns:
+        The optimizer. Put it in `optx.chain` to skip the steps that have an inf or a NaN.
 
     Examples:
         >>> tx, grads = optx.sgd(0.5, momentum=0.5), jnp.array([1.0])
@@ -95,7 +103,16 @@ def sgd(
 
 @refusing_optax_arguments("accumulator_dtype")
 def trace(decay: Scalar, nesterov: bool = False) -> GradientTransformation:
-    """The direction of `sgd` with `momentum=decay`, without its learning rate or sign.
+    """Momentum: the direction of `sgd`, without its learning rate or minus sign.
+
+    Args:
+        decay: The share of the momentum buffer that each step keeps, in [0, 1). `sgd` calls it
+            `momentum`.
+        nesterov: Whether to return the gradient plus `decay` times the new buffer, in place of the
+            buffer. This needs a `decay` above 0.
+
+    Returns:
+        A transform to put in a chain, before `scale_by_learning_rate`.
 
     Examples:
         >>> tx, grads = optx.trace(0.5, nesterov=True), jnp.array([1.0])
@@ -106,6 +123,7 @@ def trace(decay: Scalar, nesterov: bool = False) -> GradientTransformation:
 
 
 def checked_momentum(call: str, name: str, momentum: Scalar, nesterov: bool) -> tuple[Scalar, bool]:
+    """Check a momentum, which is the argument `name` of `call`, and its `nesterov` flag."""
     check = Check(call)
     checked = check.precise(name, momentum, FRACTION, 0.9)
     if check.flag("nesterov", nesterov) and is_plain_zero(checked):

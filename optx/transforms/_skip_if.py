@@ -20,7 +20,7 @@ from optx._core.record import Fault, SkipRecord
 @GateState.register
 @state_class(set_by={"arguments": "predicate", "shown": "predicate"})
 class SkipIfState(NamedTuple):
-    """What the predicate saw and said on the latest step that any gate vetoed, for `explain`."""
+    """The predicate's arguments and result on the last step that any gate vetoed, for `explain`."""
 
     vetoed: jax.Array
     arguments: dict[str, jax.Array]  # In float32, for "grad_norm" and each name that it reads.
@@ -45,15 +45,18 @@ class SkipIfState(NamedTuple):
 
 
 def skip_if(predicate: Callable[..., Any]) -> GradientTransformation:
-    """A gate that skips a step if `predicate(grad_norm, ...)` is true.
+    """Skip each step on which `predicate(grad_norm, ...)` is true.
 
-    Put it at the head of the outermost chain, after any loss scale. Across workers, all of them
-    skip if the predicate is true on any.
+    Put it at the head of the outermost chain, after any loss scale. With several workers, all of
+    them skip if the predicate is true on any.
 
     Args:
         predicate: A function that JAX can trace, which returns one bool. Its first parameter gets
             the unscaled global norm of the gradients. Each other parameter gets the extra argument
             of `update` with that name, which must be passed unless the parameter has a default.
+
+    Returns:
+        A gate: a stage that can make its chain skip a step, and that changes no gradient.
 
     Examples:
         >>> tx = optx.chain(optx.skip_if(lambda grad_norm, tokens: tokens < 8), optx.sgd(1.0))
@@ -73,7 +76,9 @@ def skip_if(predicate: Callable[..., Any]) -> GradientTransformation:
             f"skip_if: predicate takes {signature}, but must take the gradient norm by position, "
             f"and then extra arguments by name. {example}"
         ) from None
-    if first == "loss":  # Refuse it now, since data_parallel would pass no loss to clash with it.
+    # `judge` catches this mistake only if `update` gets a `loss`. `data_parallel` would pass none,
+    # so refuse it here.
+    if first == "loss":
         raise _misnamed_norm(first)
     for name in (p.name for p in rest if _is_named(p)):
         if name in ("grad_norm", "updates", "state", "params"):

@@ -20,14 +20,15 @@ from optx._core.record import Fault, SkipRecord
 # A value within this share of the mean is never a spike. Without such a margin, a run of equal
 # values would have a deviation of 0, and the slightest rise after it would be vetoed.
 _MARGIN = 0.01
-# The gate takes the first `_UNJUDGED` values as they come. Until it knows `_ENOUGH` values, their
-# deviation may be far too low by chance, so it widens the limit. Half a window caps both numbers.
-_UNJUDGED, _ENOUGH = 9, 64
-_RECENT = 5  # `explain` takes the median of so many values as the present level.
+# The gate accepts the first `_UNJUDGED_VALUES` without a test. Until it has `_ENOUGH_VALUES`, their
+# deviation may be far too low by chance, so it widens the limit. Both numbers are capped at half
+# the window.
+_UNJUDGED_VALUES, _ENOUGH_VALUES = 9, 64
+_RECENT_VALUES = 5  # `explain` takes the median of so many values as the present level.
 
 
 class _Finding(enum.IntEnum):
-    """What this gate made of a step that some gate vetoed. The numbers are stored."""
+    """This gate's opinion of a step that any gate vetoed. The numbers are stored in checkpoints."""
 
     NOTHING = 0
     SPIKE = 1
@@ -38,6 +39,8 @@ class _Finding(enum.IntEnum):
 @GateState.register
 @state_class(set_by={"history": "on or window"})
 class SpikeState(NamedTuple):
+    """The state of `skip_spikes`."""
+
     # A ring buffer of the values of the steps that were taken. Its one key is `on`, for `explain`.
     history: dict[str, jax.Array]
     # How many values the window has received since it was last emptied. From `2 * window` on, this
@@ -45,7 +48,8 @@ class SpikeState(NamedTuple):
     written: jax.Array
     streak: jax.Array  # Spikes since the last step that was taken.
     finding: jax.Array  # A `_Finding`, of the latest step that any gate vetoed.
-    spike: jax.Array  # Of the latest spike: its value, and the mean, deviation and limit then.
+    # The latest spike's value, and the mean, deviation and limit that it was judged by.
+    spike: jax.Array
 
     noun = "gate"
 
@@ -78,7 +82,7 @@ class SpikeState(NamedTuple):
     def concern(self, record: SkipRecord) -> str | None:
         """Say so if the values now lie above the limit that the latest spike broke."""
         ((on, history),), (_, mean, _, limit) = self.history.items(), self.spike.tolist()
-        recent = np.roll(history, -int(self.written))[-min(int(self.written), _RECENT) :]
+        recent = np.roll(history, -int(self.written))[-min(int(self.written), _RECENT_VALUES) :]
         if not (self.written and self.spike.any() and (now := np.median(recent)) > limit):
             return None
         event = "Since the last spike"
@@ -100,21 +104,27 @@ def skip_spikes(
     window: int = 128,
     max_consecutive: int = 16,
 ) -> GradientTransformation:
-    """A gate that skips a step if its gradient norm, or its loss, is far above the recent ones.
+    """Skip a step whose gradient norm, or whose loss, is far above the recent ones.
 
-    It vetoes a value that is more than `threshold` standard deviations above the mean of the last
-    `window` values. Only steps that were taken count among those, so a large spike hides no smaller
-    one. It judges from the tenth step on, at first by a wider limit, and leaves out any spikes that
-    it finds among the first nine. A value within 1% of the mean is never a spike, and one that is
-    not finite is always vetoed. Put it at the head of the outermost chain, after any loss scale.
+    Put it at the head of the outermost chain, after any loss scale. A value is a spike if it is
+    more than `threshold` standard deviations above the mean of the last `window` values. Only steps
+    that were taken count among those, so a large spike does not hide a smaller one after it. A
+    value within 1% of the mean is never a spike, and a value that is not finite is always skipped.
+
+    With the default window, the first nine finite values are accepted, since there is little to
+    compare them with. Any that later prove to be spikes are left out of the mean. From the tenth
+    on, the limit starts wide and narrows as values come in.
 
     Args:
         on: "grad_norm" for the unscaled global norm, or the name of a scalar extra argument of
-            `update`, such as "loss". Across workers, the gate judges their mean of that argument.
-        threshold: How many standard deviations make a spike.
-        window: How many recent values to judge by.
-        max_consecutive: After this many spikes in a row, the gate takes it that the level has
-            changed for good. It forgets all values, and learns the new level.
+            `update`, such as "loss". With several workers, their mean of that argument is judged.
+        threshold: How many standard deviations above the mean make a spike.
+        window: How many recent values to compare with.
+        max_consecutive: After this many spikes in a row, the level is taken to have changed for
+            good. The recent values are forgotten, and the new level is learned.
+
+    Returns:
+        A gate: a stage that can make its chain skip a step, and that changes no gradient.
 
     Examples:
         >>> tx = optx.chain(optx.skip_spikes(window=4), optx.sgd(1.0))
@@ -147,7 +157,9 @@ class _SkipSpikes(Gate):
         self.on, self.reads = on, () if on == "grad_norm" else (on,)
         self.threshold, self.window, self.max_consecutive = threshold, window, max_consecutive
         self.settings = {"threshold": Setting(threshold, POSITIVE)}
-        self.unjudged, self.enough = (min(n, (window + 1) // 2) for n in (_UNJUDGED, _ENOUGH))
+        self.unjudged, self.enough = (
+            min(n, (window + 1) // 2) for n in (_UNJUDGED_VALUES, _ENOUGH_VALUES)
+        )
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> SpikeState:
         zeros = lambda length: jnp.zeros(length, scalar_dtype(params))
@@ -166,41 +178,44 @@ class _SkipSpikes(Gate):
             )
         return {self.on: cast(value, norm.dtype)}
 
-    def _figures(self, state: SpikeState, evidence: Evidence) -> tuple[jax.Array, ...]:
+    def _value_and_limit(self, state: SpikeState, evidence: Evidence) -> tuple[jax.Array, ...]:
         """This step's value, and the mean, standard deviation and limit that it is judged by."""
         value = jax.lax.stop_gradient(evidence.measured.get(self.on, evidence.norm))
         history = jax.lax.stop_gradient(state.history[self.on])
         slots = jnp.arange(self.window, dtype=jnp.int32)
         known = slots < state.written
         early = known & (slots < self.unjudged) & (state.written <= slots + self.window)
-        # Two values with the same count, mean and deviation stand in for all the judged ones.
-        count, mean, deviation = _moments(history, cast(known & ~early, history.dtype))
+        # The judged values are summarized as two points, `mean - deviation` and `mean + deviation`.
+        # With half the count as the weight of each, those have the same statistics.
+        count, mean, deviation = _weighted_statistics(history, cast(known & ~early, history.dtype))
         firsts, early = history[: self.unjudged], early[: self.unjudged]
         values = jnp.append(firsts, jnp.stack([mean - deviation, mean + deviation]))
 
-        # Any early value may be a spike. So each is the cut of one row, which leaves out the early
-        # values that are as large. The first row has no cut.
+        # The early values were accepted without a test, so any of them may be a spike. Try each as
+        # a cut-off: its row has the statistics without the early values that are at least as large.
+        # The first row has no cut-off, and so keeps all values.
         cuts = jnp.pad(jnp.where(early, firsts, jnp.inf), (1, 0), constant_values=jnp.inf)
         below = cast(early[None] & (firsts[None] < cuts[:, None]), history.dtype)
         weights = jnp.hstack([below, jnp.full((len(cuts), 2), count / 2)])
-        count, mean, deviation = _moments(values[None], weights)
-        enough = jnp.where(cuts < jnp.inf, _ENOUGH, self.enough)
-        doubt = jnp.sqrt(jnp.maximum(enough / jnp.maximum(count, 1), 1))
-        room = doubt * cast(self.threshold, mean.dtype) * deviation
-        limit = mean + jnp.maximum(room, (_MARGIN + (doubt - 1)) * jnp.abs(mean))
-        # Take the lowest cut that is a spike to a majority of all values, or else the first row.
+        count, mean, deviation = _weighted_statistics(values[None], weights)
+        enough = jnp.where(cuts < jnp.inf, _ENOUGH_VALUES, self.enough)
+        widening = jnp.sqrt(jnp.maximum(enough / jnp.maximum(count, 1), 1))
+        room = widening * cast(self.threshold, mean.dtype) * deviation
+        limit = mean + jnp.maximum(room, (_MARGIN + (widening - 1)) * jnp.abs(mean))
+        # Use the lowest cut-off that is a spike by the statistics of its row, provided that the row
+        # keeps more than half of all values. If there is none, use the first row.
         row = jnp.argmin(jnp.where((cuts > limit) & (2 * count > count[0]), cuts, jnp.inf))
         return value, mean[row], deviation[row], limit[row]
 
     def judge(self, state: SpikeState, evidence: Evidence) -> jax.Array:
-        value, _, _, limit = self._figures(state, evidence)
+        value, _, _, limit = self._value_and_limit(state, evidence)
         is_ready = state.written >= self.unjudged
         return evidence.vetoed_if(~jnp.isfinite(value) | (is_ready & (value > limit)))
 
     def advance(
         self, state: SpikeState, evidence: Evidence, judged: jax.Array, final: jax.Array
     ) -> SpikeState:
-        value, *_ = figures = self._figures(state, evidence)
+        value, *_ = figures = self._value_and_limit(state, evidence)
         slot = jnp.arange(self.window, dtype=jnp.int32) == state.written % self.window
         written = state.written + 1
         taken = state._replace(
@@ -212,12 +227,12 @@ class _SkipSpikes(Gate):
         vetoes = judged == Fault.VETO.value
         is_spike = vetoes & jnp.isfinite(value)  # A NaN is no sign of a new level.
         streak = state.streak + cast(is_spike, jnp.int32)
-        afresh = streak >= self.max_consecutive
+        starts_afresh = streak >= self.max_consecutive
         finding = jnp.where(is_spike, _Finding.SPIKE.value, _Finding.NON_FINITE.value)
-        finding = jnp.where(afresh, _Finding.GAVE_IN.value, finding)
+        finding = jnp.where(starts_afresh, _Finding.GAVE_IN.value, finding)
         vetoed = state._replace(
-            written=jnp.where(afresh, 0, state.written),
-            streak=jnp.where(afresh, 0, streak),
+            written=jnp.where(starts_afresh, 0, state.written),
+            streak=jnp.where(starts_afresh, 0, streak),
             finding=cast(jnp.where(vetoes, finding, _Finding.NOTHING.value), jnp.int8),
             spike=jnp.where(is_spike, stacked(figures), state.spike),
         )
@@ -226,12 +241,15 @@ class _SkipSpikes(Gate):
         return keep(counts, taken, keep(final == Fault.VETO.value, vetoed, state))
 
 
-def _moments(values: jax.Array, weights: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def _weighted_statistics(
+    values: jax.Array, weights: jax.Array
+) -> tuple[jax.Array, jax.Array, jax.Array]:
     """The total weight, the mean and the standard deviation, along the last axis."""
     values, count = jnp.where(weights > 0, values, 0), weights.sum(-1)
     average = lambda x: (weights * x).sum(-1) / jnp.maximum(count, 1)
-    # Work in units of the largest value, so that no square overflows or underflows. A fixed unit
-    # does for the mean, which a GPU can then compute in the same kernel as the largest value.
+    # The deviation is computed in units of the largest value, so that no square overflows or
+    # underflows. The mean needs only a fixed unit, so a GPU can compute it in the same kernel as
+    # the largest value.
     mean = 2.0**24 * average(values * 2.0**-24)
     unit = jnp.clip(jnp.abs(values).max(-1), 2.0**-100, 2.0**100)
     squares = jnp.square(values / unit[..., None] - (mean / unit)[..., None])

@@ -1,5 +1,6 @@
 """Every snippet of the README and the manual, and every notebook, runs."""
 
+import inspect
 import re
 
 import nbformat
@@ -41,3 +42,17 @@ def test_a_notebook_runs_and_plots(name):
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": ROOT}}).execute()
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", [])]
     assert any("image/png" in output.get("data", {}) for output in outputs)
+
+
+def public_functions():
+    members = [getattr(module, name) for module in (optx, optx.amp) for name in module.__all__]
+    return [x for x in members if callable(x) and not inspect.isclass(x)]
+
+
+@pytest.mark.parametrize("function", public_functions(), ids=lambda function: function.__name__)
+def test_a_public_function_documents_each_argument_and_its_result(function):
+    text = inspect.getdoc(function) + "\n"
+    sections = dict(re.findall(r"^(\w+):\n((?:    .*\n|\n)+)", text, re.M))
+    documented = re.findall(r"^    \*{0,2}(\w+):", sections.get("Args", ""), re.M)
+    assert sorted(documented) == sorted(inspect.signature(function).parameters)
+    assert sections.get("Returns", "").strip()

@@ -175,7 +175,7 @@ def test_a_mesh_gives_the_result_of_one_device(monkeypatch, spec, kind, most):
     tx = optx.chain(optx.muon(0.1, axes=(-2, -1)))
     expected = trained(tx, shapes, seeds=[1])[0]
     jax.clear_caches()
-    monkeypatch.setattr(dealing, "_MOST", most)
+    monkeypatch.setattr(dealing, "_MAX_ENTRIES_PER_TURN", most)
     mesh = jax.make_mesh((2, 4), ("a", "b"), axis_types=(kind,) * 2)
     specs = dict.fromkeys(shapes, P(*spec)) | {"layers": P(None, *spec), "experts": P("b")}
     placed = jax.tree.map(lambda own: NamedSharding(mesh, own), specs)

@@ -30,7 +30,7 @@ from optx._core.foreign.faults import Faults
 from optx._core.foreign.select_first import Program, Verdict
 from optx._core.record import GuardState
 from optx._core.stage import Stage
-from optx._core.state_check import remembering
+from optx._core.state_check import remembered_init
 from optx._core.traits import Applies, Placement
 from optx._core.windows import accumulators_in
 
@@ -57,7 +57,7 @@ class Foreign(Stage):
         self.reads = tuple(p.name for p in rest)
 
     def init(self, params: Tree, frozen: frozenset[Path]) -> Any:
-        return remembering(self, self._init, jax.tree.map(widen, params))
+        return remembered_init(self, self._init, jax.tree.map(widen, params))
 
     def _init(self, params: Tree) -> Any:
         state = self.their_init(params)
@@ -66,7 +66,9 @@ class Foreign(Stage):
         return jax.tree.map(lambda x: jnp.array(x, jnp.asarray(x).dtype, copy=True), state)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
-        return jnp.zeros_like(size)  # Without a trial, the user has vouched for it.
+        # This is used only under `check_updates=False`, with which the user says that the stage is
+        # safe.
+        return jnp.zeros_like(size)
 
     def step(self, flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
         update, args, program = self._prepared(flow, state, ctx)
@@ -75,10 +77,10 @@ class Foreign(Stage):
         elif _is_known_to_skip(program, ctx.ok):
             updates, new = args[0], state
         else:
-            updates, new = _guarded(update, args, program, Verdict(ctx.ok))
+            updates, new = _guarded_update(update, args, program, Verdict(ctx.ok))
         return Flow(updates), new
 
-    def first_of_two_steps(
+    def trial_step(
         self, flow: Flow, state: Any, ctx: Context, faults: Faults
     ) -> tuple[Flow, Any, Step | None]:
         """The stage's run in a trial: its updates, its new state, and a step that repeats them.
@@ -94,19 +96,20 @@ class Foreign(Stage):
         for after, before in zip(find(new, GuardState), find(state, GuardState), strict=True):
             skipped = after.record.consecutive_skipped > before.record.consecutive_skipped
             faults.veto(ctx.ok & skipped.any())
-        # This state is dropped, so it needs a select only if it must tell which windows closed.
+        # The trial's state is thrown away. It needs a select only if it holds an `accumulate`,
+        # since the guard reads from it which windows have closed.
         new = keep(ctx.ok, new, state) if accumulators_in(state) else new
 
         def repeated(flow: Flow, state: Any, ctx: Context) -> tuple[Flow, Any]:
             assert ctx.ok is not None
             verdict = Verdict(ctx.ok, after_trial=True)
-            updates, new = _guarded(update, _arguments(flow, state, ctx), program, verdict)
+            updates, new = _guarded_update(update, _arguments(flow, state, ctx), program, verdict)
             return Flow(jax.tree.map(_finite_part, updates)), new
 
         return Flow(updates), new, repeated if program and program.is_repeatable else None
 
     def _prepared(self, flow: Flow, state: Any, ctx: Context) -> tuple[Any, Any, Program | None]:
-        """The stage's `update`, its arguments, and its traced program if that can be had."""
+        """The stage's `update`, its arguments, and its `Program`, which may be None."""
         update, args = functools.partial(self._checked_update, ctx), _arguments(flow, state, ctx)
         if holds_ours(state):
             hidden.check_no_gate_in(self.name, state)
@@ -116,7 +119,9 @@ class Foreign(Stage):
     def _checked_update(
         self, ctx: Context, grads: Tree, state: Any, params: Tree | None
     ) -> tuple[Tree, Any]:
-        # A line search refuses what its loss does not take, such as the argument of a gate.
+        """Call their `update` with the extra arguments that it takes, and check its results."""
+        # A line search passes the extra arguments on to its loss, and refuses any that the loss
+        # does not take. So it does not get those that are meant for our stages, such as a gate's.
         searches = any(map(is_line_search, all_states(state)))
         withheld = ctx.our_extras if searches else ()
         is_wanted = lambda name: name in self.reads or (self.takes_any and name not in withheld)
@@ -137,9 +142,9 @@ class Foreign(Stage):
             raise ValueError(error)
         check_alike(self.name, ("updates it returned", "gradients"), updates, grads)
         check_alike(self.name, ("state it returned", "state it was given"), new, state)
-        return updates, jax.tree.map_with_path(self._as_before, new, state)
+        return updates, jax.tree.map_with_path(self._in_old_dtype, new, state)
 
-    def _as_before(self, path: Path, new: Any, old: Any) -> jax.Array:
+    def _in_old_dtype(self, path: Path, new: Any, old: Any) -> jax.Array:
         """An array of the new state, in the dtype that it had in the old one."""
         dtype = jnp.asarray(old).dtype
         if is_trainable(new) and not is_trainable(old):
@@ -160,7 +165,7 @@ def _is_known_to_skip(program: Program | None, ok: jax.Array) -> bool:
     return not (program or isinstance(ok, Tracer) or ok)
 
 
-def _guarded(
+def _guarded_update(
     update: Callable[..., Any], args: Any, program: Program | None, verdict: Verdict
 ) -> tuple[Tree, Any]:
     """The updates, and the new state or the old one, as `verdict` chooses."""
@@ -173,5 +178,8 @@ def _guarded(
 
 @jax.jit
 def _finite_part(update: jax.Array) -> jax.Array:
-    """`update`, without any element that the trial found finite and this run does not."""
+    """`update`, with -0.0 in place of any inf or NaN.
+
+    The trial found the update finite, but the second run may round differently.
+    """
     return jnp.where(jnp.isfinite(update), update, -0.0)

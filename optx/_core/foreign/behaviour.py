@@ -1,4 +1,4 @@
-"""How some stages of optax's behave. optax declares none of this, so each is known by its state."""
+"""How some of optax's stages behave. optax does not declare this, so the state's class tells."""
 
 from typing import Any
 
@@ -27,6 +27,7 @@ def passes_gradients_unchanged(state: Any) -> bool:
 
 
 def is_line_search(state: Any) -> bool:
+    """Whether this is the state of one of optax's line searches."""
     return optax_class_name(state) in _LINE_SEARCHES
 
 

@@ -50,7 +50,7 @@ class Faults:
         If `live` is false, the stage's results are thrown away, so no fault in them counts.
         """
         with jax.named_scope(VALUE_TEST):
-            codes = dict.fromkeys(self.leaves, np.uint8(0)) | dict(_codes(updates, new, old))
+            codes = dict.fromkeys(self.leaves, np.uint8(0)) | dict(_worst_codes(updates, new, old))
         worst = keep(live, stacked(codes.values()), jnp.zeros(len(codes), jnp.uint8))
         self.bad_updates = self.bad_updates | (worst[: len(self.leaves)] == _BAD_UPDATE)
         self.bad_state |= (worst == _BAD_STATE).any()
@@ -58,7 +58,10 @@ class Faults:
         return with_exponent(jnp.minimum(worst.max(), LARGEST_EXPONENT - 1) + 1, dtype)
 
     def blame_window_unless(self, had_fault: Any) -> None:
-        """Blame the window that has just been stepped for a fault that was not there before it."""
+        """Blame the accumulation window that has just run, if the first fault arose inside it.
+
+        `had_fault` is the value of `any_so_far` from before the window ran.
+        """
         self.blames_window |= jnp.logical_and(self.any_so_far, jnp.logical_not(had_fault))
 
     def agreed(
@@ -73,13 +76,13 @@ class Faults:
         return fault, Fault.UPDATE.code_if(bad_updates), blamed
 
 
-def _codes(updates: Tree, new: Any, old: Any) -> Iterator[tuple[Any, jax.Array]]:
+def _worst_codes(updates: Tree, new: Any, old: Any) -> Iterator[tuple[Any, jax.Array]]:
     """The worst code of each update by its path, and of each other array of the state.
 
     A moment is checked together with the update of its leaf, so that one kernel reads both.
     """
     leaves = dict(jax.tree.leaves_with_path(updates))
-    beside: dict[Path, list[Any]] = {path: [] for path in leaves}
+    moments_of: dict[Path, list[Any]] = {path: [] for path in leaves}
     pairs = zip(jax.tree.leaves_with_path(new), jax.tree.leaves(old), strict=True)
     for i, ((path, after), before) in enumerate(pairs):
         if after is before or not is_trainable(after):
@@ -87,15 +90,16 @@ def _codes(updates: Tree, new: Any, old: Any) -> Iterator[tuple[Any, jax.Array]]
         ends = (path[start:] for start in range(len(path) + 1))
         owner = next((e for e in ends if e in leaves and leaves[e].shape == after.shape), None)
         if owner is None:
-            yield i, _worst(jnp.zeros_like(after, jnp.float32), [(after, before)])
+            yield i, _worst_code(jnp.zeros_like(after, jnp.float32), [(after, before)])
         else:
-            beside[owner].append((after, before))
+            moments_of[owner].append((after, before))
     for path, update in leaves.items():
-        yield path, _worst(update, beside[path])
+        yield path, _worst_code(update, moments_of[path])
 
 
 @jax.jit
-def _worst(update: jax.Array, states: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+def _worst_code(update: jax.Array, states: list[tuple[jax.Array, jax.Array]]) -> jax.Array:
+    """The largest code over one update and over the (new, old) pairs of its `states`."""
     size = jnp.abs(lax.stop_gradient(update))
     bits = 8 * size.dtype.itemsize
     code = (lax.bitcast_convert_type(size, f"uint{bits}") >> (bits - 9)).astype(jnp.int32)

@@ -1,8 +1,9 @@
 """Keep the inputs of a skipped step away from a stage's loops and callbacks, even under `vmap`.
 
-A run is one element of the mapped axis. If runs differ in a conditional's flag, JAX computes both
-branches for all of them. So a run whose step is skipped borrows the inputs of one whose step is
-good, and the flag says only whether there is such a run. The borrower's results are thrown away.
+Outside `vmap`, a conditional does that. Under `vmap`, where each element of the mapped axis is a
+separate run, JAX computes both branches for all runs if their flags differ. So a run whose step is
+skipped borrows the inputs of a run whose step is good, and its results are thrown away. The flag of
+the conditional is then the same for all runs, and says whether any of them is good.
 """
 
 from typing import Any

@@ -1,7 +1,7 @@
 """Check those of our stages that a foreign wrapper hides, such as `optax.inject_hyperparams`.
 
 Such a wrapper calls our public `init` and `update`, as a user would, so the stages outside it
-cannot see the stages inside it. Whatever would not work there in full is refused.
+cannot see the stages inside it. A stage that works only if it is seen is refused there.
 """
 
 import contextlib
@@ -18,10 +18,11 @@ from optx._core.traits import Passes
 from optx._core.windows import accumulators_in
 from optx._storage.masters import MasterState
 
-# A hidden gate, window or master shows in the state of the wrapper.
+# A hidden gate, `accumulate` or `master_weights` can be found in the state of the wrapper.
 
 
 def check_no_gate_in(wrapper: str, state: Any) -> None:
+    """Refuse a gate inside the foreign stage `wrapper`, whose state is `state`."""
     for gate in find(state, GateState):
         raise ValueError(
             f"{wrapper} hides a {gate.noun}, whose state would be rolled back with every "
@@ -58,21 +59,22 @@ def check_no_masters_in(wrapper: str, state: Any, ctx: Context) -> None:
             )
 
 
-# Other faults leave no mark in a state. So a hidden transform is told what is known outside it,
-# through a context that is part of the key of jit's cache.
-_OUTSIDE = jax.make_user_context(default_value=None)
+# The other mistakes do not show in a state. To find them, a hidden transform is told the frozen
+# leaves, the shards and the extra arguments outside it, through a context that jit's cache knows
+# of.
+_KNOWN_OUTSIDE = jax.make_user_context(default_value=None)
 
 
 def hiding(ctx: Context) -> contextlib.AbstractContextManager[Any]:
     """The context in which to call a foreign wrapper that holds a transform of ours."""
     given = {name for name, x in ctx.extra.items() if x is not None}
     given |= set() if ctx.window_weight is None else {"batch_weight"}
-    return _OUTSIDE((ctx.frozen, None if ctx.ok is None else ctx.shards, frozenset(given)))
+    return _KNOWN_OUTSIDE((ctx.frozen, None if ctx.ok is None else ctx.shards, frozenset(given)))
 
 
 def is_hidden() -> bool:
     """Whether the present call of `update` comes from a foreign wrapper inside our transform."""
-    return _OUTSIDE.value is not None
+    return _KNOWN_OUTSIDE.value is not None
 
 
 def check_call(call: str, ours: list[Stage], inside: Context) -> None:
@@ -82,7 +84,7 @@ def check_call(call: str, ours: list[Stage], inside: Context) -> None:
     """
     if not is_hidden():
         return
-    (frozen, shards, given), wrapper = _OUTSIDE.value, f"{call}: another library's wrapper"
+    (frozen, shards, given), wrapper = _KNOWN_OUTSIDE.value, f"{call}: another library's wrapper"
     if shards is not None and inside.shards != shards:
         raise ValueError(
             f"{wrapper} hides shard_axes, so each shard would decide alone what to skip. Give "

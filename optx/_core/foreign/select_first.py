@@ -46,28 +46,34 @@ _CHEAP = CALLS | words("""
     shift_right_arithmetic shift_right_logical sign sin slice split square squeeze stack
     stop_gradient sub tanh tile transpose unstack xor
 """)
-# These are too, but are not defined everywhere, and `checkify` would report a value that is thrown
-# away. Each has the first of the operands that matter, and a value that is safe for them.
-_PARTIAL = {
+# These are pure and cheap too, but are not defined for all inputs, and `checkify` would report a
+# bad input even if the result is thrown away. Each maps to the position of the first operand that
+# can be out of its domain, and to a safe value for that operand and the later ones.
+_LIMITED_DOMAIN = {
     **dict.fromkeys(words("erf_inv integer_pow log log1p pow rsqrt sqrt"), (0, 0.5)),
     **dict.fromkeys(words("div rem"), (1, 1)),
     **dict.fromkeys(words("dynamic_slice gather"), (1, 0)),
     "dynamic_update_slice": (2, 0),
 }
+# These are pure, but cost too much to run twice.
 _COSTLY = words("conv_general_dilated dot_general pmax pmin psum psum_invariant scan sort top_k")
-# These may hang or act on the world, so they must not even run on a step that does not count.
-_ACTIVE = words("addupdate check debug_callback debug_print io_callback pure_callback swap while")
+# These may loop for ever or have side effects, so they must not even run on a skipped step.
+_UNSAFE_TO_RUN = words(
+    "addupdate check debug_callback debug_print io_callback pure_callback swap while"
+)
 
 
 class Verdict(NamedTuple):
     """How to choose between each new array of a state and the old one."""
 
     ok: jax.Array
-    # The run after a trial may round otherwise than the trial, so that a root which was just real
-    # there is NaN here. In that run an element that is not finite keeps its old value too.
+    # The run after a trial may round differently. For example, the argument of a root that was 0 in
+    # the trial may be just below 0 here. So in that run, an entry that is not finite keeps its old
+    # value too.
     after_trial: bool = False
 
     def choose(self, new: Any, old: Any) -> Any:
+        """The array to keep: `new` or `old`. If `old` is None, `new` is no part of the state."""
         if old is None or new is old:
             return new
         is_checked = self.after_trial and is_trainable(old)
@@ -83,7 +89,7 @@ class Program(NamedTuple):
 
     @classmethod
     def of(cls, ok: jax.Array, update: Callable[..., Any], *args: Tree) -> "Program | None":
-        """None if `update` cannot be traced apart from its caller, or gains nothing by it."""
+        """Trace `update`. The result is None if that is impossible, or would gain nothing."""
         if not (isinstance(lax.full((), 0), Tracer) or isinstance(ok, Tracer)):
             return None  # Outside jit nothing is fused, and a stage may branch on values.
         traces = []
@@ -98,9 +104,10 @@ class Program(NamedTuple):
         except (JAXTypeError, JAXIndexError, loaded("flax.errors", "TraceContextError")):
             return None  # It needs a value that is concrete, or a variable, in its caller's trace.
         found = frozenset(name for eqn in jaxpr.eqns for name in _primitives(eqn))
-        # A stage may keep a value for its caller to log, which would keep this trace alive. That
-        # value must belong to the caller's trace, so the stage is called again there. Where it has
-        # kept none, the second call changes nothing, as XLA drops whatever nobody reads.
+        # A stage may store a value outside its results, for its caller to log. That keeps this
+        # trace alive, and the value is useless outside it. So the stage is called again in the
+        # caller's trace, to store a valid one. If it has stored nothing, that call is harmless,
+        # since XLA drops what nobody reads.
         if traces[0]():
             if jaxpr.effects:
                 return None
@@ -109,20 +116,21 @@ class Program(NamedTuple):
 
     @property
     def is_repeatable(self) -> bool:
-        return self.primitives <= _CHEAP | _PARTIAL.keys()
+        """Whether running the program twice is cheap, and has no side effects."""
+        return self.primitives <= _CHEAP | _LIMITED_DOMAIN.keys()
 
     def run(self, args: Tree, ok: jax.Array) -> tuple[Tree, Tree]:
-        """Its results, which mean nothing unless `ok`."""
+        """The updates and the new state, without selects. They mean nothing unless `ok`."""
         consts, inputs = self._inputs(args, ok)
-        if is_active := self.primitives & _ACTIVE:
+        if is_unsafe := self.primitives & _UNSAFE_TO_RUN:
             ok, (consts, inputs) = with_good_inputs(ok, (consts, inputs))
         traced = lambda: self._evaluated(consts, inputs, [], Verdict(ok))
         idle = lambda: list(map(zeros_like_aval, self.jaxpr.out_avals))
-        return self.structure.unflatten(lax.cond(ok, traced, idle) if is_active else traced())
+        return self.structure.unflatten(lax.cond(ok, traced, idle) if is_unsafe else traced())
 
     def guarded(self, args: Tree, old: Tree, verdict: Verdict) -> tuple[Tree, Tree]:
-        """Its results, with each array of the state chosen by `verdict`."""
-        if not self.primitives <= _CHEAP | _COSTLY | _PARTIAL.keys():
+        """The updates and the state, with each array of the state chosen by `verdict`."""
+        if not self.primitives <= _CHEAP | _COSTLY | _LIMITED_DOMAIN.keys():
             updates, new = self.run(args, verdict.ok)
             return updates, jax.tree.map(verdict.choose, new, old)
         consts, inputs = self._inputs(args, verdict.ok)
@@ -132,13 +140,16 @@ class Program(NamedTuple):
     def _evaluated(
         self, consts: list[Any], inputs: list[Any], olds: list[Any], verdict: Verdict
     ) -> list[Any]:
-        """The leaves of its results. The last of them are chosen against `olds`."""
+        """The leaves of the results. The last ones are the state, and are chosen against `olds`."""
         olds = [None] * (self.structure.num_leaves - len(olds)) + olds
         results = _rewritten(self.jaxpr, consts, [(x, False) for x in inputs], olds, verdict)
         return [x for x, _ in results]
 
     def _inputs(self, args: Tree, ok: jax.Array) -> list[list[Any]]:
-        """A step that does not count passes no derivative back, not even a NaN times zero."""
+        """The constants and the inputs, through which a skipped step passes no derivative.
+
+        Multiplying that derivative by zero would not do, since it may be NaN.
+        """
         both = self.jaxpr.consts, jax.tree.leaves(args)
         return [[derivative_if(ok, x) for x in values] for values in both]
 
@@ -179,8 +190,8 @@ def _rewritten(
         operands, replaced = list(map(read, eqn.invars)), [early[var] for var in eqn.outvars]
         is_marked = any(mark for _, mark in operands)
         with as_written(eqn):
-            # A call is opened if it has work on the state, or for several leaves, as is usual for
-            # a bias correction.
+            # Rewrite inside a call if it reads or computes new state, or if it has several results,
+            # as a bias correction over all leaves does.
             is_opened = is_marked or len(replaced) > 1 or any(old is not None for old in replaced)
             if is_opened and (body := plain_call(eqn)):
                 results = _rewritten(body, getattr(body, "consts", ()), operands, replaced, verdict)
@@ -201,8 +212,10 @@ def _rewritten(
 
 def _made_safe(eqn: JaxprEqn, operands: list[Marked], ok: jax.Array) -> list[Any]:
     """The operands. Unless `ok`, those that could be outside the domain of `eqn` are replaced."""
-    is_partial = any(name in _PARTIAL for name in _primitives(eqn))
-    first, safe = _PARTIAL.get(eqn.primitive.name, (0 if is_partial else len(operands), 0.5))
+    has_limited_domain = any(name in _LIMITED_DOMAIN for name in _primitives(eqn))
+    first, safe = _LIMITED_DOMAIN.get(
+        eqn.primitive.name, (0 if has_limited_domain else len(operands), 0.5)
+    )
     result = [x for x, _ in operands]
     for i, (x, mark) in enumerate(operands):
         if mark and i >= first and _keeps_type(ok, jax.typeof(x), x) and _is_number(x):
@@ -215,8 +228,9 @@ def _is_number(x: Any) -> bool:
 
 
 def _keeps_type(ok: jax.Array, traced: Any, old: Any) -> bool:
-    """Whether a select has the type that later equations were traced for.
+    """Whether a select between a value and `old` has the type that the value was `traced` with.
 
-    It has not if the verdict varies across the devices of a `shard_map`, and the value does not.
+    The type changes if the verdict varies across the devices of a `shard_map` and the value does
+    not.
     """
     return old is not None and jax.typeof(old) == traced and varying_axes(ok) <= varying_axes(old)

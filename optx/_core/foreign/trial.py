@@ -105,8 +105,8 @@ class _Watched(Stage):
         if self.is_tried:
             updates, live = drop(out.values(), ctx.frozen), all_of(ctx.ok, out.live)
             trial.sizes.append(faults.check(updates, new, state, live, scalar_dtype(out.tree)))
-        # Our wrappers answer only for a window that they keep themselves, since each of their
-        # children is asked too. A foreign wrapper answers for any window that it hides.
+        # Check each accumulation window once. One of our wrappers checks only the window that it
+        # keeps itself, since its children check theirs. A foreign wrapper checks all that it hides.
         if isinstance(state, Accumulator) if self.children else accumulators_in(state):
             faults.blame_window_unless(had_fault)
         return out, new
@@ -115,7 +115,7 @@ class _Watched(Stage):
         if not self.trial.is_first_run:
             return self.second_step(flow, state, ctx)
         if isinstance(self.stage, Foreign):
-            out, new, repeat = self.stage.first_of_two_steps(flow, state, ctx, self.trial.faults)
+            out, new, repeat = self.stage.trial_step(flow, state, ctx, self.trial.faults)
             self.second_step = repeat or _reusing_all(out, new)
             return out, new
         out, new = self.stage.step(flow, state, ctx)
@@ -127,7 +127,7 @@ class _Watched(Stage):
 
 
 def _reusing_all(out: Flow, new: Any) -> Step:
-    """A second step that computes nothing. The first one's results wait in memory for it."""
+    """A second step that computes nothing, and returns the results of the first run."""
     return lambda flow, state, ctx: (out, keep(ctx.ok, new, state))
 
 

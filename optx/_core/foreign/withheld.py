@@ -14,7 +14,7 @@ import jax
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class Withheld:
-    """It is a tree without leaves, so it can pass through `jit` too."""
+    """A stand-in that raises `error` on any use. It has no leaves, so it can pass through `jit`."""
 
     error: str
 

@@ -27,14 +27,15 @@ class LeafStep(NamedTuple):
 
 
 class Moment:
-    """Each method writes the moment and returns its new value. A skipped step writes nothing.
+    """One leaf of a running average. Each method writes it, and returns its new value.
 
-    The value is always float32 or wider, however the moment is stored. It is the value after
-    rounding, so that the update agrees with the state that the next step starts from.
+    A skipped step writes nothing. The value is always float32 or wider, however the moment is
+    stored. It is the value after rounding, so that the update agrees with the state that the next
+    step starts from.
 
     Attributes:
         value: The present value.
-        stored: The same as it lies in the state.
+        stored: The present value in its storage format, as the state holds it.
     """
 
     def __init__(

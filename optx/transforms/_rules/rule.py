@@ -82,7 +82,7 @@ class Rule(Stage):
         return self.state_type(count=zero_count(), **zeros)
 
     def advanced(self, state: Any) -> Any:
-        """`state` with its scalars moved on by one update. Override this if it has more of them."""
+        """`state` with its count advanced. Override this if other scalars change on each update."""
         return state._replace(count=increment(state.count))
 
     def coefficients(self, state: Any, dtype: Any) -> dict[str, Any]:

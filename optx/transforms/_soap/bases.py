@@ -10,18 +10,19 @@ from jax import lax
 
 from optx._base import xla
 from optx._base.numerics import keep
-from optx.transforms._adam import over_root
+from optx.transforms._adam import adam_direction
 from optx.transforms._rules import Coefficients
 from optx.transforms._soap.state import SoapStack
 
-# Right after a refresh, no entry of Adam's direction is longer than this. Adam's entries are
+# Right after a refresh, no entry of Adam's direction is larger than this. Adam's entries are
 # usually below 1.
-_LONGEST_AFTER_REFRESH = 10.0
+_LARGEST_AFTER_REFRESH = 10.0
 
 _dot = functools.partial(jnp.matmul, precision="highest")
 
 
 def first_stack(shape: tuple[int, int, int], dtype: Any, max_size: int) -> SoapStack:
+    """The first state for a stack of this shape: zeros, with the identity for each basis."""
     count, *sides = shape
     zeros = [jnp.zeros((count, n, n), dtype) if is_rotated(n, max_size) else None for n in sides]
     bases = [x if x is None else x + jnp.eye(x.shape[1], dtype=dtype)[None] for x in zeros]
@@ -35,11 +36,11 @@ def is_rotated(side: int, max_size: int) -> bool:
 def stepped(
     grads: jax.Array, stack: SoapStack, c: Coefficients, has_bases: jax.Array, ok: jax.Array | None
 ) -> tuple[jax.Array, SoapStack]:
-    """The directions and the new stack. Until it `has_bases`, the moments stay at zero."""
+    """The directions and the new stack. While `has_bases` is false, the moments stay at zero."""
     rotated, moves = _into_bases(grads, stack), has_bases if ok is None else ok & has_bases
     mu = keep(moves, c.b1 * stack.mu + c.one_minus_b1 * rotated, stack.mu)
     nu = keep(moves, c.b2 * stack.nu + xla.weighted_square(c.one_minus_b2, rotated), stack.nu)
-    directions = _out_of_bases(over_root(c.unbias_m * mu, c.unbias_v * nu, c), stack)
+    directions = _out_of_bases(adam_direction(c.unbias_m * mu, c.unbias_v * nu, c), stack)
 
     def averaged(old: jax.Array | None, x: jax.Array) -> jax.Array | None:
         return None if old is None else keep(ok, c.b2 * old + c.one_minus_b2 * _dot(x, x.mT), old)
@@ -68,19 +69,19 @@ def refreshed(stack: SoapStack, c: Coefficients) -> SoapStack:
     """The stack after one step of orthogonal iteration on each basis."""
     momentum, nu = _out_of_bases(stack.mu, stack), stack.nu
     if stack.left is not None:
-        basis, order = _iterated(stack.left, stack.left_basis)
+        basis, order = _next_basis(stack.left, stack.left_basis)
         stack, nu = stack._replace(left_basis=basis), _reordered(nu, order, 0)
     if stack.right is not None:
-        basis, order = _iterated(stack.right, stack.right_basis)
+        basis, order = _next_basis(stack.right, stack.right_basis)
         stack, nu = stack._replace(right_basis=basis), _reordered(nu, order, 1)
     mu = _into_bases(momentum, stack)
     # The first moment is rotated exactly, but the second is only reordered. After sparse gradients,
     # it can be zero where the first is not, and the next step would be divided by eps alone.
-    least = jnp.square(c.unbias_m / _LONGEST_AFTER_REFRESH * mu) / c.unbias_v
+    least = jnp.square(c.unbias_m / _LARGEST_AFTER_REFRESH * mu) / c.unbias_v
     return stack._replace(mu=mu, nu=jnp.maximum(nu, least))
 
 
-def _iterated(average: jax.Array, basis: Any) -> tuple[jax.Array, jax.Array]:
+def _next_basis(average: jax.Array, basis: Any) -> tuple[jax.Array, jax.Array]:
     """The next basis, and for each of its columns, the old column that it comes from."""
     basis = lax.stop_gradient(basis)
     product = _dot(_normalized(average), basis)
@@ -91,9 +92,9 @@ def _iterated(average: jax.Array, basis: Any) -> tuple[jax.Array, jax.Array]:
 
 
 def _normalized(average: jax.Array) -> jax.Array:
-    """Each matrix over its largest entry, so that no factorization underflows or overflows.
+    """Each matrix divided by its largest entry, so that no factorization underflows or overflows.
 
-    It passes no derivative, since that of an eigenvector is infinite at a repeated eigenvalue.
+    No derivative passes through it, since an eigenvector's is infinite at a repeated eigenvalue.
     """
     average = lax.stop_gradient(average)
     largest = jnp.abs(average).max((1, 2), keepdims=True)

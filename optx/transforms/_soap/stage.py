@@ -20,7 +20,7 @@ from optx._core.context import Context
 from optx._core.flow import Flow
 from optx._core.traits import Placement
 from optx._exchange.dealing import dealt_out, made_dealt, with_dealt_state
-from optx.transforms._adam import adam_coefficients, adam_settings, longest_direction, over_root
+from optx.transforms._adam import adam_coefficients, adam_direction, adam_settings, direction_bound
 from optx.transforms._matrices import AxesSpec, View, check_whole, checked_choice, views_of
 from optx.transforms._rules import (
     Coefficients,
@@ -76,8 +76,8 @@ def soap(
         mask: The leaves that decay, as for `add_decayed_weights`.
         refresh_every: The number of updates between two refreshes of the bases.
         max_size: A side of a matrix that is longer than this, such as a vocabulary, is not rotated.
-        axes: How to see a leaf with more than two axes as matrices, as for `muon`. It is not asked
-            about vectors and scalars.
+        axes: How to see a leaf with more than two axes as matrices, as for `muon`. It does
+            not apply to vectors and scalars.
 
     Returns:
         The optimizer.
@@ -113,14 +113,14 @@ class _Soap(Rule):
     def step_leaf(grad: jax.Array, c: Coefficients, mu: Moment, nu: Moment) -> jax.Array:
         m = mu.add(grad, decay=c.b1, weight=c.one_minus_b1)
         v = nu.add_square(grad, decay=c.b2, weight=c.one_minus_b2)
-        return over_root(c.unbias_m * m, c.unbias_v * v, c)
+        return adam_direction(c.unbias_m * m, c.unbias_v * v, c)
 
     def coefficients(self, state: SoapState, dtype: Any) -> dict[str, Any]:
         return adam_coefficients(self, state.count, dtype)
 
     def size_after(self, size: jax.Array, values: Mapping[str, jax.Array]) -> jax.Array:
         # A rotation can gather all entries of a matrix in one, and no matrix has 2**36 entries.
-        return 2.0**18 * longest_direction(2.0**18 * size)
+        return 2.0**18 * direction_bound(2.0**18 * size)
 
     def _views(self, params: Tree, frozen: frozenset[Path]) -> dict[int, View]:
         """The view of each leaf that has a rotated side, by its position among the leaves."""
@@ -135,7 +135,7 @@ class _Soap(Rule):
         refuse_complex(self.name, drop(params, set(all_paths) - rotated))
         members = {i: _member(view, leaves[i]) for i, view in views.items()}
         stacks = {}
-        for name, positions in _grouped(members).items():
+        for name, positions in _positions_by_stack(members).items():
             first, count = positions[0], sum(views[i].shape[0] for i in positions)
             shape, dtype = (count, *views[first].shape[1:]), wide_dtype(leaves[first])
             make = functools.partial(bases.first_stack, shape, dtype, self.max_size)
@@ -180,10 +180,10 @@ class _Soap(Rule):
         ok: jax.Array | None,
         arrays: tuple[list[jax.Array], dict[str, SoapStack]],
     ) -> tuple[list[jax.Array], dict[str, SoapStack]]:
-        """From the gradients of the rotated leaves and their stacks, to directions and new ones."""
+        """The directions and the new stacks. `arrays` has the gradients and the old stacks."""
         (grads, stacks), directions, new = arrays, {}, {}
         members = {i: _member(view, grads[i]) for i, view in enumerate(views)}
-        for name, positions in _grouped(members).items():
+        for name, positions in _positions_by_stack(members).items():
             batches = [views[i].as_matrices(grads[i]) for i in positions]
             c = _coefficients(numbers, stacks[name])
             step = functools.partial(bases.stepped, c=c, has_bases=count > 0, ok=ok)
@@ -210,7 +210,7 @@ def _member(view: View, leaf: Any) -> Member:
     return Member(batch, rows, columns, 8 * wide_dtype(leaf).itemsize)
 
 
-def _grouped(members: Mapping[int, Member]) -> dict[str, list[int]]:
+def _positions_by_stack(members: Mapping[int, Member]) -> dict[str, list[int]]:
     """The positions of the leaves in each stack."""
     groups = collections.defaultdict(list)
     for i, member in members.items():

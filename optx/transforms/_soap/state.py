@@ -1,7 +1,8 @@
 """The state of `soap`, in which all matrices of one shape lie in one stack.
 
-One device can hold the bases of a whole matrix only if they are a row of a larger array. A stack
-also makes the compiled program grow with the number of shapes, and not with the number of leaves.
+A stack can be sharded along its first axis, so that one device holds all the state of a matrix.
+With stacks, the compiled program also grows with the number of shapes, and not with the number of
+leaves.
 """
 
 import collections
@@ -60,6 +61,7 @@ class Member(NamedTuple):
     bits: int  # The width of its moments.
 
     def encoded(self) -> jax.Array:
+        """This tuple as one vector of integers, which a state can hold."""
         lengths = *self.batch, *self.rows, *self.columns
         return jnp.array([self.bits, len(self.batch), len(self.rows), *lengths], jnp.int32)
 
@@ -80,7 +82,7 @@ class Member(NamedTuple):
         return *self.batch, *rows, *columns
 
 
-def _by_leaf(state: "SoapState") -> "SoapByLeaf":
+def _unstacked(state: "SoapState") -> "SoapByLeaf":
     """`state`, with each stack taken apart into the arrays of its leaves."""
     state = without_boxes(state)
     encoded, structure = jax.tree.flatten(state.members)
@@ -102,7 +104,7 @@ def _by_leaf(state: "SoapState") -> "SoapByLeaf":
 
 
 def _stacked(by_leaf: "SoapByLeaf", fresh: "SoapState") -> "SoapState":
-    """The reverse of `_by_leaf`, with the formats, the shardings and the boxes of `fresh`."""
+    """The reverse of `_unstacked`, with the formats, the shardings and the boxes of `fresh`."""
     bare = without_boxes(fresh)
     encoded, structure = jax.tree.flatten(bare.members)
     names = [Member.decoded(x).stack for x in encoded]
@@ -127,7 +129,7 @@ def _stacked(by_leaf: "SoapByLeaf", fresh: "SoapState") -> "SoapState":
 
 
 @state_class(
-    Conversion(unpack=_by_leaf),
+    Conversion(unpack=_unstacked),
     count="count",
     averages=("mu", "nu"),
     mirrors=("members",),
