@@ -34,7 +34,7 @@ def migration(name):
     return names[name]
 
 
-restore_version_1 = migration("restore_version_1")
+restore_boxed_int8 = migration("restore_boxed_int8")
 
 
 @pytest.mark.parametrize("name", FORMATS)
@@ -42,7 +42,7 @@ def test_a_saved_state(name):
     (fresh, step), (saved, then) = trainer(name), opened(name)
     data = (FOLDER / f"{name}.msgpack").read_bytes()
     if name == "int8_in_one_box":
-        restored = restore_version_1(lambda target: serialization.from_bytes(target, data), fresh)
+        restored = restore_boxed_int8(lambda target: serialization.from_bytes(target, data), fresh)
         assert_same_bits(jax.tree.leaves(restored), jax.tree.leaves(saved))
         assert_same_bits(step(*saved, 5)[0], step(*restored, 5)[0])  # A pickle needs no migration.
     else:
@@ -89,7 +89,7 @@ def test_orbax_opens_int8_moments_that_version_1_kept_in_one_box(library, tmp_pa
         files.save(tmp_path / "state", saved)
         files.wait_until_finished()
         restore = functools.partial(files.restore, tmp_path / "state")
-        restored = restore_version_1(restore, tx.init(params))
+        restored = restore_boxed_int8(restore, tx.init(params))
     assert jax.tree.structure(restored) == jax.tree.structure(tx.init(params))
     assert_same_bits(jax.tree.leaves(restored), jax.tree.leaves(saved))
 
