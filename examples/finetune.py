@@ -35,7 +35,7 @@ def parse(argv):
 
 def transform(args):
     warm = lambda count: args.rate * jax.numpy.minimum((count + 1) / 10, 1)
-    matrices = lambda params: jax.tree.map(lambda p: p.ndim > 1, params)
+    matrices = optx.by_path({"*/bias": False, "*ln_*": False}, default=True)  # ln_ is a LayerNorm.
     adamw = optx.adamw(warm, mask=matrices, state_dtype="int8")
     update = optx.chain(optx.clip_by_global_norm(1.0), adamw)
     return optx.amp.master_weights(optx.accumulate(update, args.accumulate), extra_bits=8)

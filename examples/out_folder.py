@@ -12,6 +12,8 @@ from examples.errors import explained
 ELSEWHERE = "Name another --out."
 # The run.json of an earlier release lacks these entries, and its run must still resume.
 OPTIONAL = {"weights", "config"}
+# An earlier release did not offer these settings, and always ran with these values.
+IMPLIED = {"optimizer": "muon"}
 
 
 @contextlib.contextmanager
@@ -80,6 +82,8 @@ def check_owner(folder, run):
         return
     with explained(f"Cannot read {path}", "Restore it from a copy, or name another --out."):
         before = json.loads(path.read_bytes())
+    if isinstance(before, dict):
+        before = {name: value for name, value in IMPLIED.items() if name in run} | before
     if not isinstance(before, dict) or before.keys() - OPTIONAL != run.keys() - OPTIONAL:
         sys.exit(f"{path} was not written by this example. {ELSEWHERE}")
     if changed := [name for name in before if before[name] != run.get(name)]:

@@ -33,7 +33,9 @@ def parse(argv):
     add("--length", type=count, default=64, help="bytes in a passage")
     add("--layers", type=count, default=2, help="layers of the model")
     add("--heads", type=count, default=4, help=f"attention heads, each {llama.HEAD} wide")
-    add("--rate", type=runs.positive(float), default=0.02, help="Muon's peak learning rate")
+    add("--optimizer", choices=["muon", "soap"], default="muon", help="for the layers' matrices")
+    rate = "Muon's peak learning rate; AdamW and SOAP take a quarter of it"
+    add("--rate", type=runs.positive(float), default=0.02, help=rate)
     add("--shards", type=count, help="devices in a worker; 2 if that divides them")
     add("--micro-batches", type=count, help="parts of a worker's batch; 2, or 1 with --local-steps")
     add("--local-steps", type=count, help="steps that each worker takes alone between exchanges")
@@ -60,7 +62,7 @@ def mesh_for(args):
 
 
 def transform(args, with_optax):
-    """Muon for the layers' matrices, which are stacked to rank 3, and AdamW for the rest."""
+    """Muon or SOAP for the layers' stacked matrices, and AdamW for the rest."""
     schedule = lambda peak: optx.warmup_cosine(peak, args.steps // 10, args.steps)
     muon = optx.muon(schedule(args.rate), axes=(-2, -1), state_dtype="int8")
     if with_optax:  # A checkpoint may hold this state, and is then converted.
@@ -68,8 +70,10 @@ def transform(args, with_optax):
         each = lambda params: jax.tree.map(lambda _: last_two, params)
         muon = optax.contrib.muon(schedule(args.rate), muon_weight_dimension_numbers=each)
         muon = optx.compact(muon, mu="int8")
-    groups = {"muon": muon, "adamw": optx.adamw(schedule(args.rate / 4))}
-    labels = lambda params: jax.tree.map(lambda p: "muon" if p.ndim == 3 else "adamw", params)
+    adam_rate = schedule(args.rate / 4)
+    for_matrices = muon if args.optimizer == "muon" else optx.soap(adam_rate, axes=(-2, -1))
+    groups = {args.optimizer: for_matrices, "adamw": optx.adamw(adam_rate)}
+    labels = optx.by_path({"layers/*/kernel": args.optimizer}, default="adamw")
     return optx.chain(
         optx.skip_spikes(), optx.clip_by_global_norm(1.0), optx.partition(groups, labels)
     )
@@ -142,7 +146,7 @@ def main(argv=None):
     text = tokens.from_bytes(pieces)
     training, held_out = runs.split(args, text, most=64)
 
-    names = "steps", "batch", "length", "layers", "heads", "rate", "local_steps"
+    names = "steps", "batch", "length", "layers", "heads", "optimizer", "rate", "local_steps"
     run = {name: getattr(args, name) for name in names} | {"text": tokens.digest(text)}
     inputs, outputs = [args.text] if args.text else [], ["checkpoints", loss_log.LOG, loss_log.PLOT]
     with out_folder.claim(args.out, run, inputs, outputs), runs.exiting_on_error():

@@ -9,6 +9,7 @@ import shutil
 import threading
 import time
 from pathlib import Path
+from unittest.mock import Mock
 
 import jax
 import jax.numpy as jnp
@@ -170,6 +171,13 @@ def test_weights_that_do_not_fit(key, change, message):
     save_file({key: x for key, x in arrays.items() if x is not None}, WEIGHTS)
     with refused(message):
         run()
+
+
+def test_only_the_matrices_decay(monkeypatch):
+    monkeypatch.setattr(finetune.optx, "adamw", adamw := Mock(wraps=finetune.optx.adamw))
+    finetune.transform(finetune.parse(FINETUNE))
+    params = gpt2_files.load("tiny").params
+    assert adamw.call_args.kwargs["mask"](params) == jax.tree.map(lambda p: p.ndim > 1, params)
 
 
 def test_a_stored_mask_and_a_stored_copy_of_the_tied_head_are_accepted():

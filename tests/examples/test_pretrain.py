@@ -6,10 +6,13 @@ import os
 import re
 from unittest.mock import Mock
 
+import jax
 import numpy as np
 import pytest
+from flax import nnx
 
-from examples import pretrain
+from examples import llama, pretrain
+from tests.examples.tiny import refused
 from tests.processes import checkpoints, kill_once, python
 
 pytestmark = pytest.mark.lenient
@@ -87,6 +90,46 @@ def test_a_released_run_of_local_steps_goes_on(tmp_path, capsys, monkeypatch):
     first, resumed, last = held_out(printed)
     assert "Resuming from step 5" in printed
     assert last < resumed < first
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("way", [[], ["--local-steps", "5"]], ids=["dense", "local steps"])
+def test_soap_learns_and_resumes(way, tmp_path, capsys):
+    command = [*SMALL, *way, "--optimizer", "soap", "--steps", "10", "--out", str(tmp_path)]
+    pretrain.main(command)
+    before, after = held_out(capsys.readouterr().out)
+    assert after < 0.8 * before
+    pretrain.main(command)
+    assert held_out(capsys.readouterr().out) == [after, after]
+
+
+@pytest.mark.parametrize(("optimizer", "kind"), [("muon", "MuonState"), ("soap", "SoapState")])
+def test_the_chosen_optimizer_gets_the_stacked_matrices_and_adamw_the_rest(optimizer, kind):
+    mesh = pretrain.mesh_for(args := pretrain.parse([*SMALL, "--optimizer", optimizer]))
+    with jax.set_mesh(mesh):
+        params = jax.eval_shape(lambda: nnx.state(llama.Llama(2, 64, nnx.Rngs(0))))
+    state = jax.eval_shape(pretrain.transform(args, False).init, params)
+    is_optimizer = lambda node: hasattr(node, "mu")
+    found = {type(s).__name__: s for s in jax.tree.leaves(state, is_optimizer) if is_optimizer(s)}
+    assert found.keys() == {kind, "AdamState"}
+    shapes = lambda tree: [x.shape for x in jax.tree.leaves(tree)]
+    assert shapes(found["AdamState"].mu) == [shape for shape in shapes(params) if len(shape) != 3]
+
+
+@pytest.mark.parametrize(("first", "other"), [("muon", "soap"), ("soap", "muon"), (None, "soap")])
+def test_a_folder_goes_on_only_with_its_optimizer(first, other, project, monkeypatch):
+    monkeypatch.setattr(pretrain, "train", train := Mock())
+    monkeypatch.setattr(pretrain.loss_log, "plot", Mock())
+    run = lambda name: pretrain.main([*SMALL, "text.txt", "--out", "out", "--optimizer", name])
+    run(first or "muon")
+    if first is None:  # An earlier release had only Muon, and did not record it.
+        recorded = json.loads((project / "out/run.json").read_text())
+        del recorded["optimizer"]
+        (project / "out/run.json").write_text(json.dumps(recorded))
+    with refused("holds a run with another optimizer"):
+        run(other)
+    run(first or "muon")
+    assert train.call_count == 2
 
 
 @pytest.mark.parametrize(
