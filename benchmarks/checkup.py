@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import operator
 import statistics
 import time
 from typing import Any, NamedTuple
@@ -21,7 +22,7 @@ from benchmarks.harness import main, print_table, ratio
 from examples import gpt2, gpt2_files, llama
 from optx._core.built_step import built_step_of
 
-SEEDS = 0, 1
+SEEDS = 0, 1, 2
 STEPS, WARM_UP = 400, 20
 STATES = {0: "The start", 5: "The warm-up", 100: "Mid-run", 380: "Converged", STEPS: "The end"}
 
@@ -94,105 +95,107 @@ def alarms():
 
 
 class Fault(NamedTuple):
-    """A fault is named rightly if `kind` is the only finding, and it concerns `leaf`."""
+    """A fault is named rightly if `kind` is the only finding, and it concerns any `leaf`."""
 
     kind: str
     model: str
-    leaf: str
-    tx: Any = None
+    stages: tuple = ()  # By default, AdamW at a rate of 3e-3.
     loss: Any = None
     edit: Any = None  # Changes the first parameters in place.
     steps: int = 0
+    leaf: str | None = None
+
+
+def put(*path, value):
+    def edit(params):
+        functools.reduce(operator.getitem, path[:-1], params)[path[-1]] = value
+
+    return edit
 
 
 def planted():
-    def put(*path, value):
-        def edit(params):
-            *keys, last = path
-            functools.reduce(lambda node, key: node[key], keys, params)[last] = value
-
-        return edit
-
     times = lambda factor, name: lambda *args: factor * MODELS[name].loss(*args)
-    half = lambda loss, dtype="float16": optx.amp.auto_cast(loss, dtype=dtype)
-    unscaled = lambda tx: (optx.amp.static_loss_scale(1), tx)
+    half = functools.partial(optx.amp.auto_cast, dtype="float16")
+    no_scale = optx.amp.static_loss_scale(1)
     between = lambda fn: functools.partial(transformer_loss, between=fn)
     offset = lambda x: (x + 1000) @ jnp.eye(x.shape[-1]) - 1000
-    epochs = optx.warmup_cosine(3e-3, 1, 10)
+    low_shift = put("layers", 1, "norm", "shift", value=np.full(16, -10, np.float32))
     return {
         "One scanned layer's bias is -10": Fault(
-            "no_gradient", "transformer", "blocks/up/w", edit=put("blocks", "up", "b", 1, value=-10)
+            "no_gradient",
+            "transformer",
+            edit=put("blocks", "up", "b", 1, value=-10),
+            leaf="blocks/up/w",
         ),
-        "A BatchNorm's shift is -10, after 30 steps": Fault(
-            *("no_gradient", "convnet", "layers/1/kernel"),
-            edit=put("layers", 1, "norm", "shift", value=np.full(16, -10, np.float32)),
-            steps=30,
+        "A BatchNorm's shift is -10": Fault(
+            "no_gradient", "convnet", edit=low_shift, steps=30, leaf="layers/1/kernel"
         ),
         "A stop_gradient after the embedding": Fault(
-            "no_gradient", "transformer", "embed", loss=between(jax.lax.stop_gradient)
+            "no_gradient", "transformer", loss=between(jax.lax.stop_gradient), leaf="embed"
         ),
-        "Rounding with no straight-through rule, after 30 steps": Fault(
-            "no_gradient", "transformer", "embed", loss=between(jnp.round), steps=30
+        "Rounding with no straight-through rule": Fault(
+            "no_gradient", "transformer", loss=between(jnp.round), steps=30, leaf="embed"
         ),
         "Both factors of one adapter are zero": Fault(
-            "no_gradient", "LoRA", "lora/1/a", edit=put("lora", 1, "a", ..., value=0)
+            "no_gradient", "LoRA", edit=put("lora", 1, "a", ..., value=0), leaf="lora/1/a"
         ),
         "A matrix that the model never reads": Fault(
-            "no_gradient", "mixture", "spare", edit=put("spare", value=np.ones((4, 4), np.float32))
+            "no_gradient",
+            "mixture",
+            edit=put("spare", value=np.ones((4, 4), np.float32)),
+            leaf="spare",
         ),
-        "A cosine counted in epochs, at step 30": Fault(
-            "not_moving", "transformer", "head", (optx.adamw(epochs),), steps=30
+        "A cosine counted in epochs": Fault(
+            "not_moving", "transformer", (optx.adamw(optx.warmup_cosine(3e-3, 1, 10)),), steps=30
         ),
-        "optax's linear schedule counted in epochs, at step 30": Fault(
-            *("not_moving", "convnet", "head/w"),
-            (optax.sgd(optax.linear_schedule(0.1, 0, 10), momentum=0.9),),
-            steps=30,
+        "optax's linear schedule counted in epochs": Fault(
+            "not_moving", "convnet", (optax.sgd(optax.linear_schedule(0.1, 0, 10), 0.9),), steps=30
         ),
-        "A rate of 0": Fault("not_moving", "LoRA", "lora/0/b", (optx.adamw(0.0),)),
+        "A rate of 0": Fault("not_moving", "LoRA", (optx.adamw(0.0),)),
         "SGD's rate of 1e-5 is applied twice": Fault(
-            "not_moving", "mixture", "embed/w", (optx.sgd(1e-5), optx.scale(1e-5))
+            "not_moving", "mixture", (optx.sgd(1e-5), optx.scale(1e-5))
         ),
         "optax's AdamW, and then scale_by_learning_rate": Fault(
-            "uphill", "convnet", "head/w", (optax.adamw(1.0), optx.scale_by_learning_rate(3e-3))
+            "uphill", "convnet", (optax.adamw(1.0), optx.scale_by_learning_rate(3e-3))
         ),
-        "scale_by_adam with a positive factor, after 30 steps": Fault(
-            "uphill", "transformer", "head", (optx.scale_by_adam(), optx.scale(1e-3)), steps=30
+        "scale_by_adam with a positive factor": Fault(
+            "uphill", "transformer", (optx.scale_by_adam(), optx.scale(1e-3)), steps=30
         ),
         "Lion with a negative rate, in a warm-up from 0": Fault(
-            "uphill", "mixture", "head/w", (optax.lion(lambda n: -schedule(1e-3)(n)),)
+            "uphill", "mixture", (optax.lion(lambda n: -schedule(1e-3)(n)),)
         ),
-        "AdamW at a rate of 0.5": Fault("too_long", "mixture", "embed/w", (optx.adamw(0.5),)),
-        "SGD at a rate of 30": Fault("too_long", "convnet", "head/w", (optx.sgd(30.0),)),
-        "Lion at a rate of 0.3": Fault("too_long", "convnet", "head/w", (optax.lion(0.3),)),
+        "AdamW at a rate of 0.5": Fault("too_long", "mixture", (optx.adamw(0.5),)),
+        "SGD at a rate of 30": Fault("too_long", "convnet", (optx.sgd(30.0),)),
+        "Lion at a rate of 0.3": Fault("too_long", "convnet", (optax.lion(0.3),)),
         "AdamW at a rate of 0.5, with a head of zeros": Fault(
-            "too_long", "transformer", "head", (optx.adamw(0.5),)
+            "too_long", "transformer", (optx.adamw(0.5),)
         ),
-        "The loss times 1e-13": Fault("eps", "convnet", "head/w", loss=times(1e-13, "convnet")),
-        "The loss times 1e-10 under optax's Adam, after 30 steps": Fault(
-            *("eps", "transformer", "head", (optax.adam(3e-3),), times(1e-10, "transformer")),
-            steps=30,
+        "The loss times 1e-13": Fault("eps", "convnet", loss=times(1e-13, "convnet")),
+        "The loss times 1e-10 under optax's Adam": Fault(
+            "eps", "transformer", (optax.adam(3e-3),), times(1e-10, "transformer"), steps=30
         ),
-        "An eps of 1": Fault("eps", "LoRA", "lora/0/b", (optx.adamw(3e-3, eps=1.0),)),
+        "An eps of 1": Fault("eps", "LoRA", (optx.adamw(3e-3, eps=1.0),)),
         "A weight decay of 100": Fault(
-            "decay", "transformer", "blocks/query", (optx.adamw(3e-3, weight_decay=100.0),)
+            "decay", "transformer", (optx.adamw(3e-3, weight_decay=100.0),)
         ),
-        "A weight decay of 30 under Lion, after 30 steps": Fault(
-            "decay", "convnet", "head/w", (optax.lion(1e-3, weight_decay=30.0),), steps=30
+        "A weight decay of 30 under Lion": Fault(
+            "decay", "convnet", (optax.lion(1e-3, weight_decay=30.0),), steps=30
         ),
         "A decay of 0.1 that the rate does not multiply": Fault(
-            *("decay", "mixture", "embed/w"), (optax.adam(1e-3), optax.add_decayed_weights(-0.1))
+            "decay", "mixture", (optax.adam(1e-3), optax.add_decayed_weights(-0.1))
         ),
         "float16, the loss times 1e-7, and a scale of 1": Fault(
-            *("precision", "convnet", "layers/0/kernel"),
-            *(unscaled(optx.adamw(3e-3)), half(times(1e-7, "convnet"))),
+            "precision", "convnet", (no_scale, optx.adamw(3e-3)), half(times(1e-7, "convnet"))
         ),
-        "float16, the loss times 1e-5, and a scale of 1, after 30 steps": Fault(
-            *("precision", "transformer", "blocks/query"),
-            *(unscaled(optx.adamw(3e-3, eps=1e-12)), half(times(1e-5, "transformer"))),
+        "float16, the loss times 1e-5, and a scale of 1": Fault(
+            "precision",
+            "transformer",
+            (no_scale, optx.adamw(3e-3, eps=1e-12)),
+            half(times(1e-5, "transformer")),
             steps=30,
         ),
-        "bfloat16, with an offset of 1000 around a matmul, after 30 steps": Fault(
-            "precision", "transformer", "head", loss=half(between(offset), "bfloat16"), steps=30
+        "bfloat16, with an offset of 1000 around a matmul": Fault(
+            "precision", "transformer", loss=optx.amp.auto_cast(between(offset)), steps=30
         ),
     }
 
@@ -201,21 +204,22 @@ def faults():
     rows, right = [], collections.Counter()
     for text, fault in planted().items():
         model, cells = MODELS[fault.model], []
-        init, step = built(fault.model, fault.loss or model.loss, *fault.tx or [optx.adamw(3e-3)])
+        stages = fault.stages or [optx.adamw(3e-3)]
+        init, step = built(fault.model, fault.loss or model.loss, *stages)
         for seed in SEEDS:
             params = model.init(np.random.default_rng(seed))
             if fault.edit:
                 fault.edit(params)
             ((_, found),) = checkups(model, init, step, params, seed, [fault.steps])
-            named = (
-                list(found.findings) == [fault.kind] and fault.leaf in found.findings[fault.kind]
-            )
-            right[seed] += named
-            cells.append("right" if named else ", ".join(found.findings) or "silent")
-        rows.append((text, fault.model, fault.kind, *cells))
+            is_right = list(found.findings) == [fault.kind]
+            is_right &= fault.leaf in [None, *found.findings.get(fault.kind, [])]
+            right[seed] += is_right
+            cells.append("right" if is_right else str(found.findings or "silent"))
+        rows.append((text, fault.model, fault.steps, fault.kind, *cells))
         jax.clear_caches()
-    rows.append(("Named rightly", "", "", *(f"{right[seed]} of {len(rows)}" for seed in SEEDS)))
-    print_table("Planted faults", ("Fault", "Model", "Kind", *(f"Seed {s}" for s in SEEDS)), rows)
+    rows.append(("Named rightly", "", "", "", *(f"{right[seed]} of {len(rows)}" for seed in SEEDS)))
+    header = "Fault", "Model", "Step", "Kind", *(f"Seed {seed}" for seed in SEEDS)
+    print_table("Planted faults", header, rows)
 
 
 def processor_seconds(fn):

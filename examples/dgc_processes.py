@@ -66,6 +66,10 @@ def train(steps):
     for i in range(1, steps + 1):
         rows = rng.choice(own, ROWS * jax.local_device_count())
         batch = jax.make_array_from_process_local_data(split, (x[rows], y[rows]))
+        if i == 1:  # A checkup runs collectives, so every process must call it.
+            found = optx.checkup(step, params, state, batch)
+            if rank == 0:
+                print(found.summary, flush=True)
         params, state, loss = jax.block_until_ready(step(params, state, batch))
         if rank == 0 and i % 100 == 0:
             print(f"step {i}: loss {float(loss):.4f}", flush=True)

@@ -17,7 +17,7 @@ from tqdm import trange
 import optx
 from examples.errors import explained
 
-STEPS, BATCH, CORRUPT_STEP = 2000, 64, 700
+STEPS, WARM_UP, BATCH, CORRUPT_STEP = 2000, 50, 64, 700
 HALF = {"level": "O2", "dtype": "float16"}
 
 
@@ -53,7 +53,7 @@ def train(x, y):
         # A high start and quick growth, so that a short run meets real overflows.
         optx.amp.dynamic_loss_scale(2.0**22, growth_interval=150),
         optx.clip_by_global_norm(1.0),
-        optx.nadam(optx.warmup_cosine(3e-3, 50, STEPS)),
+        optx.nadam(optx.warmup_cosine(3e-3, WARM_UP, STEPS)),
     )
     # The weights become float16, and the optimizer keeps their float32 masters.
     params, tx = optx.amp.decorate(init_params(jax.random.key(0)), tx, **HALF)
@@ -67,6 +67,8 @@ def train(x, y):
         batch = {"x": x[rows], "y": y[rows]}
         if i == CORRUPT_STEP:
             batch["x"][0, 0] = np.nan
+        if i in (0, WARM_UP):  # Only the second checkup sees the full learning rate.
+            progress.write(f"Step {i}: {optx.checkup(step, params, state, batch).summary}\n")
         if i in (0, CORRUPT_STEP):  # The first step overflows, since the loss scale starts so high.
             progress.write(f"Step {i}: {optx.diagnose(step, params, state, batch)}\n")
         params, state, loss = step(params, state, batch)

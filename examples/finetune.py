@@ -57,6 +57,9 @@ def train(args, model, run, training, held_out):
         # The checkpoint fits this model, so an older run.json can now gain the model's identity.
         out_folder.record(args.out, run)
         print(f"Held-out loss at step {done}: {evaluate(params, held_out):.4f}", flush=True)
+        if done < args.steps:
+            batch = runs.passages(training, args, done, (args.batch,))
+            print(optx.checkup(micro_step, params, state, batch).summary, flush=True)
 
         progress = trange(done, args.steps, initial=done, total=args.steps, unit="step")
         for step in progress:

@@ -80,16 +80,22 @@ def transform(args, with_optax):
 
 
 def trainer(args, loss_fn, mesh, with_optax=False):
-    """`init`, and a `step` that takes a stack of batches, one for each step up to an exchange."""
+    """The pair `init, step`. With local steps, `step` takes a stack of batches for a round."""
     tx, options = transform(args, with_optax), {"donate": True, "patience": runs.PATIENCE}
     if every := args.local_steps:
         sparse = {"sparsity": (1 - 1 / 32,), "wire": "packed", "min_size": 4096}
         send = optx.dgc(momentum=0, residual_decay=0.95, axis_name="data", **sparse)
         outer = optx.chain(send, optx.sgd(1.4))
         return optx.local_steps(loss_fn, tx, outer, mesh, every=every, axis_name="data", **options)
-    init, step = optx.train_step(loss_fn, tx, micro_batches=args.micro_batches, **options)
-    by_rows = jax.NamedSharding(mesh, jax.P("data"))
-    return init, lambda model, state, x: step(model, state, jax.device_put(x[0], by_rows))
+    return optx.train_step(loss_fn, tx, micro_batches=args.micro_batches, **options)
+
+
+def batch_at(args, mesh, training, i):
+    """The batch of step `i`, or with local steps the stack of batches for the round from there."""
+    passages = lambda n: runs.passages(training, args, n, (args.batch,))
+    if args.local_steps:
+        return np.stack([passages(n) for n in range(i, i + args.local_steps)])
+    return jax.device_put(passages(i), jax.NamedSharding(mesh, jax.P("data")))
 
 
 def cross_entropy(model, batch):
@@ -118,13 +124,12 @@ def train(args, mesh, training, held_out):
         if shapes(state) != shapes(layout):
             state = optx.convert_state(state, init, model, same_rule=True)
         print(f"Held-out loss at step {done}: {evaluate(model, held_out):.4f}", flush=True)
+        if done < args.steps and not args.local_steps:  # A checkup looks at one step, not a round.
+            found = optx.checkup(step, model, state, batch_at(args, mesh, training, done))
+            print(found.summary, flush=True)
         with tqdm(initial=done, total=args.steps, unit="step") as progress:
             for i in range(done, args.steps, every):
-                numbers = range(i, i + every)
-                batches = np.stack(
-                    [runs.passages(training, args, n, (args.batch,)) for n in numbers]
-                )
-                model, state, losses = step(model, state, batches)
+                model, state, losses = step(model, state, batch_at(args, mesh, training, i))
                 losses, found = np.ravel(losses), jax.device_get(optx.metrics(init, state))
                 progress.update(every)
                 progress.set_postfix_str(

@@ -12,6 +12,7 @@ from jax.sharding import NamedSharding
 
 import optx
 from examples import llama
+from optx.amp._cast.source import enclosing_dtype
 from tests.training import meshes
 from tests.training.meshes import draw
 
@@ -191,3 +192,53 @@ def test_dgc_moves_few_entries_and_is_healthy():
     assert found.findings == {}
     expected = np.linalg.norm(jax.grad(scanned)(params, X)["head"])
     assert found.rows[-1].gradient == pytest.approx(expected, rel=1e-4)
+
+
+def test_a_kernel_that_refuses_float32_leaves_the_other_checks():
+    def in_half_only(params, x):
+        if not enclosing_dtype.value:
+            raise TypeError("This kernel needs half precision.")
+        return scanned(params, x)
+
+    init, step = optx.train_step(optx.amp.auto_cast(in_half_only), optx.adamw(1e-3))
+    found = optx.checkup(step, stack(dead=0), init(stack()), X)
+    assert list(found.findings) == ["no_gradient"]
+    assert "This kernel needs half precision." in " ".join(found.summary.split())
+
+
+def test_a_fitted_example_whose_gradient_underflows_is_no_dead_layer():
+    def by_expert(params, x):
+        return sum(jax.nn.softplus(-row @ w) for w, row in zip(params, x, strict=True))
+
+    params, x = (
+        [jnp.array([4.0, 4.0, -7.0]), jnp.array([40.0, 40.0, -70.0])],
+        jnp.full((2, 3), 15.0),
+    )
+    init, step = optx.train_step(by_expert, optx.sgd(1e-2))
+    found = optx.checkup(step, params, init(params), x)
+    assert found.rows[1].gradient == 0 < found.rows[0].gradient and found.findings == {}
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64", "complex64"])
+def test_odd_leaves_under_strict_promotion(dtype):
+    def loss_fn(params, x):
+        scores = jnp.abs(params["w"]).astype("float32")
+        return (jax.nn.softmax(scores + params["mask"]) * x).sum() + params["empty"].sum()
+
+    strict = jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise")
+    with jax.enable_x64(dtype == "float64"), strict[0], strict[1]:
+        params = {
+            "count": jnp.arange(3),
+            "empty": jnp.zeros((0, 3), "float32"),
+            "mask": jnp.array([0, 0, -np.inf], "float32"),
+            "unused": jnp.ones(2, dtype),
+            "w": jnp.array([1, 2, 3], dtype),
+        }
+        scale = optx.amp.static_loss_scale(8)
+        for rate, kinds in (1e-3, []), (0.0, ["not_moving"]):
+            init, step = optx.train_step(loss_fn, optx.chain(scale, optx.adamw(rate)))
+            found = optx.checkup(step, params, init(params), jnp.arange(3, dtype="float32"))
+            assert list(found.findings) == ["no_gradient", *kinds]
+            assert found.findings["no_gradient"] == ["unused"]
+            assert [row.path for row in found.rows] == ["empty", "mask", "unused", "w"]
+            assert np.isfinite([row[2:5] for row in found.rows]).all()

@@ -131,4 +131,7 @@ def _findings(meter: Meter, trains: np.ndarray) -> list[Finding]:
     # Whatever else could be said of a spoiled gradient would only be a symptom.
     if spoiled := list(gradients.precision(meter, trains)):
         return spoiled
-    return [*gradients.no_gradient(meter, trains), *updates.judged(meter, trains)]
+    findings = [*gradients.no_gradient(meter, trains), *updates.judged(meter, trains)]
+    if meter.reference_error:
+        findings.append(Finding("no_reference", trains, {"error": meter.reference_error}))
+    return findings

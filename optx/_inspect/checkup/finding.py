@@ -1,5 +1,7 @@
 """What a judge hands to `wording`."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +12,7 @@ class Finding(NamedTuple):
 
     cause: str
     rows: np.ndarray  # A bool for each row that trains.
-    figures: dict[str, float] = {}  # noqa: RUF012
+    figures: Mapping[str, float | str] = MappingProxyType({})
 
 
 def share(sizes: np.ndarray, rows: np.ndarray, among: np.ndarray) -> float:

@@ -43,7 +43,7 @@ def no_gradient(meter: Meter, trains: np.ndarray) -> Iterator[Finding]:
     if (cut_off := zero & meter.is_cut_off).any():
         yield Finding("cut_off", cut_off)
     zero &= ~cut_off
-    if zero.any() and meter.loss == 0:
+    if zero.any() and _is_fitted(meter):
         yield Finding("zero_loss", zero)
         return
 
@@ -72,3 +72,9 @@ def no_gradient(meter: Meter, trains: np.ndarray) -> Iterator[Finding]:
         zero, suspects = zero & ~stuck, suspects & ~stuck
     if zero.any():
         yield Finding("unused", zero)
+
+
+def _is_fitted(meter: Meter) -> bool:
+    """Whether the loss is so near 0 that the gradients of many examples vanish."""
+    loss = abs(meter.loss)
+    return loss < _NOTICEABLE and loss <= _NOTICEABLE * abs(meter.elsewhere.loss)

@@ -1,6 +1,5 @@
 """Run the programs of `on_device`, and bring their sums to the host as vectors over all rows."""
 
-import contextlib
 import functools
 import math
 from typing import Any, NamedTuple
@@ -58,6 +57,8 @@ class Meter:
         layers: For each row, its layer, or None if the leaf is no stack.
         sizes: For each row, the number of its entries.
         precision: For each row, the relative gap between the numbers that it is updated in.
+        is_cut_off: For each row, whether the loss's program leaves no path for its gradient.
+        reference_error: Why the gradient could not be computed in float32, or else "".
     """
 
     def __init__(self, call: DryRun) -> None:
@@ -77,7 +78,7 @@ class Meter:
 
         scale = call.run(on_device.loss_scale)
         self.loss_scale = None if scale is None else float(fetched(scale))
-        self.has_reference = self.outline.has_auto_cast or self.outline.has_float16
+        self.reference_error = ""
         self.loss = float(fetched(gradient.loss))
         self.here = self._reading(call.trained, gradient, sums)
         self.update = self._measured(call, Probe())
@@ -105,7 +106,8 @@ class Meter:
         return self._measured(self._call.after_update(self.here.gradient), Probe())
 
     def after_update(self) -> Reading:
-        return self.at(self._updated(self._call, Probe()).point)
+        values = self.here.point, self.here.gradient, self.outline
+        return self.at(self._call.run(on_device.point_after_update, *values))
 
     def nudged(self, start: Reading) -> Reading:
         return self.at(self._call.run(on_device.nudged, start.point, start.gradient))
@@ -136,39 +138,38 @@ class Meter:
         return {path: math.sqrt(fetched(x)) for path, x in jax.tree.leaves_with_path(squares)}
 
     def _measured(self, call: DryRun, probe: Probe) -> Update:
-        _, sums, fault, is_waiting, ignores = self._updated(call, probe)
+        values = self.here.point, self.here.gradient, probe, self.outline
+        sums, fault, is_waiting, ignores = call.run(on_device.update, *values)
         weights, norms, changes, *products = UpdateSums(*self._fetched(sums))
         flags = int(fetched(fault)), bool(fetched(is_waiting))
         lengths = np.sqrt(weights), np.sqrt(norms), np.sqrt(changes)
         return Update(*flags, *lengths, products[0], products[1], self._by_row(ignores.values))
 
-    def _updated(self, call: DryRun, probe: Probe) -> on_device.Updated:
-        here = self.here
-        return call.run(on_device.update, here.point, here.gradient, probe, self.outline)
-
     def _reading(self, point: Tree, gradient: Gradient, sums: list[jax.Array]) -> Reading:
         own = GradientSums(*self._fetched(sums))
         norms, loss = np.sqrt(own.square), float(fetched(gradient.loss))
         reading = Reading(point, gradient, norms, loss, norms, own.peak == 0, np.zeros_like(norms))
-        if not (self.has_reference and np.isfinite(norms).all()):
+        is_mixed = self.outline.has_auto_cast or self.outline.has_float16
+        if not is_mixed or self.reference_error or not np.isfinite(norms).all():
             return reading
-        boost, self.has_reference = 1.0, False
+        boost = 1.0
         if self.outline.has_float16 and self.loss_scale:
             peak = own.peak.max() * self.loss_scale
             boost = float(np.clip(_BOOSTED_PEAK / peak, 1, _MAX_BOOST)) if peak else _MAX_BOOST
-        # A kernel may take only half precision, and then there is no gradient to compare with.
-        with contextlib.suppress(*REFUSALS):
+        try:
             loss, *both = self._call.run(on_device.reference, point, gradient, boost, self.outline)
             exact, error = (GradientSums(*self._fetched(sums)) for sums in both)
-            self.has_reference = True
-            if np.isfinite(exact.square).all():
-                return reading._replace(
-                    loss=float(fetched(loss)),
-                    norms=np.sqrt(exact.square),
-                    is_zero=reading.is_zero & (exact.peak == 0),
-                    errors=np.sqrt(error.square),
-                )
-        return reading
+        except REFUSALS as refusal:  # A kernel may take only half precision, or memory may run out.
+            self.reference_error = f"{type(refusal).__name__}: {refusal}".splitlines()[0]
+            return reading
+        if not np.isfinite(exact.square).all():
+            return reading
+        return reading._replace(
+            loss=float(fetched(loss)),
+            norms=np.sqrt(exact.square),
+            is_zero=reading.is_zero & (exact.peak == 0),
+            errors=np.sqrt(error.square),
+        )
 
     def _by_row(self, by_leaf: Any) -> np.ndarray:
         return np.repeat(list(by_leaf), self._counts)

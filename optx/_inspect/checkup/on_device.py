@@ -114,7 +114,6 @@ def reference(
 
 
 class Updated(NamedTuple):
-    point: Tree  # The leaves that train, after the update.
     sums: list[jax.Array]  # The `UpdateSums` of each leaf.
     fault: jax.Array  # Why the step was skipped, or 0.
     is_waiting: jax.Array  # Whether some stage holds the gradient back in an open window.
@@ -123,6 +122,17 @@ class Updated(NamedTuple):
 
 def update(step: Halves, point: Tree, found: Gradient, probe: Probe, outline: Outline) -> Updated:
     """What `update` does with the gradient at `point`, when `probe` has altered its arguments."""
+    return _updated(step, point, found, probe, outline)[1]
+
+
+def point_after_update(step: Halves, point: Tree, found: Gradient, outline: Outline) -> Tree:
+    """The leaves that train, after the update. `update` saves the memory for them."""
+    return _updated(step, point, found, Probe(), outline)[0]
+
+
+def _updated(
+    step: Halves, point: Tree, found: Gradient, probe: Probe, outline: Outline
+) -> tuple[Tree, Updated]:
     # Random rounding would hide a small update, so a half-precision leaf without a master is passed
     # in float32. A leaf with a master is measured by how that moves.
     mastered = {leaf_key(p) for node in find(step.state, MasterState) for p in paths(node.master)}
@@ -164,12 +174,11 @@ def update(step: Halves, point: Tree, found: Gradient, probe: Probe, outline: Ou
     ]
     record = guard_state("checkup", new).record
     windows = [getattr(node, str(fields_of(node).window)) for node in windows_in(new)]
-    return Updated(
-        jax.tree.map(lambda x, old: x.astype(old.dtype), moved, point),
+    are_open = (jnp.any(x != 0) for x in jax.tree.leaves(windows))
+    return jax.tree.map(lambda x, old: x.astype(old.dtype), moved, point), Updated(
         sums,
         jnp.where(record.consecutive_skipped > 0, record.fault, 0),
-        sum((jnp.any(x != 0).astype(int) for x in jax.tree.leaves(windows)), jnp.zeros((), int))
-        > 0,
+        functools.reduce(jnp.logical_or, are_open, jnp.zeros((), bool)),
         Flags(tuple(not bits >> i & 1 for i, bits in enumerate(sources))),
     )
 

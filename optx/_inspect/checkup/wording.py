@@ -98,8 +98,8 @@ CAUSES = {
     ),
     "zero_loss": Cause(
         None,
-        "The loss is exactly 0, and these weights have no gradient. Unless the batch is fitted "
-        "perfectly, check whether a mask leaves out all of it.",
+        "The loss is 0 or nearly so, and these weights have no gradient. Unless the batch is "
+        "fitted that well, check whether a mask leaves out all of it.",
     ),
     "starts_later": Cause(
         None,
@@ -111,6 +111,9 @@ CAUSES = {
         None,
         "These weights move up the gradient while others move down. Unless they are meant to "
         "maximize the loss, check the sign of their group's optimizer.",
+    ),
+    "no_reference": Cause(
+        None, "The precision of these gradients was not checked, since float32 failed with {error}"
     ),
     "irregular": Cause(
         None,
