@@ -12,6 +12,7 @@ nav:
   - Choosing an optimizer: optimizers.md
   - Precision and memory: precision.md
   - When a run goes wrong: trouble.md
+  - When the loss does not fall: checkup.md
   - Recipes: recipes.md
   - Several devices: devices.md
   - A slow link: compression.md

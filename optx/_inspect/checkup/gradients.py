@@ -7,7 +7,8 @@ import numpy as np
 from optx._inspect.checkup.finding import Finding, norm, share
 from optx._inspect.checkup.measure import Meter, Reading
 
-# On healthy runs the error of bfloat16 is a few percent, and that of float8 about 10%.
+# A row is spoiled by this relative error. A few may be so on a healthy run, such as a bias whose
+# true gradient is zero, so the spoiled rows must also hold this share of all entries.
 _LARGE_ERROR, _SPOILED_SHARE = 0.5, 0.25
 # A network whose gates and output layer all start at zero wakes in two steps.
 _MAX_NUDGES = 4

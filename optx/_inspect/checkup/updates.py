@@ -19,7 +19,7 @@ _STILL = 0.1
 _AHEAD, _BACK = [4**n for n in range(11)], 0.1
 # A slope below this share of the largest that the norms allow may come from rounding.
 _CLEAR_SLOPE = 1e-4
-# On healthy runs an update was at most 0.09 of its matrix, and the decay at most 0.002.
+# Each pair is a share of a row's weights, and the share of all entries that such rows must hold.
 _LONG, _LONG_SHARE = 0.25, 0.25
 _STRONG_DECAY, _DECAYED_SHARE = 0.02, 0.1
 # If gradients and moments shrink by c, Adam's step shrinks by c (√v + eps) / (c √v + eps). That is
