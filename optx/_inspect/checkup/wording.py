@@ -133,7 +133,7 @@ def summary(loss: float, findings: Sequence[Finding], rows: Sequence[Any]) -> st
         lines = textwrap.wrap(f"{kind or 'Note'}: {text.format(**finding.figures)}", _WIDTH)
         names = _names(itertools.compress(rows, finding.rows))
         if len(names) > 1 and finding.rows.all():
-            names = ["all that train"]
+            names = ["every leaf that trains"]
         more = [f"and {len(names) - _LISTED} more"] if len(names) > _LISTED else []
         paragraphs.append("\n".join(lines + [f"  {name}" for name in names[:_LISTED] + more]))
     return "\n\n".join(paragraphs)
