@@ -25,7 +25,7 @@ class ByPath:
 
     def values(self, call: str, name: str, params: Tree) -> dict[Path, Any]:
         """The value for each leaf. Errors call this object the argument `name` of `call`."""
-        spelled, found, matched = _path_strings(params), {}, set()
+        spelled, found, matched = path_strings(params), {}, set()
         for path, text in spelled.items():
             hits = [
                 i for i, (pattern, _) in enumerate(self.rules) if fnmatch.fnmatchcase(text, pattern)
@@ -72,7 +72,7 @@ def by_path(rules: Mapping[str, Any], *, default: Any) -> ByPath:
     return ByPath(tuple(rules.items()), default)
 
 
-def _path_strings(params: Tree) -> dict[Path, str]:
+def path_strings(params: Tree) -> dict[Path, str]:
     """The path of each leaf as a pattern sees it.
 
     A None counts as a leaf, since inside a `partition` it stands for a leaf of another group.

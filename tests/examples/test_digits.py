@@ -15,6 +15,7 @@ def test_it_learns_through_overflows_and_a_corrupt_batch(tmp_path, capsys):
     assert (~reports.finite & np.isfinite(losses)).any()
     printed = capsys.readouterr().out
     assert "The last skip was call" in printed
+    assert "The checkup found nothing wrong." in printed
     assert "The argument batch['x'] holds NaN, first at [0, 0]." in printed
     assert re.search(r"digits.py:\d+, backward pass: \w+ in float16 made -?inf", printed)
     assert (tmp_path / "plot.png").read_bytes().startswith(b"\x89PNG")

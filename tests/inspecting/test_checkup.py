@@ -424,3 +424,26 @@ def test_bad_calls_are_refused():
     _, rounds = optx.local_steps(loss, optx.sgd(0.1), optx.sgd(1.0), mesh, every=2)
     with pytest.raises(TypeError, match=r"optx.train_step\(loss_fn, inner\)"):
         optx.checkup(rounds, *args)
+
+
+OURS = {
+    "soap": lambda: optx.soap(3e-3),
+    "soap in a warm-up": lambda: optx.soap(optx.warmup_cosine(3e-3, 5, 100), weight_decay=0.1),
+    "amsgrad": lambda: optx.adam(3e-3, amsgrad=True),
+    "compact": lambda: optx.compact(optax.adam(3e-3), mu="bfloat16", nu="bfloat16"),
+    "injected": lambda: optax.inject_hyperparams(lambda rate: optx.chain(optx.nadam(rate)))(3e-3),
+}
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", OURS)
+def test_any_second_moment_tells_a_tiny_loss_from_a_healthy_one(name):
+    init, step = optx.train_step(lambda params, batch: batch[2] * loss(params, batch), OURS[name]())
+    for factor, kinds in (1.0, []), (1e-13, ["eps"]):
+        params, batch = mlp(), (*digits(), factor)
+        state = init(params)
+        for count in range(13):
+            if count in (0, 1, 2, 10, 12):
+                found = optx.checkup(step, params, state, batch)
+                assert list(found.findings) == kinds, f"At step {count}: {found}"
+            params, state, _ = step(params, state, batch)

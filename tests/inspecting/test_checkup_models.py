@@ -242,3 +242,21 @@ def test_odd_leaves_under_strict_promotion(dtype):
             assert found.findings["no_gradient"] == ["unused"]
             assert [row.path for row in found.rows] == ["empty", "mask", "unused", "w"]
             assert np.isfinite([row[2:5] for row in found.rows]).all()
+
+
+def test_a_path_that_it_names_can_be_frozen_with_by_path():
+    class Head(eqx.Module):
+        query: jax.Array
+        value: jax.Array  # Flax's boxes have a field of this name too.
+
+    params, loss_fn = (
+        {"head": Head(draw(0, 8), draw(1, 8))},
+        lambda p, x: (x @ p["head"].query).var(),
+    )
+    init, step = optx.train_step(loss_fn, optx.adamw(1e-3))
+    (path,) = optx.checkup(step, params, init(params), X).findings["no_gradient"]
+    groups = {"on": optx.adamw(1e-3), "off": optx.freeze()}
+    init, step = optx.train_step(
+        loss_fn, optx.partition(groups, optx.by_path({path: "off"}, default="on"))
+    )
+    assert path == "head/value" and optx.checkup(step, params, init(params), X).findings == {}

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from optx._base.boxes import leaf_key
+from optx._base.by_path import path_strings
 from optx._base.trees import paths
 from optx._core.built_step import built_step_of
 from optx._inspect.checkup import gradients, updates, wording
@@ -35,7 +35,8 @@ class Checkup:
 
     Attributes:
         findings: A dict from each kind of fault that was found to a list of the leaves that it
-            concerns, with paths such as "blocks/up/kernel". It is empty for a healthy run.
+            concerns, such as "blocks/up/kernel", spelled as for `by_path`. It is empty for a
+            healthy run.
         rows: A named tuple for each floating leaf, and for each layer of a leaf that a `scan`
             slices. It has the leaf's `path`; the `layer` or None; the Euclidean norms `weight`,
             `gradient` and `update`; their `ratio`, the update over the weight; the kinds of the
@@ -101,7 +102,7 @@ def checkup(step: Callable[..., Any], /, *args: Any, **extra: Any) -> Checkup:
     is_frozen = update.ignores_gradient & (update.norms == 0)
     findings = [] if update.fault else _findings(meter, ~is_frozen)
 
-    name = lambda path: "/".join(leaf_key(path))
+    names = path_strings(call.params)
     kinds = [(wording.CAUSES[finding.cause].kind, finding.rows) for finding in findings]
     rows, by_path = [], {path: [] for path in paths(call.params)}
     for i, (leaf, layer) in enumerate(zip(meter.leaves, meter.layers, strict=True)):
@@ -109,10 +110,10 @@ def checkup(step: Callable[..., Any], /, *args: Any, **extra: Any) -> Checkup:
         ratio = length / weight if weight else math.inf if length else 0.0
         own = tuple(dict.fromkeys(kind for kind, chosen in kinds if kind and chosen[i]))
         numbers = weight, float(meter.here.own_norms[i]), length, ratio
-        rows.append(Row(name(meter.paths[leaf]), layer, *numbers, own, bool(is_frozen[i])))
+        rows.append(Row(names[meter.paths[leaf]], layer, *numbers, own, bool(is_frozen[i])))
         by_path[meter.paths[leaf]].append(rows[-1])
     for path, weight in meter.frozen_norms().items():
-        by_path[path].append(Row(name(path), None, weight, 0.0, 0.0, 0.0, (), True))
+        by_path[path].append(Row(names[path], None, weight, 0.0, 0.0, 0.0, (), True))
 
     concerned = lambda kind: list(dict.fromkeys(row.path for row in rows if kind in row.findings))
     if update.fault:
