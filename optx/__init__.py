@@ -46,7 +46,7 @@ from optx.transforms._soap.stage import soap
 __version__ = "0.4.0"
 
 if not _TYPE_CHECKING:  # A type checker would otherwise accept any name.
-    __getattr__ = _missing_name
+    __getattr__ = lambda name: _missing_name(amp.__all__, name)
 
 __all__ = [
     "AdamState",

@@ -45,7 +45,7 @@ FORMATS = {
         jnp.float16,
         1028,
     ),
-    # In Linen's boxes. Version 1 saved the first, with both arrays of an int8 moment in one box.
+    # In Linen's boxes. Release 0.1 saved the first, with both arrays of an int8 moment in one box.
     "int8_in_one_box": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "int8_in_two_boxes": (optx.adam(RATE, state_dtype="int8"), jnp.float32, 1028),
     "muon_int8": (
@@ -54,7 +54,7 @@ FORMATS = {
         1028,
     ),
     "soap": (optx.chain(optx.soap(RATE, refresh_every=2)), jnp.float32, 4),
-    # Version 3 saved the first, whose average has the latest weights in it already.
+    # Release 0.3 saved the first, whose average has the latest weights in it already.
     "average": (optx.chain(optx.sgd(RATE), optx.average_weights(0.9)), jnp.float32, 4),
     "average_with_share": (optx.chain(optx.sgd(RATE), optx.average_weights(0.9)), jnp.float32, 4),
     "gates": (optx.chain(SCALE, *GATES, optx.sgd(RATE)), jnp.float32, 4),
@@ -74,7 +74,7 @@ FORMATS = {
         4,
     ),
     "dgc": (optx.chain(optx.dgc(**DGC, wire="compact"), optx.sgd(RATE)), jnp.float32, 4),
-    # Version 1 saved the first, in which dgc has buffers for the frozen leaf too.
+    # Release 0.1 saved the first, in which dgc has buffers for the frozen leaf too.
     "dgc_with_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_without_frozen": (BEFORE_FREEZE, jnp.float32, 4),
     "dgc_workers": (optx.chain(optx.accumulate(optx.dgc(**DGC, axis_name="x"), 2)), jnp.float32, 4),

@@ -2,7 +2,7 @@
 
 import fnmatch
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -78,9 +78,9 @@ _INSTEAD_OF_ARGUMENT = {
 }
 
 
-def missing_name(name: str) -> Any:
-    """The `__getattr__` of the module `optx`, which is asked only for a name that it lacks."""
-    advice = _advice(_INSTEAD_OF_NAME, name)
+def missing_name(in_amp: Collection[str], name: str) -> Any:
+    """Raise the error for a name that `optx` lacks. `in_amp` has the public names of `optx.amp`."""
+    advice = f"Use optx.amp.{name}." if name in in_amp else _advice(_INSTEAD_OF_NAME, name)
     raise AttributeError(f"module 'optx' has no attribute {name!r}" + f". {advice}" * bool(advice))
 
 

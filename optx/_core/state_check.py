@@ -135,7 +135,7 @@ def _misfits(path: Path, found: Any, expected: Any, setting: str | None) -> Iter
         yield from _foreign_misfits(path, found, expected)
         return
     if is_record(expected) and is_box(found) and type(contents(found)) is type(expected):
-        # Version 1 kept both arrays of an int8 moment in one box, and now each has a box.
+        # Release 0.1 kept both arrays of an int8 moment in one box, and now each has a box.
         found, expected = contents(found), unboxed(expected)
     have, want = children(found), children(expected)
     if have is None and want is None:

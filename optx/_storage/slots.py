@@ -127,6 +127,6 @@ def by_key(tree: Tree) -> dict[Key, Any]:
 
 
 def _is_slot(node: Any) -> bool:
-    if is_box(node):  # A state of format version 1 has a whole `BlockMoment` in one box.
+    if is_box(node):  # A state of release 0.1 has a whole `BlockMoment` in one box.
         return is_boxed_array(node) or fields_of(contents(node)).is_array
     return fields_of(node).is_array or jax.tree_util.all_leaves([node])

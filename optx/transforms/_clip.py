@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from optx._base.checks import LOWER_BOUND, POSITIVE, UPPER_BOUND, Check, Scalar, Setting
+from optx._base.checks import LOWER_BOUND, POSITIVE, UPPER_BOUND, Check, Range, Scalar, Setting
 from optx._base.numerics import cast
 from optx._base.trees import drop, refuse_complex
 from optx._core.context import Context
@@ -17,6 +17,9 @@ from optx._core.protocol import GradientTransformation
 from optx._core.stage import Stage
 from optx._core.traits import Placement
 from optx._exchange.shards import Shards
+
+# Bounds that move during a run may meet, as when both decay to zero.
+_ORDERED = Range(">= 0", lambda gap: gap >= 0)
 
 
 def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
@@ -48,6 +51,8 @@ def clip_by_value(low: Scalar, high: Scalar) -> GradientTransformation:
         return Flow(jax.tree.map(clamp, flow.values()))
 
     settings = {"low": Setting(low, LOWER_BOUND), "high": Setting(high, UPPER_BOUND)}
+    if not (isinstance(low, float) and isinstance(high, float)):  # The guard checks their order.
+        settings["high - low"] = Setting(cast(high, float) - cast(low, float), _ORDERED)
     return transformation(_Clip(check.call, clip, **settings))
 
 

@@ -13,6 +13,15 @@ from tests.helpers import mostly_full, snippets
 from tests.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+WITH_OUTPUT = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re.S | re.M)
+
+
+def as_pattern(shown):
+    """A page may wrap a line or cut it short with "...", and a fraction depends on the machine."""
+    fraction = r"-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+)"
+    pieces = re.split(f"({fraction}|\\.\\.\\.)", " ".join(shown.split()))
+    loose = lambda piece: ".*" if piece == "..." else r"[-+\d.e]+"
+    return "".join(loose(x) if i % 2 else re.escape(x) for i, x in enumerate(pieces))
 
 
 @pytest.mark.lenient
@@ -20,13 +29,15 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 @pytest.mark.parametrize(
     "page", mostly_full(filter(snippets, PAGES), PAGES[:1]), ids=lambda page: page.name
 )
-def test_a_pages_snippets_run_in_order(page, tmp_path, monkeypatch):
+def test_a_pages_snippets_run_in_order_and_print_what_it_shows(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     # A page may declare a state class, which must not take the place of a test's class.
     monkeypatch.setattr(state_classes, "BY_NAME", dict(state_classes.BY_NAME))
     names = {"__name__": "__main__"}
-    for i, snippet in enumerate(snippets(page)):
+    for i, (snippet, shown) in enumerate(WITH_OUTPUT.findall(page.read_text("utf-8"))):
         exec(compile(snippet, f"{page.name}, snippet {i + 1}", "exec"), names)
+        printed = capsys.readouterr().out
+        assert not shown or re.fullmatch(as_pattern(shown), " ".join(printed.split())), printed
 
 
 def test_the_api_page_has_every_public_name():

@@ -59,6 +59,8 @@ def test_every_name_of_optaxs_that_we_lack_says_what_to_use():
             assert meant in dir({"optx": optx, "optax": optax}[library]) + list(optax.__all__)
     with pytest.raises(AttributeError, match=r"Use optx\.accumulate"):
         optx.MultiSteps  # noqa: B018
+    with pytest.raises(AttributeError, match=r"Use optx\.amp\.scale_loss"):
+        optx.scale_loss  # noqa: B018
     with pytest.raises(AttributeError, match=r"attribute 'adamm'$"):
         optx.adamm  # noqa: B018
 

@@ -114,3 +114,10 @@ def test_a_decay_that_would_make_the_weights_grow_is_refused(tx):
 )
 def test_a_decay_with_a_rate_anywhere_after_it_shrinks_them(tx):
     assert first_update(tx, 0.0, 1.0) == pytest.approx(-0.02)
+
+
+@pytest.mark.parametrize(("low", "expected"), [(-1, [1, 0, -1]), (1, [-1, -1, -1]), (2, [0, 0, 0])])
+def test_a_step_is_skipped_if_traced_bounds_are_reversed(low, expected):
+    grads = jnp.array([-3.0, 0.0, 3.0])
+    tx = optx.chain(optx.clip_by_value(jnp.float32(low), jnp.float32(1)), optx.sgd(1.0))
+    assert tx.update(grads, tx.init(grads))[0].tolist() == expected
