@@ -9,7 +9,7 @@ from typing import Any
 import jax
 
 from optx._base.boxes import is_box
-from optx._base.trees import Path, Tree, is_none, names, paths
+from optx._base.trees import Path, Tree, names, optax_class_name, paths
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,17 +75,25 @@ def by_path(rules: Mapping[str, Any], *, default: Any) -> ByPath:
 def path_strings(params: Tree) -> dict[Path, str]:
     """The path of each leaf as a pattern sees it.
 
-    A None counts as a leaf, since inside a `partition` it stands for a leaf of another group.
+    A None counts as a leaf, since inside a `partition` it stands for a leaf of another group. So
+    does the `MaskedNode` that `optax.partition` and `optax.masked` put in such a leaf's place.
     """
+    is_hidden = lambda x: x is None or optax_class_name(x) == "MaskedNode"
     spelled = {}
-    for path, node in jax.tree.leaves_with_path(params, lambda x: is_box(x) or x is None):
-        for inside, _ in jax.tree.leaves_with_path(node, is_none):
+    for path, node in jax.tree.leaves_with_path(params, lambda x: is_box(x) or is_hidden(x)):
+        for inside, _ in jax.tree.leaves_with_path(node, is_hidden):
             # The first key inside a box only leads to the box's contents.
             spelled[(*path, *inside)] = "/".join(names((*path, *inside[1:])))
     return spelled
 
 
 def _no_match_error(call: str, name: str, pattern: str, known: list[str]) -> str:
+    if known == [""]:
+        return (
+            f"{call}: the pattern {pattern!r} in {name} matches no leaf, since it was matched to a "
+            "single array, which has no path. optax.inject_hyperparams takes a by_path for a "
+            "schedule and calls it on the count, unless you list its argument in static_args."
+        )
     nearest = difflib.get_close_matches(pattern, known, 5, 0)
     is_an_ending = any(fnmatch.fnmatchcase(text, f"*/{pattern}") for text in known)
     hint = f" A pattern must match the whole path, so try {'*/' + pattern!r}." * is_an_ending

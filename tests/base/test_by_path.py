@@ -93,3 +93,21 @@ def test_a_pattern_that_matches_nothing_is_refused(pattern, message):
 def test_rules_must_be_a_dict_of_patterns():
     with pytest.raises(TypeError, match="by_path: rules must be a dict"):
         optx.by_path(["*/kernel"], default=False)
+
+
+@pytest.mark.parametrize("kind", ["dict", "Linen's boxes", "Equinox"])
+def test_in_a_group_of_optaxs_a_pattern_may_match_only_other_groups_leaves(kind):
+    def in_group(pattern):
+        decay = optx.adamw(1.0, mask=optx.by_path({pattern: False}, default=True))
+        return optax.partition({True: decay, False: optax.sgd(1.0)}, FIRST_KERNEL)
+
+    assert decayed(in_group("*/bias"), MODELS[kind]()) == [False, True, False, False]
+    with pytest.raises(ValueError, match="matches no leaf"):
+        decayed(in_group("*/bais"), MODELS[kind]())
+
+
+def test_inject_hyperparams_is_named_when_it_takes_the_choice_for_a_schedule():
+    with pytest.raises(ValueError, match=r"inject_hyperparams .* static_args"):
+        optax.inject_hyperparams(optx.adamw)(1.0, mask=FIRST_KERNEL).init(PLAIN)
+    tx = optax.inject_hyperparams(optx.adamw, static_args="mask")(1.0, mask=FIRST_KERNEL)
+    assert decayed(tx, PLAIN) == [False, True, False, False]
