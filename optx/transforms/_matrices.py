@@ -76,12 +76,14 @@ def views_of(
     """The view of each leaf that has matrices to step, by its position among the leaves.
 
     A vector or a scalar is left out if the optimizer `takes_vectors`, and is refused otherwise.
+    Without `axes`, that includes a vector padded to more than two axes, as Equinox's biases are.
     """
     is_wanted = lambda path, leaf: path not in frozen and (np.ndim(leaf) > 1 or not takes_vectors)
     chosen = chosen_for_each_leaf(call, "axes", axes, params, is_wanted)
+    is_padded = lambda shape: takes_vectors and len(shape) > 2 and sum(n != 1 for n in shape) < 2
     transposed, views = _outputs_first(params), {}
     for i, (path, leaf) in enumerate(jax.tree.leaves_with_path(params)):
-        if path in chosen:
+        if path in chosen and not (chosen[path] is None and is_padded(np.shape(leaf))):
             pair = (-1, -2) if chosen[path] is None and path in transposed else chosen[path]
             views[i] = _view(call, path, np.shape(leaf), pair, takes_vectors)
     return {i: view for i, view in views.items() if all(view.shape)}

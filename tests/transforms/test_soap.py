@@ -86,6 +86,7 @@ def test_a_rotated_problem_takes_the_rotated_steps(x64):
 @pytest.mark.lenient
 def test_what_is_not_rotated_is_stepped_by_adamw():
     shapes = {"scalar": (), "vector": (3,), "large": (5, 6), "column": (7, 1), "empty": (0, 3)}
+    shapes |= {"bias of Equinox's Conv2d": (3, 1, 1), "class token": (1, 1, 3)}
     grads = [{k: np.float32(normal(i, *shape)) for k, shape in shapes.items()} for i in range(4)]
     found, state = updates_of(optx.soap(0.1, weight_decay=0.2, max_size=4), grads)
     expected, _ = updates_of(optax.adamw(0.1, 0.95, 0.95, weight_decay=0.2), grads)
