@@ -219,6 +219,35 @@ def test_a_rate_or_a_decay_that_is_far_too_high(adamw):
     assert "decay" in check(tx=adamw(3e-3, weight_decay=100.0), steps=30).findings
 
 
+def test_soap_is_judged_before_its_matrices_start_to_move():
+    assert check(tx=optx.soap(0.5)).findings == {"too_long": ["0/w", "1/w", "2/w"]}
+    matrices = [layer["w"] for layer in mlp()]
+    no_biases = lambda params, batch: loss([{"w": w, "b": 0} for w in params], batch)
+    backwards = optx.chain(optx.soap(3e-3, weight_decay=0.1), stateless(jnp.negative))
+    assert check(no_biases, backwards, matrices).findings == {"uphill": ["0", "1", "2"]}
+
+
+def test_a_slight_rise_of_a_loss_that_is_zero_by_construction_is_healthy():
+    # A policy gradient with centred advantages is 0 on its own samples. LoRA's second factor is
+    # still small, so each update is a large part of it, and momentum may lead uphill.
+    def log_policy(params):
+        first, *rest = mlp()
+        tuned = [first | {"w": first["w"] + params["a"] @ params["b"]}, *rest]
+        return jax.nn.log_softmax(logits(tuned, digits()[0]))[:, 0]
+
+    objective = lambda params, b: -jnp.mean(jnp.exp(log_policy(params) - b["old"]) * b["advantage"])
+    init, step = optx.train_step(objective, optx.adamw(1e-4))
+    params = {"a": mlp()[0]["w"][:, :4], "b": jnp.zeros((4, 32))}
+    signs = np.float32([1, -1] * 32)
+    batch = {"old": log_policy(params), "advantage": signs}
+    params, state, _ = step(params, init(params), batch)
+    batch = {"old": log_policy(params), "advantage": -0.1 * signs}
+    found = optx.checkup(step, params, state, batch)
+    assert found.rows[1].ratio > 0.5 and found.findings == {}
+    before = objective(params, batch)
+    assert objective(step(params, state, batch)[0], batch) > 10 * abs(before)
+
+
 def test_a_long_step_that_lowers_the_loss_is_healthy():
     found = check(lambda w, x: jnp.mean((w - x) ** 2), optx.sgd(1.0), jnp.ones(4), 9.0)
     assert found.rows[0].ratio == 4 and found.findings == {}

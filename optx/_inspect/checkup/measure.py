@@ -105,8 +105,8 @@ class Meter:
         """The update that would follow the next, for the same gradient and weights."""
         return self._measured(self._call.after_update(self.here.gradient), Probe())
 
-    def after_update(self) -> Reading:
-        values = self.here.point, self.here.gradient, self.outline
+    def after_update(self, probe: Probe) -> Reading:
+        values = self.here.point, self.here.gradient, probe, self.outline
         return self.at(self._call.run(on_device.point_after_update, *values))
 
     def nudged(self, start: Reading) -> Reading:

@@ -125,9 +125,11 @@ def update(step: Halves, point: Tree, found: Gradient, probe: Probe, outline: Ou
     return _updated(step, point, found, probe, outline)[1]
 
 
-def point_after_update(step: Halves, point: Tree, found: Gradient, outline: Outline) -> Tree:
+def point_after_update(
+    step: Halves, point: Tree, found: Gradient, probe: Probe, outline: Outline
+) -> Tree:
     """The leaves that train, after the update. `update` saves the memory for them."""
-    return _updated(step, point, found, Probe(), outline)[0]
+    return _updated(step, point, found, probe, outline)[0]
 
 
 def _updated(

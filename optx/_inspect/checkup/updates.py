@@ -22,6 +22,8 @@ _CLEAR_SLOPE = 1e-4
 # Each pair is a share of a row's weights, and the share of all entries that such rows must hold.
 _LONG, _LONG_SHARE = 0.25, 0.25
 _STRONG_DECAY, _DECAYED_SHARE = 0.02, 0.1
+# A rise of the loss is slight if it is below this share of the loss at weights with noise added.
+_SLIGHT_RISE = 0.1
 # If gradients and moments shrink by c, Adam's step shrinks by c (√v + eps) / (c √v + eps). That is
 # less than 2c / (1 + c) just when eps is larger than √v.
 _SHRINK = 1 / 16
@@ -31,11 +33,9 @@ _HUGE_SQUARE = 1e4
 def judged(meter: Meter, trains: np.ndarray) -> Iterator[Finding]:
     """All findings on the update. The rows in `trains` are those that the optimizer should move."""
     active = trains & (meter.here.own_norms > 0)
-    # The first update of a warm-up is zero and shows nothing, so the first later one is judged.
-    probes = (Probe(ahead=ahead) for ahead in (0, *_AHEAD))
-    base = next((probe for probe in probes if meter.probed(probe).norms[active].any()), Probe())
+    base, waiting = _update_to_judge(meter, active)
     if base.ahead:
-        yield Finding("starts_later", active)
+        yield Finding("starts_later", waiting)
 
     small_steps = list(_eps(meter, base, active))
     yield from small_steps
@@ -47,7 +47,22 @@ def judged(meter: Meter, trains: np.ndarray) -> Iterator[Finding]:
         if not small_steps:  # Otherwise eps is the cause of any steps that get lost in rounding.
             yield from _not_moving(meter, base, active)
     yield from _decay(meter, base, trains)
-    yield from _too_long(meter, active)
+    # At a far later count, fresh moments lack their bias correction, and the step is too long.
+    yield from _too_long(meter, base if base.ahead == 1 else Probe(), active)
+
+
+def _update_to_judge(meter: Meter, active: np.ndarray) -> tuple[Probe, np.ndarray]:
+    """The first update that shows what the optimizer does, and the rows that wait for it."""
+    # SOAP's first update moves no matrix, though it moves the vectors and decays all weights.
+    now = meter.probed(Probe(has_weights=False))
+    idle = active & (now.norms == 0)
+    if not now.fault and share(meter.sizes, idle, active) > 0.5:
+        following = meter.probed(Probe(has_weights=False, ahead=1))
+        if not following.fault and following.norms[idle].any():
+            return Probe(ahead=1), idle
+    # Before a schedule starts, the whole update is zero.
+    probes = (Probe(ahead=ahead) for ahead in (0, *_AHEAD))
+    return next((x for x in probes if meter.probed(x).norms[active].any()), Probe()), active
 
 
 def _is_still(meter: Meter, update: Update) -> np.ndarray:
@@ -101,16 +116,20 @@ def _uphill(meter: Meter, base: Probe, active: np.ndarray) -> Iterator[Finding]:
         yield Finding("some_ascend", whole)  # As one player of a min-max game does.
 
 
-def _too_long(meter: Meter, active: np.ndarray) -> Iterator[Finding]:
-    update, before = meter.update, meter.here.loss
+def _too_long(meter: Meter, base: Probe, active: np.ndarray) -> Iterator[Finding]:
+    update, before = meter.probed(base), meter.here.loss
     has_weights = active & (update.weights > 0)
     rows = has_weights & (update.norms > _LONG * update.weights)
-    if share(meter.sizes, rows, has_weights) < _LONG_SHARE:
+    if update.fault or share(meter.sizes, rows, has_weights) < _LONG_SHARE:
         return
-    after = meter.after_update().loss
-    if not after - before <= abs(before):  # This also holds for a NaN.
-        size = norm(update.norms, rows) / norm(update.weights, rows)
-        yield Finding("too_long", rows, {"size": size, "before": before, "after": after})
+    after = meter.after_update(base).loss
+    if after - before <= abs(before):  # A NaN passes neither this test nor the next.
+        return
+    # Any rise doubles a loss that is 0 by construction, as a policy gradient's is.
+    if after - before < _SLIGHT_RISE * abs(meter.elsewhere.loss) < np.inf:
+        return
+    size = norm(update.norms, rows) / norm(update.weights, rows)
+    yield Finding("too_long", rows, {"size": size, "before": before, "after": after})
 
 
 def _eps(meter: Meter, base: Probe, active: np.ndarray) -> Iterator[Finding]:
