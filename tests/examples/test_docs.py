@@ -17,10 +17,10 @@ WITH_OUTPUT = re.compile(r"^```python\n(.*?)^```\n(?:\n```text\n(.*?)^```)?", re
 
 
 def as_pattern(shown):
-    """A page may wrap a line or cut it short with "...", and a fraction depends on the machine."""
+    """A page may wrap a line, cut it short or make up a file name. Fractions vary by machine."""
     fraction = r"-?\d+(?:\.\d+(?:e[-+]\d+)?|e[-+]\d+)"
-    pieces = re.split(f"({fraction}|\\.\\.\\.)", " ".join(shown.split()))
-    loose = lambda piece: ".*" if piece == "..." else r"[-+\d.e]+"
+    pieces = re.split(rf"({fraction}|\.\.\.|\w+\.py\b)", " ".join(shown.split()))
+    loose = lambda piece: r"[-+\d.e]+" if re.fullmatch(fraction, piece) else ".*"
     return "".join(loose(x) if i % 2 else re.escape(x) for i, x in enumerate(pieces))
 
 
