@@ -19,6 +19,8 @@ def chain(
 
     - the squared norm of the gradients is not finite, either as received or once unscaled;
     - `update` is given a `loss=` that is not finite;
+    - `update` is given a `batch_weight=` that is negative or not finite, or that is 0 where no
+      `accumulate` could take the batch;
     - a gate, which is a stage such as `skip_spikes`, vetoes the step; or
     - a stage would put an inf or a NaN in the updates or in its state.
 
