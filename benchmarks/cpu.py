@@ -16,6 +16,7 @@ def whole_step():
 
 def optimizers():
     muon.cpu()
+    soap.equations()
     soap.llama_time()
     compact.speed()
 

@@ -1,8 +1,7 @@
 """The held-out loss of a Llama that learns the bytes of Python's standard library.
 
-`small` compares dtypes and the two Muons on 0.1M parameters, in a few minutes of a CPU. `large`
-compares AdamW with Muon on 0.9M. `sweep` tunes the rates of `large`, and is meant for a GPU, which
-trains many runs side by side.
+`small` compares dtypes and the two Muons on 0.1M parameters, in a few minutes of a CPU. `bench soap`
+trains the `LARGE` one, of 0.9M.
 """
 
 import functools
@@ -97,7 +96,6 @@ def cast(**options):
 
 
 MUON = with_adamw(optx.muon)
-ON_LARGE = {"AdamW": Setup(adamw, 0.004), "Muon": Setup(MUON, 0.02)}
 
 
 def table(title, setups, seeds):
@@ -120,21 +118,5 @@ def small():
     table("Muon", {k: Setup(muon, 0.02, SMALL) for k, muon in muons.items()}, range(3))
 
 
-def large():
-    table("0.9M parameters", ON_LARGE, range(3))
-
-
-def sweep():
-    """The loss on the first seed with each rate as it is, and a factor of √2 to either side."""
-
-    def rows():
-        for name, setup in ON_LARGE.items():
-            rates = [setup.rate * 2 ** (n / 2) for n in (-1, 0, 1)]
-            found = zip(rates, setup.losses([(rate, 0) for rate in rates]), strict=True)
-            yield from ((name, round(rate, 4), f"{loss:.4f}") for rate, loss in found)
-
-    harness.print_table("The sweep", ["Set-up", "Rate", "Loss"], rows())
-
-
 if __name__ == "__main__":
-    harness.main(__doc__, [small, large], [sweep])
+    harness.main(__doc__, [small])

@@ -117,6 +117,12 @@ def dealt_layout(shape: tuple[int, ...], mesh: Any, axes: Sequence[str]) -> Layo
     return tuple(layout)
 
 
+def axes_over_matrices(stack: jax.Array, unused: Collection[str]) -> Axes:
+    """The mesh axes that split the first axis of a stack that lies as `dealt_layout` says."""
+    mesh, _ = _mesh_and_size(stack)
+    return dealt_layout(stack.shape, mesh, [x for x in mesh.auto_axes if x not in unused])[0]
+
+
 def made_dealt(make: Callable[[], T], params: list[Any]) -> T:
     """The stacks that `make` returns, dealt out over the mesh of `params` as they are made."""
     param = params[0]
@@ -159,9 +165,8 @@ def with_dealt_state(
         spec = spec_of(dealt_layout(x.shape, mesh, usable))
         return lax.with_sharding_constraint(x, NamedSharding(mesh, spec))
 
-    axes, *_ = dealt_layout(stack.shape, mesh, usable)
     stops = []
-    for spec in _route(axes, 0):
+    for spec in _route(axes_over_matrices(stack, unused), 0):
         stack = lax.with_sharding_constraint(stack, NamedSharding(mesh, spec))
         stops.append((spec, stack))
     result, state = jax.tree.map(in_place, fn(in_place(stack), jax.tree.map(in_place, state)))

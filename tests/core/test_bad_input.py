@@ -17,7 +17,9 @@ REQUIRED = {"learning_rate": 0.1, "decay": 0.9, "rate": 0.1, "max_norm": 1, "low
 REQUIRED |= {"peak": 1, "warmup_steps": 1, "total_steps": 9, "factor": 1, "scale": 1}
 REQUIRED |= {"inner": ADAM, "every": 2}
 OUT_OF_RANGE = {
-    **dict.fromkeys(["learning_rate", "eps", "weight_decay", "momentum_decay"], (-1e-3, np.inf)),
+    **dict.fromkeys(
+        ["learning_rate", "eps", "eps_root", "weight_decay", "momentum_decay"], (-1e-3, np.inf)
+    ),
     **dict.fromkeys(["rate", "peak", "end"], (-1,)),
     **dict.fromkeys(["b1", "b2", "momentum", "decay"], (-0.1, 1)),
     **dict.fromkeys(["every", "growth_interval", "backoff_interval"], (0, 1.5, 2**31)),
@@ -27,6 +29,7 @@ OUT_OF_RANGE = {
     "window": (1, 2.5),
     "max_consecutive": (0,),
     "warmup_steps": (-1,),
+    "refresh_every": (0, 2.5),
     "total_steps": (1,),
     "max_norm": (0, -1),
     "factor": (np.inf,),
@@ -38,7 +41,7 @@ FACTORIES = [
     *(optx.scale_by_adam, optx.scale_by_nadam, optx.trace, optx.scale, optx.scale_by_learning_rate),
     *(optx.add_decayed_weights, optx.clip_by_value, optx.clip_by_norm, optx.clip_by_global_norm),
     *(optx.accumulate, optx.warmup_cosine, amp.dynamic_loss_scale, amp.static_loss_scale),
-    optx.skip_spikes,
+    *(optx.skip_spikes, optx.soap),
 ]
 
 
@@ -54,7 +57,8 @@ def test_numbers_are_checked_at_construction(factory):
         for value in (*OUT_OF_RANGE[name], np.nan, np.float32("nan")):
             with pytest.raises(ValueError, match=message):
                 factory(**good | {name: value})
-        for value in ("1e-3", None, True, jnp.ones(2)):
+        takes_none = (factory, name) == (optx.sgd, "momentum")  # As optax's does.
+        for value in ("1e-3", True, jnp.ones(2), *[None] * (not takes_none)):
             with pytest.raises(TypeError, match=message):
                 factory(**good | {name: value})
 

@@ -48,7 +48,7 @@ def test_each_card_does_a_tenth_of_the_work(layout, most, kind):
 def test_each_card_holds_and_computes_an_eighth_of_soap(kind):
     tx = optx.chain(optx.soap(1e-3))
     alone = muon.work(tx, "one card", layers=8, width=256)
-    dealt = muon.work(tx, "tensor parallel", kind, layers=8, width=256)
+    dealt = muon.work(tx, "split both ways, 2 × 4", kind, layers=8, width=256)
     assert 8 * dealt.state < 1.3 * alone.state
     assert 0 < 8 * dealt.flops < 1.3 * alone.flops
-    assert dealt.received < 0.5  # Only gradients and directions travel, and never the bases.
+    assert dealt.received < 0.6  # Only gradients and directions travel, and never the bases.

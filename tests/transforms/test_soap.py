@@ -1,6 +1,9 @@
 """SOAP against an independent reference in float64, and on gradients that could break it."""
 
+import os
 import pickle
+import subprocess
+import sys
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +14,7 @@ from jax.sharding import AxisType
 
 import optx
 from tests.helpers import assert_same_bits
+from tests.processes import ROOT
 
 RNG = np.random.default_rng
 
@@ -295,3 +299,20 @@ def test_on_a_mesh_each_matrix_has_its_bases_on_one_device(kind, spec):
     held = lambda name: {x.addressable_shards[0].data.shape for x in state.stacks[name]}
     assert held("4x4 float32") == {(1, 4, 4)}
     assert held("6x6 float32") == {(1, 3, 3)}
+
+
+MANY_FACTORIZATIONS = """
+import jax, optx
+shapes = [(4, 96 + 8 * i, 128) for i in range(4)]
+grads = [jax.random.normal(jax.random.key(0), (2, *shape)) for shape in shapes]
+tx = optx.soap(1.0, refresh_every=1, axes=(1, 2))
+step = lambda grads: jax.lax.fori_loop(0, 6, lambda _, s: tx.update(grads, s)[1], tx.init(grads))
+print(jax.jit(step)([g[0] for g in grads]).count, jax.jit(jax.vmap(step))(grads).count.sum())
+"""
+
+
+def test_many_stacks_do_not_deadlock_a_cpu_with_two_threads():
+    two_threads = os.environ | {"NPROC": "2", "PJRT_NPROC": "2", "JAX_PLATFORMS": "cpu"}
+    command = [sys.executable, "-c", MANY_FACTORIZATIONS]
+    done = subprocess.run(command, env=two_threads, cwd=ROOT, capture_output=True, timeout=180)
+    assert done.stdout.split() == [b"6", b"12"], done.stderr

@@ -108,9 +108,9 @@ def checkup(step: Callable[..., Any], /, *args: Any, **extra: Any) -> Checkup:
     for i, (leaf, layer) in enumerate(zip(meter.leaves, meter.layers, strict=True)):
         weight, length = float(update.weights[i]), float(update.norms[i])
         ratio = length / weight if weight else math.inf if length else 0.0
-        own = tuple(dict.fromkeys(kind for kind, chosen in kinds if kind and chosen[i]))
-        numbers = weight, float(meter.here.own_norms[i]), length, ratio
-        rows.append(Row(names[meter.paths[leaf]], layer, *numbers, own, bool(is_frozen[i])))
+        row_kinds = tuple(dict.fromkeys(kind for kind, chosen in kinds if kind and chosen[i]))
+        numbers = weight, float(meter.here.step_norms[i]), length, ratio
+        rows.append(Row(names[meter.paths[leaf]], layer, *numbers, row_kinds, bool(is_frozen[i])))
         by_path[meter.paths[leaf]].append(rows[-1])
     for path, weight in meter.frozen_norms().items():
         by_path[path].append(Row(names[path], None, weight, 0.0, 0.0, 0.0, (), True))
@@ -122,7 +122,7 @@ def checkup(step: Callable[..., Any], /, *args: Any, **extra: Any) -> Checkup:
         summary = wording.summary(meter.loss, findings, rows)
     return Checkup(
         {kind: concerned(kind) for kind, _ in kinds if kind},
-        tuple(row for own in by_path.values() for row in own),
+        tuple(row for layers in by_path.values() for row in layers),
         bool(update.fault),
         summary,
     )

@@ -27,7 +27,7 @@ class Reading(NamedTuple):
 
     point: Tree
     gradient: Gradient
-    own_norms: np.ndarray  # As the step computes them. The rest are in float32 where possible.
+    step_norms: np.ndarray  # As the step computes them. The rest are in float32 where possible.
     loss: float
     norms: np.ndarray
     is_zero: np.ndarray
@@ -146,15 +146,17 @@ class Meter:
         return Update(*flags, *lengths, products[0], products[1], self._by_row(ignores.values))
 
     def _reading(self, point: Tree, gradient: Gradient, sums: list[jax.Array]) -> Reading:
-        own = GradientSums(*self._fetched(sums))
-        norms, loss = np.sqrt(own.square), float(fetched(gradient.loss))
-        reading = Reading(point, gradient, norms, loss, norms, own.peak == 0, np.zeros_like(norms))
+        totals = GradientSums(*self._fetched(sums))
+        norms, loss = np.sqrt(totals.square), float(fetched(gradient.loss))
+        reading = Reading(
+            point, gradient, norms, loss, norms, totals.peak == 0, np.zeros_like(norms)
+        )
         is_mixed = self.outline.has_auto_cast or self.outline.has_float16
         if not is_mixed or self.reference_error or not np.isfinite(norms).all():
             return reading
         boost = 1.0
         if self.outline.has_float16 and self.loss_scale:
-            peak = own.peak.max() * self.loss_scale
+            peak = totals.peak.max() * self.loss_scale
             boost = float(np.clip(_BOOSTED_PEAK / peak, 1, _MAX_BOOST)) if peak else _MAX_BOOST
         try:
             loss, *both = self._call.run(on_device.reference, point, gradient, boost, self.outline)

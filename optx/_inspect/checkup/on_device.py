@@ -89,9 +89,9 @@ def gradient(step: Halves, point: Tree) -> tuple[Gradient, list[jax.Array], Outl
 
 
 def reference(
-    step: Halves, point: Tree, own: Gradient, boost: jax.Array, outline: Outline
+    step: Halves, point: Tree, as_stepped: Gradient, boost: jax.Array, outline: Outline
 ) -> tuple[jax.Array, list[jax.Array], list[jax.Array]]:
-    """The loss without `auto_cast`, and the `GradientSums` of its gradient and of `own`'s error.
+    """The loss without `auto_cast`, and the `GradientSums` of its gradient and the step's error.
 
     A model that casts to float16 by itself goes on doing so. All that can be done for such a model
     is to raise the loss scale, which `boost` multiplies.
@@ -107,7 +107,7 @@ def reference(
             jax.tree.map(wide, params) if outline.has_auto_cast else params, state
         )
     exact = jax.tree.leaves(unscale(found.grads, state))
-    rounded = jax.tree.leaves(unscale(own.grads, step.state))
+    rounded = jax.tree.leaves(unscale(as_stepped.grads, step.state))
     errors = [a - b for a, b in zip(rounded, exact, strict=True)]
     sums = lambda leaves: [_gradient_sums(*x) for x in zip(leaves, outline.axes, strict=True)]
     return found.loss, sums(exact), sums(errors)

@@ -32,7 +32,7 @@ _HUGE_SQUARE = 1e4
 
 def judged(meter: Meter, trains: np.ndarray) -> Iterator[Finding]:
     """All findings on the update. The rows in `trains` are those that the optimizer should move."""
-    active = trains & (meter.here.own_norms > 0)
+    active = trains & (meter.here.step_norms > 0)
     base, waiting = _update_to_judge(meter, active)
     if base.ahead:
         yield Finding("starts_later", waiting)
@@ -108,7 +108,7 @@ def _uphill(meter: Meter, base: Probe, active: np.ndarray) -> Iterator[Finding]:
     if mirrored.fault:
         return
     slopes = update.along_gradient - mirrored.along_gradient
-    clear = _CLEAR_SLOPE * meter.here.own_norms * (update.norms + mirrored.norms)
+    clear = _CLEAR_SLOPE * meter.here.step_norms * (update.norms + mirrored.norms)
     up, down = active & (slopes > clear), active & (slopes < -clear)
     if slopes[active].sum() > clear[active].sum() and not down.any():
         yield Finding("uphill", up, {"slope": slopes[up].sum() / 2})
@@ -150,7 +150,7 @@ def _eps(meter: Meter, base: Probe, active: np.ndarray) -> Iterator[Finding]:
         and share(meter.sizes, rows, is_adaptive) > 0.5
         and not meter.has_converged
     ):
-        typical = norm(meter.here.own_norms, rows) / np.sqrt(meter.sizes[rows].sum())
+        typical = norm(meter.here.step_norms, rows) / np.sqrt(meter.sizes[rows].sum())
         yield Finding("eps", rows, {"gradient": typical})
 
 

@@ -1,6 +1,7 @@
 """SOAP's rule for a stack of matrices: Adam in a rotated basis, and the refresh of that basis."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -57,7 +58,7 @@ def with_first_bases(stack: SoapStack) -> SoapStack:
     def eigenvectors(average: jax.Array | None, old: Any) -> jax.Array | None:
         if average is None:
             return None
-        return _unless_failed(jnp.linalg.eigh(_normalized(average))[1][:, :, ::-1], old)
+        return _unless_failed(_factorized(_eigenvectors, _normalized(average)), old)
 
     return stack._replace(
         left_basis=eigenvectors(stack.left, stack.left_basis),
@@ -87,8 +88,23 @@ def _next_basis(average: jax.Array, basis: Any) -> tuple[jax.Array, jax.Array]:
     product = _dot(_normalized(average), basis)
     eigenvalues = (basis * product).sum(1)
     order = jnp.argsort(-eigenvalues)
-    new = jnp.linalg.qr(_reordered(product, order, 1))[0]
+    new = _factorized(lambda x: jnp.linalg.qr(x)[0], _reordered(product, order, 1))
     return _unless_failed(new, _reordered(basis, order, 1)), order
+
+
+def _eigenvectors(x: jax.Array) -> jax.Array:
+    return jnp.linalg.eigh(x)[1][:, ::-1]
+
+
+def _factorized(fn: Callable[[jax.Array], jax.Array], stack: jax.Array) -> jax.Array:
+    """`jax.vmap(fn)(stack)`, but on a CPU for one matrix at a time, even under a user's `vmap`.
+
+    On a CPU, a batched factorization hands its matrices to XLA's thread pool, and blocks one of the
+    pool's threads until they are done. If as many of them run at once as the pool has threads, the
+    program hangs for ever.
+    """
+    in_turn = jax.vmap(jax.custom_batching.sequential_vmap(fn))
+    return lax.platform_dependent(stack, cpu=in_turn, default=jax.vmap(fn))
 
 
 def _normalized(average: jax.Array) -> jax.Array:

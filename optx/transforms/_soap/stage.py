@@ -2,7 +2,7 @@
 
 import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
@@ -19,7 +19,7 @@ from optx._base.trees import drop, overlay, paths, refuse_complex
 from optx._core.context import Context
 from optx._core.flow import Flow
 from optx._core.traits import Placement
-from optx._exchange.dealing import dealt_out, made_dealt, with_dealt_state
+from optx._exchange.dealing import axes_over_matrices, dealt_out, made_dealt, with_dealt_state
 from optx.transforms._adam import adam_coefficients, adam_direction, adam_settings, direction_bound
 from optx.transforms._matrices import AxesSpec, View, check_whole, checked_choice, views_of
 from optx.transforms._rules import (
@@ -192,11 +192,14 @@ class _Soap(Rule):
                 directions[i] = views[i].as_leaf(part, grads[i])
 
         def with_new_bases(stacks: dict[str, SoapStack]) -> dict[str, SoapStack]:
-            first = lambda: {
-                name: dealt_out(bases.with_first_bases, x, ()) for name, x in stacks.items()
-            }
-            again = lambda: {name: _refreshed(x, numbers) for name, x in stacks.items()}
-            return lax.cond(count == 0, first, again)
+            def each(fn: Callable[[SoapStack], SoapStack]) -> dict[str, SoapStack]:
+                split = lambda stack: axes_over_matrices(stack.mu, unused_axes)
+                return {name: dealt_out(fn, stack, split(stack)) for name, stack in stacks.items()}
+
+            refreshed = lambda stack: bases.refreshed(stack, _coefficients(numbers, stack))
+            return lax.cond(
+                count == 0, lambda: each(bases.with_first_bases), lambda: each(refreshed)
+            )
 
         # A GPU's host must wait for a conditional, so a single one serves all stacks.
         is_due = all_of(ok, count % self.refresh_every == 0)
@@ -216,10 +219,6 @@ def _positions_by_stack(members: Mapping[int, Member]) -> dict[str, list[int]]:
     for i, member in members.items():
         groups[member.stack].append(i)
     return groups
-
-
-def _refreshed(stack: SoapStack, numbers: Any) -> SoapStack:
-    return dealt_out(functools.partial(bases.refreshed, c=_coefficients(numbers, stack)), stack, ())
 
 
 def _coefficients(numbers: Mapping[str, jax.Array], stack: SoapStack) -> Coefficients:
