@@ -1,7 +1,7 @@
 """The held-out loss of a Llama that learns the bytes of Python's standard library.
 
-`small` compares dtypes and the two Muons on 0.1M parameters, in a few minutes of a CPU. `bench soap`
-trains the `LARGE` one, of 0.9M.
+`small` compares dtypes and the two Muons on 0.1M parameters, in a few minutes of a CPU.
+`bench soap` trains the `LARGE` one, of 0.9M.
 """
 
 import functools
