@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 
 from optx._base import xla
-from optx._base.numerics import keep
+from optx._base.numerics import all_of, keep
 from optx.transforms._adam import adam_direction
 from optx.transforms._rules import Coefficients
 from optx.transforms._soap.state import SoapStack
@@ -38,7 +38,7 @@ def stepped(
     grads: jax.Array, stack: SoapStack, c: Coefficients, has_bases: jax.Array, ok: jax.Array | None
 ) -> tuple[jax.Array, SoapStack]:
     """The directions and the new stack. While `has_bases` is false, the moments stay at zero."""
-    rotated, moves = _into_bases(grads, stack), has_bases if ok is None else ok & has_bases
+    rotated, moves = _into_bases(grads, stack), all_of(ok, has_bases)
     mu = keep(moves, c.b1 * stack.mu + c.one_minus_b1 * rotated, stack.mu)
     nu = keep(moves, c.b2 * stack.nu + xla.weighted_square(c.one_minus_b2, rotated), stack.nu)
     directions = _out_of_bases(adam_direction(c.unbias_m * mu, c.unbias_v * nu, c), stack)

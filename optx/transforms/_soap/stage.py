@@ -20,7 +20,12 @@ from optx._core.context import Context
 from optx._core.flow import Flow
 from optx._core.traits import Placement
 from optx._exchange.dealing import axes_over_matrices, dealt_out, made_dealt, with_dealt_state
-from optx.transforms._adam import adam_coefficients, adam_direction, adam_settings, direction_bound
+from optx.transforms._adam import (
+    Adam,
+    adam_coefficients,
+    adam_settings,
+    direction_bound,
+)
 from optx.transforms._matrices import AxesSpec, View, check_whole, checked_choice, views_of
 from optx.transforms._rules import (
     Coefficients,
@@ -111,9 +116,7 @@ class _Soap(Rule):
 
     @staticmethod
     def step_leaf(grad: jax.Array, c: Coefficients, mu: Moment, nu: Moment) -> jax.Array:
-        m = mu.add(grad, decay=c.b1, weight=c.one_minus_b1)
-        v = nu.add_square(grad, decay=c.b2, weight=c.one_minus_b2)
-        return adam_direction(c.unbias_m * m, c.unbias_v * v, c)
+        return Adam.step_leaf(grad, c, mu, nu, nu_max=None)
 
     def coefficients(self, state: SoapState, dtype: Any) -> dict[str, Any]:
         return adam_coefficients(self, state.count, dtype)
