@@ -50,7 +50,9 @@ def test_whole_steps_agree_with_the_cpu(way):
 
 
 @pytest.mark.full
-@pytest.mark.parametrize("name", [n for n in catalog.TRANSFORMS if n in REPRESENTATIVES])
+@pytest.mark.parametrize(
+    "name", [n for n in catalog.TRANSFORMS if n in {*REPRESENTATIVES, "soap", "muon_split"}]
+)
 def test_a_transform_of_each_kind_agrees_with_the_cpu_over_float16(name):
     tx = optx.chain(catalog.TRANSFORMS[name])
     if not name.startswith("master"):
